@@ -1,0 +1,1 @@
+"""The `quantize-model` command: parse, call the API, print."""

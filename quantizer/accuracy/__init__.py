@@ -1,0 +1,1 @@
+"""Samples, metrics, calibration statistics, comparison and the budget search."""

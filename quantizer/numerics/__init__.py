@@ -1,0 +1,1 @@
+"""Arrays in, arrays out: scales, rounding and packing. Knows no model format."""

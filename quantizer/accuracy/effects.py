@@ -1,0 +1,218 @@
+"""What each layer's quantization costs: at its own output, and at the model's.
+
+Noise is relative: the error's sum of squares over the signal's. `metrics.decibels` makes it an SNR.
+"""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantizer.accuracy.metrics import energies, relative_noise
+from quantizer.accuracy.samples import Samples
+from quantizer.adapter import EntryPoint, Layer, Progress, Runner, silent
+from quantizer.numerics.encoded import Array
+
+SAMPLES = 8
+#: Resuming from every layer is quadratic, so it gets the work of this many runs of the model, or `_SMALL_WORK`.
+RUNS = 64
+# Work is counted in multiply-adds, never by the clock, so that the same input gives the same result.
+_SMALL_WORK = 1.5e11
+_OPERATOR_WORK = 1e6
+_ELEMENT_WORK = 60
+_FEWEST_SAMPLES = 2
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Candidate:
+    """A quantized model that knows tensors by the float model's labels, and the names of its layers to measure."""
+
+    runner: Runner
+    layers: Collection[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Effect:
+    local: float | None  # that layer alone, fed float inputs; None if it cannot be run alone
+    cumulative: float | None  # with every layer before it quantized too
+    outputs: Mapping[str, float] | None  # on each output, were this the only quantized layer
+    is_measured: bool  # otherwise `outputs` is estimated from `local` and from the layers that were measured
+
+    @property
+    def worst(self) -> float | None:
+        return max(self.outputs.values()) if self.outputs else None
+
+
+_Job = tuple[int, int]  # a candidate's position and a layer's
+
+
+def layer_effects(
+    reference: Runner,
+    entry: EntryPoint,
+    layers: Sequence[Layer],
+    candidates: Sequence[Candidate],
+    samples: Samples,
+    outputs: Sequence[str],
+    *,
+    cumulative: bool = True,
+    count: int = SAMPLES,
+    runs: float = RUNS,
+    progress: Progress = silent,
+) -> list[dict[str, Effect]]:
+    """For each candidate, its layers' effects by name, on `count` of the samples, each from a fresh state.
+
+    `reference`, `entry` and `layers` (all of them) are the float model's. Layers that never run are left out.
+    """
+    study = _Study(reference, entry, layers, candidates, outputs)
+    samples = samples.spread(count)
+    for feeds, known, _ in study.float_runs(samples, progress, "Measuring layers"):
+        study.add_local(known)
+        if cumulative:
+            study.add_cumulative(feeds, known)
+    local = {job: relative_noise(*sums) for job, sums in study.local.items()}
+    jobs, affordable = study.choose(local, len(samples), runs)
+    if jobs:
+        for _, known, expected in study.float_runs(samples.spread(affordable), progress, "Ranking layers"):
+            study.add_resumed(jobs, known, expected)
+    return study.effects(local)
+
+
+class _Sums(defaultdict[_Job, list[float]]):
+    def __init__(self) -> None:
+        super().__init__(lambda: [0.0, 0.0])
+
+    def add(self, job: _Job, signal: float, noise: float) -> None:
+        sums = self[job]
+        sums[0] += signal
+        sums[1] += noise
+
+
+class _Study:
+    def __init__(
+        self,
+        reference: Runner,
+        entry: EntryPoint,
+        layers: Sequence[Layer],
+        candidates: Sequence[Candidate],
+        outputs: Sequence[str],
+    ) -> None:
+        self.reference, self.layers, self.candidates, self.outputs = reference, layers, candidates, outputs
+        self.entry = entry
+        self.labels = {label for layer in layers for label in (*layer.inputs, *layer.outputs)}
+        self.labels |= {port.label for port in (*entry.inputs, *entry.outputs)}
+        wanted = [set(candidate.layers) for candidate in candidates]
+        self.jobs = [(c, n) for c, names in enumerate(wanted) for n, layer in enumerate(layers) if layer.name in names]
+        self.local, self.cumulative = _Sums(), _Sums()
+        self.resumed = {name: _Sums() for name in outputs}
+        self.work = np.zeros(len(layers))
+
+    def float_runs(
+        self, samples: Samples, progress: Progress, task: str
+    ) -> Iterator[tuple[dict[str, Array], dict[str, Array], dict[str, Array]]]:
+        """Each sample's feeds, every tensor (as last computed, in a loop) and the outputs."""
+        known: dict[str, Array] = {}
+        for done, sample in enumerate(samples):
+            progress(task, done, len(samples))
+            known.clear()
+            known.update({port.label: sample.feeds[port.name] for port in self.entry.inputs})
+            self.reference.reset()
+            expected = self.reference.run(sample.feeds, self.labels, known.__setitem__)
+            if not done:
+                self.work = np.array([_work(layer, known) for layer in self.layers])
+            yield sample.feeds, known, expected
+        progress(task, len(samples), len(samples))
+
+    def alone(self, job: _Job, known: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
+        """A quantized layer's outputs, from the float model's inputs to it."""
+        layer = self.layers[job[1]]
+        given = {label: known[label] for label in layer.inputs if label in known}
+        for label in layer.outputs:
+            value = self.candidates[job[0]].runner.compute(label, given) if label in known else None
+            if value is not None:
+                yield label, value
+
+    def add_local(self, known: Mapping[str, Array]) -> None:
+        for job in self.jobs:
+            for label, value in self.alone(job, known):
+                self.local.add(job, *energies(known[label], value))
+
+    def add_cumulative(self, feeds: Mapping[str, Array], known: Mapping[str, Array]) -> None:
+        last: dict[str, tuple[float, float]] = {}
+
+        def compare(label: str, value: Array) -> None:
+            last[label] = energies(known[label], value)
+
+        for position, candidate in enumerate(self.candidates):
+            owners = {
+                label: job
+                for job in self.jobs
+                if job[0] == position
+                for label in self.layers[job[1]].outputs
+                if label in known
+            }
+            last.clear()
+            candidate.runner.reset()
+            candidate.runner.run(feeds, owners.keys(), compare)
+            for label, pair in last.items():
+                self.cumulative.add(owners[label], *pair)
+
+    def choose(self, local: Mapping[_Job, float], samples: int, runs: float) -> tuple[list[_Job], int]:
+        """The jobs to resume from, and on how many samples: fewer samples first, and only then fewer layers."""
+        after = self.work[::-1].cumsum()[::-1]
+        allowed = max(runs * self.work.sum(), _SMALL_WORK)
+        # The noisiest come first, and each layer once before any layer twice, since its gain carries over.
+        turns: dict[int, int] = defaultdict(int)
+        queue = []
+        for job in sorted((job for job, noise in local.items() if noise), key=lambda job: -local[job]):
+            queue.append((turns[job[1]], job))
+            turns[job[1]] += 1
+        jobs = [job for _, job in sorted(queue, key=lambda item: item[0])]
+        spent = np.cumsum([after[position] for _, position in jobs])
+        if not jobs:
+            return [], 0
+        samples = min(samples, max(_FEWEST_SAMPLES, int(allowed / spent[-1])))
+        return sorted(jobs[: max(1, int(np.searchsorted(spent * samples, allowed, "right")))]), samples
+
+    def add_resumed(self, jobs: Sequence[_Job], known: Mapping[str, Array], expected: Mapping[str, Array]) -> None:
+        for job in jobs:
+            signals, noises = {}, dict.fromkeys(self.outputs, 0.0)
+            for label, value in self.alone(job, known):
+                fits = value.size == known[label].size
+                results = self.reference.resume(known, label, value.reshape(known[label].shape)) if fits else None
+                for name in self.outputs if results else ():
+                    assert results is not None
+                    signals[name], noise = energies(expected[name], results[name])
+                    noises[name] += noise
+            for name, signal in signals.items():
+                self.resumed[name].add(job, signal, noises[name])
+
+    def effects(self, local: Mapping[_Job, float]) -> list[dict[str, Effect]]:
+        measured: dict[_Job, dict[str, float]] = defaultdict(dict)
+        for name, sums in self.resumed.items():
+            for job, pair in sums.items():
+                measured[job][name] = relative_noise(*pair)
+        # A gain is how much of a layer's own noise reaches an output. That of its mildest candidate is kept.
+        gains = {
+            job[1]: {name: noise / local[job] for name, noise in measured[job].items()}
+            for job in sorted(measured, key=lambda job: -local[job])
+            if local[job] < np.inf
+        }
+        usual = {name: statistics.median([g[name] for g in gains.values()] or [1.0]) for name in self.outputs}
+        found: list[dict[str, Effect]] = [{} for _ in self.candidates]
+        for job in self.jobs:
+            own, outputs = local.get(job), measured.get(job)
+            cumulative = relative_noise(*self.cumulative[job]) if job in self.cumulative else None
+            if outputs is None and own is not None:
+                scaled = gains.get(job[1], usual).items()
+                outputs = {name: own * gain if 0 < own < np.inf else own for name, gain in scaled}
+            if own is not None or cumulative is not None:
+                found[job[0]][self.layers[job[1]].name] = Effect(own, cumulative, outputs, job in measured or own == 0)
+        return found
+
+
+def _work(layer: Layer, known: Mapping[str, Array]) -> float:
+    sizes = [known[label].size for label in layer.outputs if label in known]
+    row = sum(weight.size // max(weight.channels, 1) for weight in layer.weights)
+    return _OPERATOR_WORK + sum(sizes) * (_ELEMENT_WORK + row) if sizes else 0.0

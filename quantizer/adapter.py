@@ -124,7 +124,9 @@ class Runner(Protocol):
     """Runs one entry point, on real values: it quantizes float arrays given for integer tensors that have a scale,
     and dequantizes what it returns."""
 
-    def run(self, feeds: Mapping[str, Array], taps: Collection[str] = (), on_tap: Tap | None = None) -> dict[str, Array]:
+    def run(
+        self, feeds: Mapping[str, Array], taps: Collection[str] = (), on_tap: Tap | None = None
+    ) -> dict[str, Array]:
         """Inputs by port name to outputs by port name. A tap that is never computed is passed over."""
 
     def compute(self, label: str, given: Mapping[str, Array]) -> Array | None:

@@ -34,7 +34,10 @@ class Encoding:
             text = self.scheme if self.bits == 8 else f"{self.scheme}, int{self.bits} weights"
         else:
             text = f"int{self.bits} {self.scheme}"
-        return text + {"channel": "", "tensor": ", per tensor", "block": f", blocks of {self.block_size}"}[self.granularity]
+        return (
+            text
+            + {"channel": "", "tensor": ", per tensor", "block": f", blocks of {self.block_size}"}[self.granularity]
+        )
 
 
 UNCHANGED = Encoding("unchanged")

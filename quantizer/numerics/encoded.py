@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tflite_schema.values import unpack
+
 Array = NDArray[Any]
 
 
@@ -21,12 +23,6 @@ def pack_int4(codes: Array) -> NDArray[np.uint8]:
     packed = nibbles[0::2] & np.uint8(15)
     packed[: nibbles.size // 2] |= nibbles[1::2] << np.uint8(4)
     return packed
-
-
-def unpack(packed: NDArray[np.uint8], count: int, bits: int = 4, signed: bool = True) -> Array:
-    """The first `count` codes of `bits` bits each, lowest bits first."""
-    raised = np.stack([packed << np.uint8(shift) for shift in range(8 - bits, -1, -bits)], axis=-1).reshape(-1)[:count]
-    return (raised.view(np.int8) if signed else raised) >> (8 - bits)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

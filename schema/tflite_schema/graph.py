@@ -198,7 +198,9 @@ class Model:
             edges = [(twin[first], twin[second]) for first, second in g.control_edges]
             twin[g] = Subgraph(twins(g.tensors), twins(g.inputs), twins(g.outputs), twins(g.operators), edges, g.rest)
         signatures = [
-            Signature(s.key, twin[s.subgraph], *([(n, twin[t]) for n, t in end] for end in (s.inputs, s.outputs)), s.rest)
+            Signature(
+                s.key, twin[s.subgraph], *([(n, twin[t]) for n, t in end] for end in (s.inputs, s.outputs)), s.rest
+            )
             for s in self.signatures
         ]
         return replace(self, subgraphs=twins(self.subgraphs), signatures=signatures, metadata=list(self.metadata)), twin

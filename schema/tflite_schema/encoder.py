@@ -1,0 +1,182 @@
+"""Records to flatbuffer bytes. Identical tables, vectors and strings are stored once, and large ones are not copied."""
+
+import hashlib
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tflite_schema.pages import pieces, release
+from tflite_schema.tables import SCALARS, TABLES, UNIONS, Field, Record, defaults, fields
+
+IDENTIFIER = b"TFL3"
+ALIGNMENT = 16
+_SMALL_BYTES = 1024
+_SAMPLE_BYTES = 128
+_UNION_TAGS = {member: tag for members in UNIONS.values() for tag, member in enumerate(members, 1)}
+
+Chunk = bytes | NDArray[np.uint8]
+
+
+class Contents:
+    """Finds earlier runs of the same bytes, reading a large one whole only when its length and middle match."""
+
+    def __init__(self) -> None:
+        self._by_identity: dict[int, tuple[NDArray[np.uint8], NDArray[np.uint8]]] = {}
+        self._by_sample: dict[tuple[int, bytes], NDArray[np.uint8]] = {}
+        self._by_digest: dict[bytes, NDArray[np.uint8]] = {}
+        self._digested: set[int] = set()
+
+    def first_like(self, data: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        if id(data) not in self._by_identity:
+            self._by_identity[id(data)] = data, self._search(data)  # holding it keeps its id from being reused
+        return self._by_identity[id(data)][1]
+
+    def _search(self, data: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        if len(data) <= _SMALL_BYTES:
+            return self._by_sample.setdefault((len(data), data.tobytes()), data)
+        sample = data[len(data) // 2 :][:_SAMPLE_BYTES]
+        first = self._by_sample.setdefault((len(data), sample.tobytes()), data)
+        if len(data) > 1 << 16 or not len(self._by_identity) % 256:
+            release(sample)
+        if first is data:
+            return data
+        if id(first) not in self._digested:
+            self._digested.add(id(first))
+            self._by_digest[_digest(first)] = first
+        return self._by_digest.setdefault(_digest(data), data)
+
+
+def _digest(data: NDArray[np.uint8]) -> bytes:
+    digest = hashlib.sha256()
+    for piece in pieces(data):
+        digest.update(piece.data)
+    return digest.digest()
+
+
+class _Layout:
+    """How to write the tables of one type that hold the same fields."""
+
+    def __init__(self, table: str, names: tuple[str, ...], writer: Callable[[Field], Callable[[Any], int]]) -> None:
+        present = [field for field in fields(table) if field.name in names]
+        cells = [(SCALARS[f.type] if f.is_scalar else "I", f.slot, f) for f in present]
+        cells += [("B", f.slot - 1, f) for f in present if f.type in UNIONS]
+        cells.sort(key=lambda cell: -struct.calcsize(cell[0]))
+        slots = [0] * (max((f.slot for f in present), default=-1) + 1)
+        self.sources: list[tuple[str, Callable[[Any], int] | None]] = []
+        self.offsets: list[tuple[int, int]] = []  # which values are offsets, and where in the table each lies
+        at = 4
+        for index, (letter, slot, field) in enumerate(cells):
+            slots[slot] = at
+            if slot != field.slot:
+                self.sources.append((field.name, lambda member: _UNION_TAGS[member.table]))
+            elif field.is_scalar:
+                self.sources.append((field.name, None))
+            else:
+                self.sources.append((field.name, writer(field)))
+                self.offsets.append((index, at))
+            at += struct.calcsize(letter)
+        self.packer = struct.Struct("<i" + "".join(letter for letter, _, _ in cells))
+        self.alignment = 8 if cells and struct.calcsize(cells[0][0]) == 8 else 4
+        self.vtable = struct.pack(f"<{len(slots) + 2}H", 2 * len(slots) + 4, at, *slots)
+        self.written: dict[tuple[Any, ...], int] = {}
+
+
+class Encoder:
+    """Builds one file from its end to its start, since offsets point forward. A place is a distance from the end."""
+
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+        self._chunks: list[Chunk] = []
+        self._size = 0
+        self._layouts: dict[tuple[str, tuple[str, ...]], _Layout] = {}
+        self._places: dict[Any, int] = {}
+
+    def encode(self, model: Record) -> list[Chunk]:
+        """The file as chunks to write in order. Their total length is a multiple of ALIGNMENT."""
+        root = self._table(model)
+        self._pad(8, ALIGNMENT)
+        self._put(struct.pack("<I", self._size + 8 - root) + IDENTIFIER)
+        return self._chunks[::-1]
+
+    def _put(self, chunk: Chunk) -> int:
+        self._chunks.append(chunk)
+        self._size += len(chunk)
+        return self._size
+
+    def _pad(self, coming: int, alignment: int) -> None:
+        if gap := -(self._size + coming) % alignment:
+            self._put(bytes(gap))
+
+    def _table(self, record: Record) -> int:
+        absent = defaults(record.table)
+        names = tuple([n for n, v in record.items() if v is not None and (absent[n] is None or v != absent[n])])
+        layout = self._layouts.get((record.table, names))
+        if layout is None:
+            layout = self._layouts[record.table, names] = _Layout(record.table, names, self._writer)
+        values = [write(record[name]) if write else record[name] for name, write in layout.sources]
+        key = tuple(values)
+        if key in layout.written:
+            return layout.written[key]
+        vtable = self._places.get(layout.vtable)
+        if vtable is None:
+            self._pad(0, 2)
+            vtable = self._places[layout.vtable] = self._put(layout.vtable)
+        self._pad(layout.packer.size - 4, layout.alignment)
+        place = self._size + layout.packer.size
+        for index, at in layout.offsets:
+            values[index] = place - at - values[index]
+        layout.written[key] = place
+        return self._put(layout.packer.pack(vtable - place, *values))
+
+    def _writer(self, field: Field) -> Callable[[Any], int]:
+        if field.type in UNIONS or field.type in TABLES:
+            return self._table_vector if field.is_vector else self._table
+        if field.type == "str":
+            return self._string
+        if field.type == "i32":
+            return self._integers
+        if field.type == "u8":
+            return self._bytes
+        dtype = np.dtype(f"<{SCALARS[field.type]}")
+        return lambda values: self._numbers(np.ascontiguousarray(values, dtype))
+
+    def _vector(self, count: int, body: Chunk, alignment: int) -> int:
+        self._pad(len(body), alignment)
+        self._put(body)
+        return self._put(struct.pack("<I", count))
+
+    def _table_vector(self, records: list[Record]) -> int:
+        places = [self._table(record) for record in reversed(records)][::-1]
+        self._pad(0, 4)
+        first = self._size + 4 * len(places)
+        offsets = [first - 4 * index - place for index, place in enumerate(places)]
+        return self._vector(len(places), struct.pack(f"<{len(places)}I", *offsets), 4)
+
+    def _string(self, text: str) -> int:
+        if text not in self._places:
+            body = text.encode("utf-8", "surrogateescape")
+            self._places[text] = self._vector(len(body), body + b"\0", 4)
+        return self._places[text]
+
+    def _integers(self, values: Any) -> int:
+        key = tuple(values)
+        if key not in self._places:
+            self._pad(0, 4)
+            self._places[key] = self._put(struct.pack(f"<I{len(key)}i", len(key), *key))
+        return self._places[key]
+
+    def _bytes(self, values: Any) -> int:
+        data = self._contents.first_like(values if isinstance(values, np.ndarray) else np.frombuffer(values, np.uint8))
+        if id(data) not in self._places:
+            self._places[id(data)] = self._vector(len(data), data, ALIGNMENT)
+        return self._places[id(data)]
+
+    def _numbers(self, values: NDArray[Any]) -> int:
+        body = values.tobytes()
+        key = (values.itemsize, body)
+        if key not in self._places:
+            self._places[key] = self._vector(values.size, body, max(values.itemsize, 4))
+        return self._places[key]

@@ -1,0 +1,228 @@
+"""A graph to a .tflite file, streamed."""
+
+import io
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tflite_schema import container, control_edges
+from tflite_schema.encoder import ALIGNMENT, Chunk, Contents, Encoder
+from tflite_schema.enums import Op
+from tflite_schema.graph import Model, Operator, Signature, Subgraph, Tensor
+from tflite_schema.pages import PIECE_BYTES, pieces, release
+from tflite_schema.tables import UNIONS, Record
+
+#: A flatbuffer cannot pass 2 GiB. With more data than this, the data follows it instead.
+MAX_INLINE_BYTES = (2 << 30) - (256 << 20)
+_SECOND_OPTIONS = frozenset(UNIONS["BuiltinOptions2"])
+_LARGEST_OLD_CODE = Op.PLACEHOLDER_FOR_GREATER_OP_CODES.value
+
+Data = NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class Image:
+    """A file that is laid out but not yet written. Its weights are still wherever the graph had them."""
+
+    chunks: list[Chunk]
+    size: int
+
+    def write(self, file: BinaryIO) -> None:
+        pending: list[Chunk] = []
+        pending_bytes = 0
+        for chunk in self.chunks:
+            for piece in pieces(chunk) if len(chunk) > PIECE_BYTES and not isinstance(chunk, bytes) else (chunk,):
+                pending.append(piece)
+                pending_bytes += len(piece)
+                if pending_bytes >= PIECE_BYTES:
+                    _flush(pending, file)
+                    pending_bytes = 0
+        _flush(pending, file)
+
+    def to_bytes(self) -> bytes:
+        file = io.BytesIO()
+        self.write(file)
+        return file.getvalue()
+
+
+def _flush(pending: list[Chunk], file: BinaryIO) -> None:
+    file.writelines(pending)  # type: ignore[arg-type]
+    for chunk in pending:
+        if len(chunk) > 4096 and not isinstance(chunk, bytes):
+            release(chunk)
+    pending.clear()
+
+
+def write_model(model: Model, file: BinaryIO) -> None:
+    lay_out(model).write(file)
+
+
+def to_bytes(model: Model) -> bytes:
+    return lay_out(model).to_bytes()
+
+
+def lay_out(model: Model, max_inline_bytes: int = MAX_INLINE_BYTES) -> Image:
+    contents = Contents()
+    tables = _Tables(model, contents)
+    if sum(len(record[field]) for record, field in tables.movable) <= max_inline_bytes:
+        chunks = Encoder(contents).encode(tables.root)
+    else:
+        chunks = _with_data_outside(tables, contents)
+    size = sum(map(len, chunks))
+    trailer = container.moved(model.trailer, size)
+    return Image([*chunks, trailer], size + len(trailer))
+
+
+def _with_data_outside(tables: "_Tables", contents: Contents) -> list[Chunk]:
+    outside: list[Chunk] = []
+    starts: dict[int, int] = {}
+    references, length = [], 0
+    for record, field in tables.movable:
+        data = contents.first_like(record.pop(field))
+        if id(data) not in starts:
+            starts[id(data)] = length
+            outside += [data, bytes(-len(data) % ALIGNMENT)]
+            length += len(data) + len(outside[-1])
+        prefix = "" if field == "data" else "large_custom_options_"
+        record[f"{prefix}size"] = len(data)
+        references.append((record, f"{prefix}offset", starts[id(data)]))
+
+    def flatbuffer(data_start: int) -> list[Chunk]:
+        for record, field, start in references:
+            record[field] = data_start + start
+        return Encoder(contents).encode(tables.root)
+
+    # The flatbuffer's length does not depend on the offsets that it holds, so a first try measures it.
+    return flatbuffer(sum(map(len, flatbuffer(ALIGNMENT)))) + outside
+
+
+class _Tables:
+    """The model as records, with its objects numbered."""
+
+    def __init__(self, model: Model, contents: Contents) -> None:
+        self._contents = contents
+        self._buffers = [Record("Buffer")]
+        self._buffer_indices: dict[int, int] = {}
+        self._codes: dict[tuple[int, int, str | None], int] = {}
+        self._indices: dict[Tensor | Subgraph | None, int] = {None: -1}
+        #: The fields whose bytes may follow the flatbuffer. Metadata never does, since not every reader looks there.
+        self.movable: list[tuple[Record, str]] = []
+
+        metadata = [
+            Record("Metadata", name=name, buffer=self._buffer(_metadata(model, name, data)))
+            for name, data in model.metadata
+        ]
+        unnamed = [self._buffer(data) for data in model.unnamed_metadata]
+        inline = len(self._buffers)
+        self._indices |= {graph: index for index, graph in enumerate(model.subgraphs)}
+        subgraphs = [self._subgraph(graph) for graph in model.subgraphs]
+        self.movable += [(record, "data") for record in self._buffers[inline:]]
+        self.root = model.rest.replace(
+            operator_codes=[
+                Record(
+                    "OperatorCode",
+                    deprecated_builtin_code=min(code, _LARGEST_OLD_CODE),
+                    custom_code=custom_code,
+                    version=version,
+                    builtin_code=code,
+                )
+                for code, version, custom_code in self._codes
+            ],
+            subgraphs=subgraphs,
+            buffers=self._buffers,
+            metadata_buffer=unnamed or None,
+            metadata=metadata or None,
+            signature_defs=[self._signature(signature) for signature in model.signatures] or None,
+        )
+
+    def _buffer(self, data: Data | None) -> int:
+        if data is None or not len(data):
+            return 0
+        data = self._contents.first_like(data)
+        if id(data) not in self._buffer_indices:
+            self._buffer_indices[id(data)] = len(self._buffers)
+            self._buffers.append(Record("Buffer", data=data))
+        return self._buffer_indices[id(data)]
+
+    def _numbered(self, tensors: list[Tensor] | list[Tensor | None]) -> list[int]:
+        return [self._indices[tensor] for tensor in tensors]
+
+    def _subgraph(self, graph: Subgraph) -> Record:
+        self._indices |= {tensor: index for index, tensor in enumerate(graph.tensors)}
+        return graph.rest.replace(
+            tensors=[self._tensor(tensor) for tensor in graph.tensors],
+            inputs=self._numbered(graph.inputs),
+            outputs=self._numbered(graph.outputs),
+            operators=[self._operator(operator) for operator in graph.operators],
+        )
+
+    def _tensor(self, tensor: Tensor) -> Record:
+        rest = tensor.rest
+        return rest.replace(
+            name=tensor.name if tensor.name or "name" in rest else None,
+            # A new scalar gets an empty shape, since TFLite Micro reads the vector without checking for it.
+            shape=tensor.shape if tensor.shape or "shape" in rest or not rest else None,
+            type=tensor.type,
+            buffer=self._buffer(tensor.data),
+            quantization=self._quantization(tensor),
+            is_variable=tensor.is_variable,
+            sparsity=tensor.sparsity,
+            shape_signature=tensor.shape_signature,
+        )
+
+    def _quantization(self, tensor: Tensor) -> Record | None:
+        found: Record | None = tensor.rest.get("quantization")
+        if found is None and tensor.quantization is None and tensor.blocks is None:
+            return None
+        record = Record("QuantizationParameters") if found is None else found.replace()
+        if quantization := tensor.quantization:
+            zero_point = quantization.zero_point if len(quantization.zero_point) else record["zero_point"]
+            record.update(scale=quantization.scale, zero_point=zero_point, quantized_dimension=quantization.axis)
+        elif record["scale"] is not None and len(record["scale"]):
+            record.update(scale=None, zero_point=None, quantized_dimension=0)
+        if blocks := tensor.blocks:
+            scales, zero_points = self._indices[blocks.scales], self._indices[blocks.zero_points]
+            record["details"] = blocks.details.replace(scales=scales, zero_points=zero_points, block_size=blocks.size)
+        return record
+
+    def _operator(self, operator: Operator) -> Record:
+        code = (int(operator.code), operator.version, operator.custom_code)
+        record = operator.rest.replace(
+            opcode_index=self._codes.setdefault(code, len(self._codes)),
+            inputs=self._numbered(operator.inputs),
+            outputs=self._numbered(operator.outputs),
+        )
+        if operator.intermediates or "intermediates" in record:
+            record["intermediates"] = self._numbered(operator.intermediates)
+        if operator.options is not None:
+            is_second = operator.options.table in _SECOND_OPTIONS
+            record["builtin_options_2" if is_second else "builtin_options"] = operator.options
+        if operator.custom_options is not None:
+            record["custom_options"] = operator.custom_options
+            if len(operator.custom_options) > PIECE_BYTES:
+                self.movable.append((record, "custom_options"))
+        return record
+
+    def _signature(self, signature: Signature) -> Record:
+        inputs, outputs = (
+            [Record("TensorMap", name=name, tensor_index=self._indices[tensor]) for name, tensor in end]
+            for end in (signature.inputs, signature.outputs)
+        )
+        return signature.rest.replace(
+            inputs=inputs,
+            outputs=outputs,
+            signature_key=signature.key,
+            subgraph_index=self._indices[signature.subgraph],
+        )
+
+
+def _metadata(model: Model, name: str, data: Data | None) -> Data | None:
+    if name != control_edges.METADATA_NAME:
+        return data
+    edges = []
+    for graph in model.subgraphs:
+        indices = {operator: index for index, operator in enumerate(graph.operators)}
+        edges.append([(indices[a], indices[b]) for a, b in graph.control_edges if a in indices and b in indices])
+    return np.frombuffer(control_edges.encode(edges), np.uint8)

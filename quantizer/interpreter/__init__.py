@@ -1,1 +1,1 @@
-"""The reference interpreter for .tflite models."""
+"""The reference interpreter: each .tflite operator defined in NumPy, and the loop that runs them."""

@@ -1,0 +1,75 @@
+"""Hybrid arithmetic: float activations are rounded to 8 bits before they meet integer weights.
+
+The runtime multiplies the two sets of codes and scales the sum. Multiplying what the codes stand for gives the same
+number, to float32's precision, and lets BLAS do it.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from quantizer.interpreter.coding import decode, grid, is_quantized, round_half_away
+from tflite_schema.enums import Op, TensorType
+from tflite_schema.graph import Array, Operator, Tensor
+from tflite_schema.values import real_values
+
+#: Takes a matrix, and gives it back with each row on a grid of its own.
+Rounding = Callable[[Array], Array]
+
+
+def exact(rows: Array) -> Array:
+    return rows
+
+
+def asymmetric(rows: Array, to_integer: Rounding = np.rint) -> Array:
+    """256 steps over a range that includes zero. XNNPACK sends ties to even."""
+    low, high = rows.min(1, keepdims=True, initial=0), rows.max(1, keepdims=True, initial=0)
+    steps_per_unit = np.where(high > low, 255 / (high - low), 1)
+    lowest = np.rint(low * steps_per_unit)
+    steps = to_integer(rows * steps_per_unit)
+    np.minimum(steps, lowest + 255, out=steps)
+    steps /= steps_per_unit
+    return steps
+
+
+def asymmetric_built_in(rows: Array) -> Array:
+    return asymmetric(rows, round_half_away)
+
+
+def symmetric(rows: Array) -> Array:
+    reach = np.abs(rows).max(1, keepdims=True, initial=0)
+    steps_per_unit = np.where(reach > 0, 127 / reach, 1)
+    rounded: Array = round_half_away(rows * steps_per_unit) / steps_per_unit
+    return rounded
+
+
+def is_hybrid(operator: Operator) -> bool:
+    data = operator.input(2 if operator.code == Op.TRANSPOSE_CONV else 0)
+    weights = operator.input(1) or operator.input(2)  # an LSTM may lack its input gate
+    return data is not None and weights is not None and data.type == TensorType.FLOAT32 and is_quantized(weights)
+
+
+def rounding_of(operator: Operator) -> Rounding:
+    """XNNPACK's where it takes the operator, and else the built-in kernel's."""
+    if not is_hybrid(operator):
+        return exact
+    if operator.code in (Op.FULLY_CONNECTED, Op.CONV_2D, Op.TRANSPOSE_CONV, Op.BATCH_MATMUL):
+        return asymmetric
+    return asymmetric_built_in if operator.option("asymmetric_quantize_inputs", True) else symmetric
+
+
+def hybrid_weights(stored: Array, tensor: Tensor, operator: Operator) -> Array:
+    """The real values that a hybrid kernel takes its weights for."""
+    if tensor.blocks is not None and operator.code == Op.FULLY_CONNECTED:
+        scales = Tensor.constant("scales", _to_bfloat16(real_values(tensor.blocks.scales)))
+        return decode(stored, replace(tensor, blocks=replace(tensor.blocks, scales=scales)))
+    if tensor.type == TensorType.UINT8:  # the first hybrid models stored signed codes under this type
+        return stored.view(np.int8) * np.float32(grid(tensor)[0])
+    return decode(stored, tensor)
+
+
+def _to_bfloat16(values: Array) -> Array:
+    bits = values.astype(np.float32).view(np.uint32)
+    rounded: Array = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
+    return rounded.view(np.float32)

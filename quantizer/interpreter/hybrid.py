@@ -17,6 +17,14 @@ from tflite_schema.values import real_values
 #: Takes a matrix, and gives it back with each row on a grid of its own.
 Rounding = Callable[[Array], Array]
 
+#: The types of weights that XNNPACK takes in a hybrid operator.
+_ON_XNNPACK: dict[int, tuple[int, ...]] = {
+    Op.FULLY_CONNECTED: (TensorType.INT8, TensorType.INT4, TensorType.INT2),
+    Op.CONV_2D: (TensorType.INT8,),
+    Op.TRANSPOSE_CONV: (TensorType.INT8,),
+    Op.BATCH_MATMUL: (TensorType.INT8,),
+}
+
 
 def exact(rows: Array) -> Array:
     return rows
@@ -54,8 +62,12 @@ def rounding_of(operator: Operator) -> Rounding:
     """XNNPACK's where it takes the operator, and else the built-in kernel's."""
     if not is_hybrid(operator):
         return exact
-    if operator.code in (Op.FULLY_CONNECTED, Op.CONV_2D, Op.TRANSPOSE_CONV, Op.BATCH_MATMUL):
+    weights = operator.input(1)
+    kind = None if weights is None else weights.type
+    if operator.code in _ON_XNNPACK and kind in _ON_XNNPACK[operator.code]:
         return asymmetric
+    if operator.code == Op.CONV_2D and weights is not None and weights.quantization is not None:
+        return asymmetric_built_in if np.ptp(weights.quantization.scale) else symmetric
     return asymmetric_built_in if operator.option("asymmetric_quantize_inputs", True) else symmetric
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from quantizer.errors import ModelError
 from quantizer.interpreter.coding import decode
 from quantizer.interpreter.hybrid import Rounding
-from quantizer.interpreter.kernels.shapes import in_range
+from quantizer.interpreter.kernels.indexing import in_range
 from quantizer.interpreter.limits import checked
 from quantizer.interpreter.registry import kernel
 from tflite_schema.enums import Op, TensorType

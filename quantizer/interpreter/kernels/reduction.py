@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from quantizer.interpreter.limits import checked
 from quantizer.interpreter.registry import kernel
 from tflite_schema.enums import Op
 from tflite_schema.graph import Array
@@ -89,3 +90,9 @@ def local_response_normalization(x: Array, *, radius: int, bias: float, alpha: f
         sums[..., shift:] += squares[..., :-shift]
         sums[..., :-shift] += squares[..., shift:]
     return np.asarray(x * (bias + alpha * sums) ** -beta)
+
+
+@kernel(Op.RFFT2D)
+def rfft_2d(x: Array, lengths: Array) -> Array:
+    checked((*x.shape[:-2], *lengths))
+    return np.fft.rfft2(x, lengths.tolist(), (-2, -1))

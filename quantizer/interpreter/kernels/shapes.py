@@ -13,13 +13,6 @@ from tflite_schema.enums import MirrorPadMode, Op, TensorType
 from tflite_schema.graph import Array, Operator
 
 
-def in_range(indices: Array, length: int | Array) -> Array:
-    """NumPy would count a negative index from the end, where the runtime refuses it."""
-    if ((indices < 0) | (indices >= length)).any():
-        raise ModelError(f"its indices run from {indices.min()} to {indices.max()}, outside a length of {length}")
-    return indices
-
-
 def _margins(paddings: Array) -> list[list[int]]:
     if (paddings < 0).any():
         raise ModelError("its padding is negative")
@@ -201,14 +194,3 @@ def batch_to_space(x: Array, block: Array, crops: Array) -> Array:
     space = (block * x.shape[1:-1]).tolist()
     y = x.reshape(*block, -1, *x.shape[1:]).transpose(axes, *paired, -1).reshape(-1, *space, x.shape[-1])
     return y[:, *[slice(before, n - after) for n, (before, after) in zip(space, _margins(crops), strict=True)]]
-
-
-@kernel(Op.GATHER, stored=True)
-def gather(x: Array, indices: Array, *, axis: int, batch_dims: int) -> Array:
-    axis, batch_dims = range(x.ndim)[axis], batch_dims + indices.ndim if batch_dims < 0 else batch_dims
-    shape = checked((*x.shape[:axis], *indices.shape[batch_dims:], *x.shape[axis + 1 :]))
-    in_range(indices, x.shape[axis])
-    if not batch_dims:
-        return x.take(indices, axis)
-    items = [x[item].take(indices[item], axis - batch_dims) for item in np.ndindex(x.shape[:batch_dims])]
-    return np.array(items, x.dtype).reshape(shape)

@@ -46,6 +46,16 @@ class EntryPoint:
     outputs: tuple[Port, ...]  # in the model's order
 
 
+@dataclass(frozen=True, slots=True)
+class CustomOperator:
+    """What a recipe declares about an operator that the format does not describe."""
+
+    name: str
+    weight_inputs: tuple[int, ...]
+    channel_axis: int = 0
+    hybrid: bool = False  # whether its kernel takes int8 weights
+
+
 @dataclass(slots=True, eq=False)
 class Weight:
     """One stored weight. Layers that share it hold the same object, and it is encoded once for all of them.

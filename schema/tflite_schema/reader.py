@@ -31,8 +31,8 @@ def read_model(buffer: Any) -> Model:
         raise FormatError("it is not a .tflite model")
     decoder = Decoder(buffer)
     root = decoder.root()
-    if root["version"] != SCHEMA_VERSION:
-        raise FormatError(f"its format version is {root['version']}, and only {SCHEMA_VERSION} is known")
+    if root["version"] > SCHEMA_VERSION:
+        raise FormatError(f"its format version is {root['version']}, and the newest known is {SCHEMA_VERSION}")
     buffers = [_buffer(record, decoder) for record in root.pop("buffers", None) or ()] or [None]
     codes = root.pop("operator_codes", None) or []
     subgraphs = [_subgraph(record, buffers, codes, decoder) for record in root.pop("subgraphs", None) or ()]

@@ -45,7 +45,7 @@ def test_every_table_is_described():
 def test_fields_have_the_same_slots_types_and_defaults():
     pattern = r"def (\w+?)Add([A-Z]\w*)\(builder, \w+\):\s+builder.Prepend(\w+)Slot\((\d+), .*?([-\w.]+)\)\n"
     theirs = {(t, n.lower()): (int(s), KINDS[k], float(d)) for t, n, k, s, d in re.findall(pattern, SOURCE)}
-    widths = {(t, n.lower()): int(w) for t, n, w in re.findall(r"def (\w+)Start(\w+)Vector.*\s+.*?\((\d+),", SOURCE)}
+    widths = {(t, n.lower()): int(w) for t, n, w in re.findall(r"def (\w+?)Start(\w+)Vector.*\s+.*?\((\d+),", SOURCE)}
     ours = {}
     for table in TABLES:
         for field in fields(table):

@@ -1,0 +1,75 @@
+"""Scales, and rounding to the nearest code."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantizer.numerics.encoded import Array, largest_code
+
+#: XNNPACK refuses a zero or denormal scale.
+SMALLEST_SCALE = np.float32(2.0**-120)
+_SMALLEST_HALF = np.float32(2.0**-24)
+_LARGEST_BLOCK_SCALE = 65280  # the largest float16 that is also a bfloat16
+#: The shares of a row's peak that the clipping search tries.
+CLIPPINGS = {8: (1.0, 0.97, 0.94, 0.9, 0.85, 0.8), 4: (1.0, 0.93, 0.86, 0.79, 0.72, 0.65, 0.58, 0.5, 0.42, 0.34)}
+
+Scales = NDArray[np.float32]
+
+
+class Unencodable(Exception):
+    """A weight's values have no form in the encoding. The message is the reason."""
+
+
+def peaks(values: Array, axis: int | tuple[int, ...] = -1) -> Scales:
+    result: Scales = np.maximum(values.max(axis), -values.min(axis))
+    if not np.isfinite(result).all():
+        raise Unencodable("holds NaN or infinity")
+    return result
+
+
+def scales_for(peak: Array, bits: int, is_block: bool = False) -> Scales:
+    """The scales that put each peak on the largest code."""
+    scales: Scales = np.maximum(peak / np.float32(largest_code(bits)), SMALLEST_SCALE).astype(np.float32, copy=False)
+    if not is_block:
+        return scales
+    # A block's scale is stored as float16 and XNNPACK rounds it to bfloat16, so round up to a value that both hold.
+    scales = np.ceil(np.minimum(scales, np.float32(2**17)) / _SMALLEST_HALF) * _SMALLEST_HALF
+    scales = ((scales.view(np.uint32) + np.uint32(0xFFFF)) & np.uint32(0xFFFF0000)).view(np.float32)
+    if scales.max() > _LARGEST_BLOCK_SCALE:
+        raise Unencodable("its block scales are too large for float16")
+    return scales
+
+
+def check_block_scales(scales: Scales) -> None:
+    if _SMALLEST_HALF <= scales.max() < 4 * _SMALLEST_HALF:
+        raise Unencodable("its block scales are too small for float16")
+
+
+def nearest(values: Array, scales: Array, bits: int) -> Array:
+    """Codes, as floats. `scales` broadcasts against `values`."""
+    limit = largest_code(bits)
+    codes: Array = values * (1 / scales)
+    np.rint(codes, out=codes)
+    return codes.clip(-limit, limit, out=codes)
+
+
+def search_scales(units: Array, bits: int, is_block: bool = False, importance: Array | None = None) -> Scales:
+    """For each run along the last axis, the scale whose nearest rounding leaves the least weighted squared error."""
+    peak = peaks(units)
+    best, least = scales_for(peak, bits, is_block), np.full(peak.shape, np.inf)
+    unit = 1 / best[..., None]  # errors in steps, since squares of tiny or huge weights leave float32's range
+    for share in CLIPPINGS[bits]:
+        scales = scales_for(peak * np.float32(share), bits, is_block)
+        error = nearest(units, scales[..., None], bits)
+        error *= scales[..., None]
+        error -= units
+        error *= unit
+        loss = np.einsum("...i,...i->...", error, error if importance is None else error * importance)
+        best, least = np.where(loss < least, scales, best), np.minimum(loss, least)
+    return best
+
+
+def check_float16(peak: float) -> None:
+    if peak >= 65520:
+        raise Unencodable("holds values too large for float16")
+    if 0 < peak < 2.0**-17:
+        raise Unencodable("holds only values too small for float16")

@@ -1,0 +1,66 @@
+"""A convolution's input as the rows that its weights multiply."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from quantizer.numerics.encoded import Array
+
+
+@dataclass(frozen=True)
+class Window:
+    """A convolution's geometry, over any number of spatial axes."""
+
+    kernel: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: tuple[tuple[int, int], ...] | None  # before and after each axis; None for SAME
+    groups: int = 1
+    transposed: bool = False  # `pads` then crop the output
+    channels_first: bool = False  # of the input, and of each row of the weights' matrix view
+
+    def unfold(self, x: Array) -> Array:
+        """(groups, positions, columns) for a batch of inputs."""
+        if self.channels_first:
+            x = np.moveaxis(x, 1, -1)
+        spatial = range(1, x.ndim - 1)
+        reach = [(size - 1) * dilation + 1 for size, dilation in zip(self.kernel, self.dilations, strict=True)]
+        pads = self.pads or self._same_pads(x.shape[1:-1], reach)
+        strides, direction = self.strides, 1
+        if self.transposed:
+            # It is a plain convolution, with the kernel mirrored, over an input spread out with zeros.
+            x = _spread(x, strides)
+            pads = tuple((max(r - 1 - a, 0), max(r - 1 - b, 0)) for r, (a, b) in zip(reach, pads, strict=True))
+            strides, direction = (1,) * len(strides), -1
+        if any(map(any, pads)):
+            x = np.pad(x, [(0, 0), *pads, (0, 0)])
+        windows = sliding_window_view(x, reach, tuple(spatial))  # type: ignore[call-overload]
+        every = (slice(None, None, step) for step in (1, *strides, 1, *(direction * d for d in self.dilations)))
+        windows = windows[tuple(every)]
+        places = windows.shape[: x.ndim - 1]
+        windows = windows.reshape(*places, self.groups, -1, *self.kernel)
+        if not self.channels_first:
+            windows = np.moveaxis(windows, len(places) + 1, -1)
+        rows: Array = np.moveaxis(windows, len(places), 0).reshape(self.groups, math.prod(places), -1)
+        return rows
+
+    def _same_pads(self, sizes: tuple[int, ...], reach: list[int]) -> tuple[tuple[int, int], ...]:
+        totals = (
+            max(r - stride if self.transposed else (size - 1) // stride * stride + r - size, 0)
+            for size, stride, r in zip(sizes, self.strides, reach, strict=True)
+        )
+        return tuple((total // 2, total - total // 2) for total in totals)
+
+
+def _spread(x: Array, strides: tuple[int, ...]) -> Array:
+    sizes = ((size - 1) * stride + 1 for size, stride in zip(x.shape[1:-1], strides, strict=True))
+    spread = np.zeros((len(x), *sizes, x.shape[-1]), x.dtype)
+    spread[(slice(None), *(slice(None, None, stride) for stride in strides))] = x
+    return spread
+
+
+def dense_rows(x: Array, columns: int, transposed: bool = False) -> Array:
+    """(1, positions, columns) for a matrix product's input."""
+    return (x.swapaxes(-1, -2) if transposed else x).reshape(1, -1, columns)

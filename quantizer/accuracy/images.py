@@ -115,7 +115,7 @@ class ImageFolder:
         options, dtype = self._options, self._port.dtype
         if not options.is_given and dtype.kind in "iu":
             if not self._port.quantization:
-                return np.rint(pixels - (128 if dtype == np.int8 else 0))
+                return pixels - (128 if dtype == np.int8 else 0)
             limits = np.iinfo(dtype)  # black to white spans the input's codes
             codes: Array = np.rint(pixels * ((limits.max - limits.min) / 255) + limits.min).astype(dtype)
             return codes

@@ -1,0 +1,100 @@
+"""Running a float model and a quantized one side by side."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
+
+from quantizer.accuracy import effects
+from quantizer.accuracy.effects import Candidate, Effect, layer_effects
+from quantizer.accuracy.matching import Match, Translated, match_models
+from quantizer.accuracy.measure import Measurement, judged_outputs, measure, record_baseline
+from quantizer.accuracy.samples import Samples
+from quantizer.adapter import Document, EntryPoint, Layer, Progress, Runner, silent
+from quantizer.errors import ModelError
+from quantizer.formats import entry_point
+from quantizer.numerics.encoded import Array
+from quantizer.plan import Engine
+
+_TIMINGS = 3
+
+
+@runtime_checkable
+class Timed(Protocol):
+    """A runner on the real runtime, whose speed therefore means something."""
+
+    def latency(self, feeds: Mapping[str, Array]) -> float:
+        """Seconds for one run."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Comparison:
+    entry: EntryPoint
+    match: Match
+    layers: Sequence[Layer]  # of the float model: those whose arithmetic quantizing can have changed
+    measurement: Measurement | None = None
+    effects: Mapping[str, Effect] = field(default_factory=dict)
+    layer_samples: int = 0
+    seconds: tuple[float, float] | None = None
+    warnings: tuple[str, ...] = ()
+
+
+def compare_documents(
+    original: Document,
+    quantized: Document,
+    samples: Samples | None,
+    *,
+    signature: str | None = None,
+    output_name: str | Sequence[str] | None = None,
+    engine: Engine = "reference",
+    measurement: Measurement | None = None,
+    progress: Progress = silent,
+) -> Comparison:
+    """Without samples nothing is run. A `measurement` already made on them is not made again."""
+    entry = entry_point(original, signature)
+    keys = [twin.signature for twin in quantized.entry_points]
+    # Some tools add, drop or rename the only signature.
+    twin_entry = entry_point(quantized, entry.signature if entry.signature in keys else signature if keys[1:] else None)
+    match = match_models(original, entry, quantized, twin_entry)
+    outputs = judged_outputs(entry, output_name)
+    layers = [layer for layer in original.layers if layer.weights or _is_full_integer(match.layers.get(layer))]
+    if not samples:
+        return Comparison(entry, match, layers)
+    with ExitStack() as stack:
+        reference = stack.enter_context(closing(original.runner(entry, engine)))
+        twin = stack.enter_context(closing(quantized.runner(twin_entry, engine)))
+        candidate = Translated(twin, match)
+        measurement = measurement or measure(
+            record_baseline(reference, samples, outputs, progress), candidate, progress
+        )
+        (first,) = samples.select([0])
+        seconds = _seconds(reference, first.feeds, twin, candidate.feeds(first.feeds))
+        warnings: tuple[str, ...] = ()
+        try:
+            (found,) = layer_effects(
+                reference,
+                entry,
+                original.layers,
+                [Candidate(candidate, [layer.name for layer in layers])],
+                samples,
+                outputs,
+                progress=progress,
+            )
+        except ModelError as error:  # the verdict stands without them
+            found, warnings = {}, (f"layers could not be measured one by one: {error}",)
+    return Comparison(entry, match, layers, measurement, found, min(len(samples), effects.SAMPLES), seconds, warnings)
+
+
+def _is_full_integer(layer: Layer | None) -> bool:
+    return layer is not None and layer.encoding.is_full_integer
+
+
+def _seconds(
+    reference: Runner, feeds: Mapping[str, Array], twin: Runner, twin_feeds: Mapping[str, Array]
+) -> tuple[float, float] | None:
+    if not (isinstance(reference, Timed) and isinstance(twin, Timed)):
+        return None
+    # In turns, so that a busy moment slows both.
+    before, after = zip(*[(reference.latency(feeds), twin.latency(twin_feeds)) for _ in range(_TIMINGS)], strict=True)
+    return statistics.median(before), statistics.median(after)

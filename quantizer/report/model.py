@@ -1,0 +1,138 @@
+"""What a comparison found. Plain data, whose fields are the keys of its JSON. None is what was not measured."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from quantizer.accuracy.weights import Histogram
+from quantizer.report import stored
+
+
+@dataclass(frozen=True, slots=True)
+class ModelReport:
+    name: str
+    bytes: int
+    runtime: str
+    latency_ms: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SamplesReport:
+    source: str
+    count: int
+    layer_count: int  # how many of them the layers were measured on
+    is_random: bool
+
+
+@dataclass(frozen=True, slots=True)
+class WorstSample:
+    name: str
+    snr_db: float
+
+
+@dataclass(frozen=True, slots=True)
+class OutputReport:
+    """Shares run from 0 to 1."""
+
+    name: str
+    snr_db: float
+    cosine: float
+    max_error: float | None  # None if it is infinite
+    broken_samples: int = 0  # those that gave NaN, infinity or an output of another size
+    is_classifier: bool = False
+    top1_agreement: float | None = None
+    top1_accuracy: float | None = None
+    float_top1_accuracy: float | None = None
+    worst_samples: tuple[WorstSample, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class LayerReport:
+    name: str
+    operator: str
+    position: int  # in the order that the listed layers run, from 0
+    encoding: str | None  # None if the quantized model has no such layer
+    elements: int
+    bytes_before: int  # a shared weight counts for the first layer that reads it
+    bytes_after: int | None
+    bytes_saved: int | None
+    weight_snr_db: float | None = None
+    local_snr_db: float | None = None  # that layer alone, fed float inputs
+    cumulative_snr_db: float | None = None  # its output in the quantized model
+    output_snr_db: float | None = None  # the model's worst output, were this the only quantized layer
+    is_estimated: bool = False  # whether `output_snr_db` was scaled from `local_snr_db` rather than measured
+    error_share: float | None = None  # its part of the noise that all layers, each alone, put on the outputs
+    reason: str = ""
+    tensors: tuple[str, ...] = ()  # its outputs in the quantized model
+    histogram: Histogram | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class CurvePoint:
+    bytes: int
+    value: float
+    measured: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Curve:
+    """Size against accuracy, as a budget search saw it. Higher values are better."""
+
+    measure: str  # what the values are, with their unit: "SNR (dB)"
+    points: tuple[CurvePoint, ...]
+    chosen: CurvePoint | None = None
+    min_value: float | None = None
+    max_bytes: int | None = None
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Report:
+    """How much a quantized model lost, and where. `layers` starts with the one that costs the outputs most."""
+
+    snr_db: float | None  # the worst output's
+    float_model: ModelReport
+    quantized_model: ModelReport
+    samples: SamplesReport | None
+    outputs: tuple[OutputReport, ...]
+    layers: tuple[LayerReport, ...]
+    signature: str | None = None
+    engine: str = "reference"
+    min_snr_db: float | None = None
+    curve: Curve | None = None
+    warnings: tuple[str, ...] = ()
+    tool_version: str = ""
+
+    @property
+    def passed(self) -> bool | None:
+        """Whether it meets `min_snr_db`; None without one."""
+        return None if self.min_snr_db is None or self.snr_db is None else self.snr_db >= self.min_snr_db
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": stored.VERSION, "passed": self.passed, **stored.plain(self)}
+
+    def to_json(self) -> str:
+        return stored.dumps(self.to_dict())
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Report":
+        """Open what this or any earlier release wrote."""
+        return stored.loads(cls, text)
+
+    def to_html(self) -> str:
+        """One page that needs no network and no other file."""
+        from quantizer.report.page import render_page
+
+        return render_page(self)
+
+    def to_model_explorer(self) -> str:
+        """Node data for Model Explorer, which colours the quantized model's layers by `output_snr_db`."""
+        from quantizer.report.explorer import node_data
+
+        return stored.dumps(node_data(self))
+
+    def __str__(self) -> str:
+        from quantizer.report.text import render_text
+
+        return render_text(self)
+
+    def __repr__(self) -> str:
+        return f"<Report of {self.quantized_model.name}: snr_db={self.snr_db}, {len(self.layers)} layers>"

@@ -1,0 +1,56 @@
+"""The report as one HTML file. Every name is escaped, and the page can load nothing."""
+
+from pathlib import PureWindowsPath
+
+import jinja2
+
+from quantizer.report import charts, verdict, words
+from quantizer.report.model import Report
+from tflite_schema.graph import printable
+
+_ROWS_AT_FIRST = 50
+_COSTLIEST = 6
+
+
+def render_page(report: Report) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("quantizer.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        size=words.size_text,
+        snr=words.snr_text,
+        share=words.share_text,
+        time=words.time_text,
+        shortened=words.shortened,
+        printable=printable,
+        grade=_grade,
+        file_name=_file_name,
+    )
+    return environment.get_template("page.html").render(
+        report=report,
+        verdict=verdict.verdict(report),
+        classifier=verdict.classifier(report),
+        random_inputs=verdict.RANDOM_INPUTS,
+        change=verdict.change,
+        poor_db=verdict.POOR_DB,
+        good_db=verdict.GOOD_DB,
+        costliest=[layer for layer in report.layers[:_COSTLIEST] if layer.error_share],
+        encodings=sorted({layer.encoding for layer in report.layers if layer.encoding}),
+        rows_at_first=_ROWS_AT_FIRST,
+        depth=charts.depth_chart(report.layers),
+        curve=charts.curve_chart(report.curve),
+        histograms=[(layer, charts.histogram_chart(layer.histogram)) for layer in report.layers if layer.histogram],
+    )
+
+
+def _grade(snr_db: float | None) -> str:
+    return "" if snr_db is None or snr_db >= verdict.GOOD_DB else "fair" if snr_db >= verdict.POOR_DB else "poor"
+
+
+def _file_name(path: str) -> str:
+    """A page gets passed on, so it leaves out the sender's folders. This class splits at either kind of slash."""
+    return printable(PureWindowsPath(path).name or path)

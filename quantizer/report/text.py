@@ -1,0 +1,95 @@
+"""The report for a terminal: one screen, the verdict first."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from quantizer.report.verdict import change, classifier, verdict
+from quantizer.report.words import share_text, shortened, size_text, snr_text, time_text
+from tflite_schema.graph import printable
+
+if TYPE_CHECKING:
+    from quantizer.report.model import Report
+
+_OUTPUTS = 4
+_LAYERS = 5
+_NARROWEST_NAME = 16
+
+
+def render_text(report: "Report", width: int = 100) -> str:
+    """Its first line is the verdict's title. Warnings are left to the caller, as they go elsewhere."""
+    found = verdict(report)
+    head = [found.title, *textwrap.wrap(printable(found.detail), width)]
+    parts = (head, list(_totals(report, width)), list(_outputs(report, width)), list(_layers(report, width)))
+    return "\n\n".join("\n".join(part) for part in parts if part)
+
+
+def _totals(report: "Report", width: int) -> Iterator[str]:
+    before, after = report.float_model, report.quantized_model
+    sizes = f"{size_text(before.bytes)} -> {size_text(after.bytes)}"
+    yield f"Size     {sizes} ({change(before.bytes, after.bytes, 'smaller', 'larger')})"
+    if output := classifier(report):
+        same = f"the same class for {share_text(output.top1_agreement)} of samples"
+        accuracy = f"{share_text(output.float_top1_accuracy)} -> {share_text(output.top1_accuracy)}"
+        yield f"Top-1    {same}" if output.top1_accuracy is None else f"Top-1    {accuracy} ({same})"
+    if before.latency_ms is not None and after.latency_ms is not None:
+        times = f"{time_text(before.latency_ms)} -> {time_text(after.latency_ms)}"
+        yield f"Latency  {times} ({change(before.latency_ms, after.latency_ms, 'faster', 'slower')})"
+    worst = min(report.outputs, key=lambda output: output.snr_db, default=None)
+    if worst and worst.worst_samples:
+        named = [
+            f"{shortened(s.name, (width - 9) // 3 - 13)} ({snr_text(s.snr_db)} dB)" for s in worst.worst_samples[:3]
+        ]
+        yield f"Worst    {', '.join(named).replace('broken dB', 'broken')}"
+
+
+def _outputs(report: "Report", width: int) -> Iterator[str]:
+    outputs = sorted(report.outputs, key=lambda output: output.snr_db)
+    rows = [
+        (
+            output.name,
+            snr_text(output.snr_db),
+            f"{output.cosine:.5f}",
+            "inf" if output.max_error is None else f"{output.max_error:.3g}",
+            share_text(output.top1_agreement),
+        )
+        for output in outputs[:_OUTPUTS]
+    ]
+    title = "Output" if len(outputs) <= _OUTPUTS else f"Worst of {len(outputs)} outputs"
+    yield from _table((title, "SNR dB", "Cosine", "Largest error", "Same top-1"), rows, width, left=1)
+
+
+def _layers(report: "Report", width: int) -> Iterator[str]:
+    layers = [layer for layer in report.layers[:_LAYERS] if layer.error_share]
+    rows = [
+        (
+            layer.name,
+            shortened(layer.encoding or "not found", 24),
+            "~" * layer.is_estimated + share_text(layer.error_share),
+            snr_text(layer.output_snr_db),
+            snr_text(layer.local_snr_db),
+            size_text(layer.bytes_saved),
+        )
+        for layer in layers
+    ]
+    yield from _table(
+        (f"Costliest of {len(report.layers):,} layers", "Encoding", "Share", "Output", "Local", "Saved"),
+        rows,
+        width,
+        left=2,
+    )
+    if layers:
+        estimate = " ~ is an estimate." * any(layer.is_estimated for layer in layers)
+        note = f"Output and Local: dB at the model's output and at the layer's, from that layer alone.{estimate}"
+        yield from textwrap.wrap(note, width)
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]], width: int, left: int) -> Iterator[str]:
+    """The first column gives way to fit the width, and the first `left` columns are aligned left."""
+    if not rows:
+        return
+    widths = [max(len(printable(cell)) for cell in column) for column in zip(header, *rows, strict=True)]
+    widths[0] = min(widths[0], max(width - sum(widths[1:]) - 2 * len(widths[1:]), _NARROWEST_NAME, len(header[0])))
+    for row in (header, *rows):
+        cells = (f"{shortened(cell, widths[n]):{'<' if n < left else '>'}{widths[n]}}" for n, cell in enumerate(row))
+        yield "  ".join(cells)

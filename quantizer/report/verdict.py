@@ -1,0 +1,86 @@
+"""What a report's figures mean, in words that the terminal and the page share."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from quantizer.accuracy.metrics import SNR_LIMIT_DB
+
+if TYPE_CHECKING:
+    from quantizer.report.model import OutputReport, Report
+
+GOOD_DB = 30.0
+POOR_DB = 20.0
+_POOR_DROP = 0.05
+_FEWEST_MISSES = 3  # fewer may be chance
+
+RANDOM_INPUTS = (
+    "Measured on RANDOM inputs. That catches a broken file, but the figures can be far from those on real inputs, "
+    "either way. Give real samples with --data before trusting them."
+)
+
+Grade = Literal["good", "fair", "poor", "unknown"]
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    grade: Grade
+    title: str
+    detail: str
+
+
+def verdict(report: "Report") -> Verdict:
+    if report.snr_db is None or report.samples is None:
+        return Verdict("unknown", "Accuracy not measured", "No samples were given, so only the weights were compared.")
+    worst = min(report.outputs, key=lambda output: output.snr_db)
+    grade, title = _judged(report, worst, report.samples.count)
+    inputs = f"{report.samples.count:,} {'random input' if report.samples.is_random else 'sample'}"
+    inputs += "s" * (report.samples.count != 1)
+    if worst.broken_samples:
+        detail = f"{worst.name} has NaN, infinity or another size for {worst.broken_samples:,} of {inputs}."
+    elif report.snr_db == SNR_LIMIT_DB:
+        detail = f"No output differs on {inputs}."
+    else:
+        where = " in the worst output" * (len(report.outputs) > 1)
+        detail = f"{report.snr_db:.1f} dB SNR on {inputs}: the error is {error_size(report.snr_db)} the signal{where}."
+    if report.passed is not None:
+        # Two decimals, so that a near miss does not read as "30.0 is below 30".
+        word, relation = ("Pass", "meets") if report.passed else ("Fail", "is below")
+        title = f"{word}: {report.snr_db:.2f} dB {relation} the required {report.min_snr_db:g} dB"
+        grade = "good" if report.passed else "poor"
+    if report.samples.is_random:
+        return Verdict("poor" if grade == "poor" else "unknown", f"{title}, on random inputs", detail)
+    return Verdict(grade, title, detail)
+
+
+def _judged(report: "Report", worst: "OutputReport", count: int) -> tuple[Grade, str]:
+    if worst.broken_samples:
+        return "poor", "The quantized model is broken"
+    if worst.snr_db < POOR_DB:
+        return "poor", "Far from the float model"
+    if (output := classifier(report)) and output.top1_accuracy is not None and output.float_top1_accuracy is not None:
+        drop = output.float_top1_accuracy - output.top1_accuracy
+        if drop >= _POOR_DROP and round(drop * count) >= _FEWEST_MISSES:
+            return "poor", "Less accurate than the float model"
+    if worst.snr_db < GOOD_DB:
+        return "fair", "Near the float model, with some loss"
+    return "good", "The same as the float model" if worst.snr_db == SNR_LIMIT_DB else "Close to the float model"
+
+
+def classifier(report: "Report") -> "OutputReport | None":
+    """The output whose top-1 figures lead the report."""
+    return min((o for o in report.outputs if o.is_classifier), key=lambda o: o.top1_accuracy is None, default=None)
+
+
+def error_size(snr_db: float) -> str:
+    """The error's amplitude against the signal's: "3.2% of" or "1.5 times"."""
+    ratio = 10 ** (-snr_db / 20)
+    return f"{ratio:.3g} times" if ratio >= 0.995 else "under 0.01% of" if ratio < 1e-4 else f"{100 * ratio:.2g}% of"
+
+
+def change(before: float, after: float, less: str, more: str) -> str:
+    """Such as "3.6x smaller" or "4% slower"."""
+    small, large = sorted((before, after))
+    word = less if after < before else more
+    if small <= 0 or large / small < 1.005:
+        return "no change"
+    return f"{large / small:.1f}x {word}" if large / small >= 1.5 else f"{abs(after / before - 1):.0%} {word}"

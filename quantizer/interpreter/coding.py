@@ -48,7 +48,7 @@ def is_quantized(tensor: Tensor) -> bool:
 
 
 def is_coded(tensor: Tensor) -> bool:
-    """Whether its real values differ from its stored elements."""
+    """Whether a kernel that takes real values needs it decoded."""
     return tensor.type == TensorType.FLOAT16 or is_quantized(tensor)
 
 
@@ -66,7 +66,7 @@ def zero_of(tensor: Tensor) -> int:
 
 def decode(stored: Array, tensor: Tensor) -> Array:
     """Real values."""
-    if is_quantized(tensor):
+    if stored.dtype.kind in "iu" and has_scale(tensor):
         return np.asarray(dequantize(stored, tensor))
     return stored.astype(np.float32) if tensor.type == TensorType.FLOAT16 else stored
 

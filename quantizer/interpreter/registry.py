@@ -16,8 +16,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
+import numpy as np
+
 from tflite_schema.enums import Op
-from tflite_schema.graph import Operator
+from tflite_schema.graph import Array, Operator
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -67,3 +69,18 @@ def find_kernel(operator: Operator) -> Kernel | None:
     if isinstance(code, str) and code in USER_KERNELS:
         return USER_KERNELS[code]
     return next((k for k in KERNELS.get(code, ()) if k.when is None or k.when(operator)), None)
+
+
+def register_user_kernel(name: str, function: Callable[..., Any] | None) -> None:
+    if function is None:
+        USER_KERNELS.pop(name, None)
+        return
+    takes_options = not isinstance(function, np.ufunc) and "options" in inspect.signature(function).parameters
+
+    def call(*inputs: Array | None, operator: Operator) -> Any:
+        # Read-only views, since other operators share these arrays.
+        views = [None if x is None else np.broadcast_to(x, x.shape) for x in inputs]
+        options = b"" if operator.custom_options is None else operator.custom_options.tobytes()
+        return function(*views, options=options) if takes_options else function(*views)
+
+    USER_KERNELS[name] = Kernel(call)

@@ -1,0 +1,35 @@
+"""`quantize-model run`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from quantize_model.options import sample_options
+from quantize_model.terminal import progress_bar, warn
+from quantizer.accuracy.samples import ImageOptions
+from quantizer.api.run import run_to_file
+
+
+@click.command("run", short_help="Run a model on samples, and save its outputs.")
+@click.argument("model")
+@click.option(
+    "--data", required=True, metavar="PATH", help="Samples: an .npz, a .npy, or a folder of either or of images."
+)
+@click.option("-o", "--output", required=True, metavar="OUT.npz", type=Path, help="Where to write the outputs.")
+@click.option(
+    "--raw/--real",
+    default=None,
+    help="Write quantized outputs as integer codes, or as real values.  [default: codes if the samples are codes]",
+)
+@sample_options
+def command(model: str, data: str, output: Path, **options: Any) -> None:
+    """Run MODEL on every sample. OUT.npz gets one array for each output, with the samples along its first axis."""
+    images = ImageOptions(*(options.pop(name) for name in ("image_range", "image_mean", "image_std")))
+    with progress_bar() as progress:
+        written = run_to_file(model, data, output, images=images, progress=progress, **options)
+    for warning in written.warnings:
+        warn(warning)
+    click.echo(f"Wrote {click.format_filename(output)}: {written.samples:,} sample{'s' * (written.samples != 1)}")
+    for column in written.columns:
+        click.echo(f"  {column.name}  {column.dtype}  {list(column.shape)}")

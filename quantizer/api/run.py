@@ -1,0 +1,88 @@
+"""What `quantize-model run` does: every sample's outputs, into one .npz."""
+
+import zipfile
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from quantizer.accuracy.measure import judged_outputs, run_samples
+from quantizer.accuracy.samples import ImageOptions, load_samples
+from quantizer.accuracy.spool import Spool
+from quantizer.adapter import Progress
+from quantizer.api.interpreter import as_codes
+from quantizer.errors import DataError
+from quantizer.files import refuse_overwriting, replacing
+from quantizer.formats import entry_point, open_model
+from quantizer.numerics.encoded import Array
+from quantizer.plan import Engine
+
+
+class Column:
+    """One output of every sample. It waits in a spool, since an archive takes one array at a time."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.shape: tuple[int, ...] = ()
+        self.dtype = np.dtype(bool)
+        self._rows = Spool()
+
+    def append(self, value: Array, sample: str) -> None:
+        value = value.astype(np.bytes_) if value.dtype.hasobject else value  # an object array would need a pickle
+        if self.shape and value.shape != self.shape[1:]:
+            raise DataError(
+                f"output {self.name!r} has shape {value.shape} for sample {sample} but {self.shape[1:]} before it, "
+                "which one array cannot hold; run the samples apart, or use quantizer.Interpreter"
+            )
+        self.dtype = np.result_type(self.dtype, value.dtype) if self.shape else value.dtype
+        self._rows.append({self.name: value})
+        self.shape = (len(self._rows), *value.shape)
+
+    def write(self, file: IO[bytes]) -> None:
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": self.dtype.str, "fortran_order": False, "shape": self.shape}
+        )
+        for index in range(len(self._rows)):
+            file.write(self._rows[index][self.name].astype(self.dtype, copy=False).tobytes())
+
+
+@dataclass(frozen=True, slots=True)
+class Written:
+    samples: int
+    columns: Sequence[Column]
+    warnings: Sequence[str]
+
+
+def run_to_file(
+    model: str,
+    data: str,
+    output: Path,
+    *,
+    images: ImageOptions,
+    signature: str | None,
+    output_name: Sequence[str],
+    stateful: bool,
+    engine: Engine,
+    raw: bool | None,
+    progress: Progress,
+) -> Written:
+    refuse_overwriting(output, model, data)
+    document = open_model(model)
+    entry = entry_point(document, signature)
+    columns = [Column(name) for name in judged_outputs(entry, output_name)]
+    ports = {port.name: port for port in entry.outputs}
+    with closing(document.runner(entry, engine)) as runner, replacing(output) as file:
+        samples = load_samples(data, entry.inputs, images, stateful=stateful, signature=entry.signature)
+        for sample, results in run_samples(runner, samples, progress):
+            raw = getattr(sample, "is_codes", False) if raw is None else raw
+            for column in columns:
+                value = results[column.name]
+                column.append(as_codes(value, ports[column.name]) if raw else value, sample.name)
+        with zipfile.ZipFile(file, "w") as archive:
+            for column in columns:
+                with archive.open(f"{column.name}.npy", "w", force_zip64=True) as member:
+                    column.write(member)
+    return Written(len(samples), columns, samples.warnings)

@@ -1,0 +1,227 @@
+"""The values that an activation takes, and the grid that holds them with the least error."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from quantizer.numerics.encoded import Array
+
+# A value's bin is the top of its float32 pattern: sign, exponent and five more bits. So bins are 3% wide at any
+# magnitude, and need no first pass to find the range.
+_DROPPED_BITS = 18
+_BINS = 1 << 32 - _DROPPED_BITS
+_COUNTED = 1 << 16  # of a larger array, about this many elements are counted
+_STRIDES = (1, 3, 5, 7, 11, 13, 17, 23, 31, 43, 61, 89, 127, 181, 251, 509, 1021, 2039, 4093)
+_SHARES = np.geomspace(1, 1 / 64, 85)  # of each end of the range, for the clipping search
+_WORTHWHILE = 0.9  # clipping has to leave no more than this share of the error, as later samples may reach further
+_HEADROOM = 1.5  # with 16 bits, steps are plentiful and clipping is the larger risk
+_SCALES = (1e-18, 1e30)  # the product of two scales has to be a normal float32
+#: Values at or below this, with none just above, stand for "leave out" in attention and max-pooling.
+MASK_LEVEL = -5000.0
+
+
+@dataclass(frozen=True, slots=True)
+class Grid:
+    """`real = (code - zero_point) * scale`, with signed codes. For unsigned ones add half their number to both."""
+
+    scale: float
+    zero_point: int
+    bits: int = 8
+
+    @classmethod
+    def spanning(cls, low: float, high: float, bits: int = 8, symmetric: bool = False) -> "Grid":
+        """The finest that holds zero exactly, and both ends to within half a step."""
+        low, high, half = min(low, 0.0), max(high, 0.0), 1 << bits - 1
+        if low == high:
+            low, high = -1.0, 1.0
+        scale = max(-low, high) / (half - 1) if symmetric else (high - low) / (2 * half - 1)
+        scale = float(np.float32(min(max(scale, _SCALES[0]), _SCALES[1])))
+        return cls(scale, 0 if symmetric else min(round(-low / scale) - half, half - 1), bits)
+
+    @property
+    def low(self) -> float:
+        return (-(1 << self.bits - 1) - self.zero_point) * self.scale
+
+    @property
+    def high(self) -> float:
+        return ((1 << self.bits - 1) - 1 - self.zero_point) * self.scale
+
+    def encode(self, values: Array) -> Array:
+        """Codes. Infinities saturate, and NaN becomes zero."""
+        half = 1 << self.bits - 1
+        steps = np.rint(np.nan_to_num(np.asarray(values, np.float64)).clip(self.low, self.high) / self.scale)
+        return np.asarray((steps + self.zero_point).clip(-half, half - 1), np.int8 if self.bits <= 8 else np.int16)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Distribution:
+    """A histogram of a tensor's finite values over the samples, and their exact extremes."""
+
+    values: Array  # the middle of each bin that is not empty, ascending
+    counts: Array  # for the average sample
+    low: float = 0.0
+    high: float = 0.0
+    is_whole: bool = False  # whether every value is an integer
+    has_infinity: bool = False
+    has_nan: bool = False
+    ignored: tuple[str, ...] = ()  # the names of outlier samples, which are not counted
+    _grids: dict[tuple[int, bool], Grid] = field(default_factory=dict, init=False, repr=False)
+
+    @classmethod
+    def of(cls, values: Array) -> "Distribution":
+        histogram = Histogram()
+        histogram.add(values)
+        return histogram.distribution()
+
+    @classmethod
+    def merge(cls, parts: Iterable["Distribution"]) -> "Distribution":
+        """For tensors that share a scale."""
+        parts = list(parts)
+        if len(parts) == 1:
+            return parts[0]
+        values, bins = np.unique(np.concatenate([part.values for part in parts]), return_inverse=True)
+        return cls(
+            values,
+            np.bincount(bins, np.concatenate([part.counts for part in parts]), len(values)),
+            min(part.low for part in parts),
+            max(part.high for part in parts),
+            all(part.is_whole for part in parts),
+            any(part.has_infinity for part in parts),
+            any(part.has_nan for part in parts),
+            parts[0].ignored,
+        )
+
+    @property
+    def peak(self) -> float:
+        return max(-self.low, self.high)
+
+    @property
+    def energy(self) -> float:
+        """The sum of squares of the average sample."""
+        return float((self.counts * self.values**2).sum())
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether it mixes ordinary values with a mask such as -1e9 or -inf."""
+        if self.low > MASK_LEVEL:
+            return self.has_infinity
+        return not ((self.values > MASK_LEVEL) & (self.values < MASK_LEVEL / 5)).any()
+
+    def unmasked(self) -> "Distribution":
+        """Without the values at or below MASK_LEVEL."""
+        kept = self.values > MASK_LEVEL
+        low = self.low if kept.all() else float(self.values[kept].min(initial=0)) * 1.02
+        return replace(
+            self,
+            values=self.values[kept],
+            counts=self.counts[kept],
+            low=low,
+            high=max(self.high, low),
+            has_infinity=False,
+        )
+
+    def clamped(self, low: float = -math.inf, high: float = math.inf) -> "Distribution":
+        """As seen by a reader to which all values beyond a bound are alike, such as RELU."""
+        if low <= self.low and self.high <= high:
+            return self
+        ends = [min(max(end, low), high) for end in (self.low, self.high)]
+        return replace(self, values=self.values.clip(low, high), low=ends[0], high=ends[1], is_whole=False)
+
+    def grid(self, bits: int = 8, symmetric: bool = False) -> Grid:
+        """The grid with the least squared error of rounding and clipping together."""
+        if (bits, symmetric) not in self._grids:
+            self._grids[bits, symmetric] = self._search(bits, symmetric)
+        return self._grids[bits, symmetric]
+
+    def error(self, grid: Grid) -> float:
+        """About the sum of squared errors that a grid leaves in the average sample."""
+        return float(self._errors(np.array([grid.low]), np.array([grid.high]), np.array([[grid.scale]]))[0, 0])
+
+    def _search(self, bits: int, symmetric: bool) -> Grid:
+        low, high = min(self.low, 0.0), max(self.high, 0.0)
+        if bits > 8:
+            return Grid.spanning(low * _HEADROOM, high * _HEADROOM, bits, symmetric)
+        full = Grid.spanning(low, high, bits, symmetric)
+        if self.is_whole and 0.5 < full.scale <= 1:
+            return Grid(1.0, 0 if symmetric else round(-low) - (1 << bits - 1), bits)
+        if symmetric:
+            low, high = -self.peak, self.peak
+        lows, highs = low * _SHARES[: None if low else 1], high * _SHARES[: None if high else 1]
+        errors = self._errors(lows, highs, (highs - lows[:, None]) / ((1 << bits) - 1))
+        if symmetric:
+            errors[~np.eye(len(lows), dtype=bool)] = np.inf
+        row, column = np.unravel_index(errors.argmin(), errors.shape)
+        if errors[row, column] >= _WORTHWHILE * errors[0, 0]:
+            return full
+        return Grid.spanning(float(lows[row]), float(highs[column]), bits, symmetric)
+
+    def _errors(self, lows: Array, highs: Array, steps: Array) -> Array:
+        """For each pair of ends. Rounding costs a twelfth of a step squared, or less for values next to zero."""
+        below = (np.minimum(self.values - lows[:, None], 0) ** 2 * self.counts).sum(1)
+        above = (np.maximum(self.values - highs[:, None], 0) ** 2 * self.counts).sum(1)
+        order = np.argsort(np.abs(self.values), kind="stable")
+        squares, counts = self.values[order] ** 2, self.counts[order]
+        small_count, small_energy = (np.append(0, np.cumsum(each)) for each in (counts, counts * squares))
+        noise = steps**2 / 12
+        small = np.searchsorted(squares, noise)
+        errors: Array = below[:, None] + above + small_energy[small] + (small_count[-1] - small_count[small]) * noise
+        return errors
+
+
+class Histogram:
+    """Counts the values of one tensor, in memory that does not grow with their number."""
+
+    def __init__(self) -> None:
+        self._bins, self._counts = np.zeros(0, np.uint16), np.zeros(0)
+        self._pending = bytearray()  # small arrays wait, since a count costs the same for a few values as for many
+        self._low, self._high = math.inf, -math.inf
+        self._is_whole, self._has_infinity, self._has_nan = True, False, False
+        self._arrays = 0
+
+    def add(self, values: Array) -> float:
+        """Returns the largest finite magnitude among them."""
+        with np.errstate(all="ignore"):
+            flat = np.ascontiguousarray(values, np.float32).reshape(-1)
+        if not flat.size:
+            return 0.0
+        low, high = float(flat.min()), float(flat.max())
+        if not math.isfinite(high - low):
+            self._has_nan |= math.isnan(low)
+            self._has_infinity |= bool(np.isinf(flat).any())
+            return self.add(flat[np.isfinite(flat)])
+        self._low, self._high = min(self._low, low), max(self._high, high)
+        self._is_whole = self._is_whole and bool((flat == np.rint(flat)).all())
+        self._arrays += 1
+        # A stride that divides no axis, from a start that moves on, visits every channel.
+        usable = (stride for stride in _STRIDES if stride * _COUNTED >= flat.size and flat.size % stride)
+        stride = 1 if flat.size <= _COUNTED else next(usable, _STRIDES[-1])
+        bins = flat.view(np.uint32)[self._arrays % stride :: stride] >> _DROPPED_BITS
+        if bins.size < _BINS // 4:
+            self._pending += bins.astype(np.uint16).tobytes()
+        else:
+            self._count(bins, stride)
+        if len(self._pending) >= _BINS // 2:
+            self._flush()
+        return max(-low, high)
+
+    def distribution(self, samples: int = 1, ignored: tuple[str, ...] = ()) -> Distribution:
+        self._flush()
+        low, high = (self._low, self._high) if self._arrays else (0.0, 0.0)
+        middles = (self._bins.astype(np.uint32) << _DROPPED_BITS | 1 << _DROPPED_BITS - 1).view(np.float32)
+        values = middles.astype(np.float64).clip(low, high)
+        order = np.argsort(values, kind="stable")
+        flags = self._is_whole, self._has_infinity, self._has_nan
+        return Distribution(values[order], self._counts[order] / max(samples, 1), low, high, *flags, ignored)
+
+    def _flush(self) -> None:
+        if self._pending:
+            self._count(np.frombuffer(self._pending, np.uint16), 1)
+            self._pending = bytearray()
+
+    def _count(self, bins: Array, weight: int) -> None:
+        counts = np.bincount(bins, minlength=_BINS) * float(weight)
+        counts[self._bins] += self._counts
+        self._bins = np.flatnonzero(counts > 0).astype(np.uint16)
+        self._counts = counts[self._bins]

@@ -23,6 +23,7 @@ class Sample:
     feeds: dict[str, Array]  # real values, by port name
     label: int | None
     name: str
+    is_codes: bool = False  # whether a quantized input was given as its codes
 
 
 def assign(names: Collection[str], inputs: Sequence[Port], where: str) -> tuple[list[str], str | None]:
@@ -86,6 +87,10 @@ def check_storage(shape: Shape, dtype: np.dtype[Any], port: Port, where: str) ->
         raise DataError(f"{where} has samples of shape {shape}, over the limit of {MAX_SAMPLE_ELEMENTS:,} elements")
 
 
+def holds_codes(array: Array, port: Port) -> bool:
+    return port.quantization is not None and array.dtype == port.dtype
+
+
 def feed(array: Array, port: Port, where: str) -> Array:
     """One sample as the input takes it. For a quantized input, its own type means codes and any other real values."""
     shape = fitted_shape(array.shape, port)
@@ -95,7 +100,7 @@ def feed(array: Array, port: Port, where: str) -> Array:
     array = array.reshape(shape)
     if port.dtype.kind in _TEXT:
         return array
-    if port.quantization and array.dtype == port.dtype:
+    if port.quantization and holds_codes(array, port):
         scale, zero_point = port.quantization
         return np.asarray((array.astype(np.float32) - zero_point) * np.float32(scale))
     with np.errstate(all="ignore"):

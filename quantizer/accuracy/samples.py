@@ -203,7 +203,8 @@ def _rows(column: _Column, indices: Sequence[int], stacked: bool) -> Generator[A
 
 def _sample(values: Sequence[Array], label: Array | None, inputs: Sequence[Port], name: str, where: str) -> Sample:
     fed = {port.name: feeds.feed(value, port, where) for port, value in zip(inputs, values, strict=True)}
-    return Sample(fed, None if label is None else feeds.class_of(label, where), name)
+    is_codes = any(map(feeds.holds_codes, values, inputs))
+    return Sample(fed, None if label is None else feeds.class_of(label, where), name, is_codes)
 
 
 def _folder(folder: Path, inputs: Sequence[Port], options: ImageOptions) -> Samples:

@@ -1,0 +1,66 @@
+"""`quantize-model diff`."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import click
+
+from quantize_model.options import sample_options
+from quantize_model.terminal import progress_bar, warn
+from quantizer.api.compare import compare
+from quantizer.files import refuse_overwriting, write_text
+from quantizer.report.model import Report
+from quantizer.report.text import render_text
+from quantizer.report.verdict import RANDOM_INPUTS, verdict
+
+_COLOURS = {"good": "green", "fair": "yellow", "poor": "red", "unknown": "yellow"}
+
+
+@click.command("diff", short_help="Measure how much a quantized model lost, and in which layers.")
+@click.argument("float_model", metavar="FLOAT")
+@click.argument("quantized_model", metavar="QUANTIZED")
+@click.option("--data", metavar="PATH", help="Samples: an .npz, a .npy, or a folder of either or of images.")
+@click.option("--min-snr", type=float, metavar="DB", help="Exit 1 if the worst output's SNR is lower.")
+@click.option("--json", "json_path", metavar="FILE", help="Write the report as JSON; - is standard output.")
+@click.option("--html", "html_path", metavar="FILE", help="Write the report as one offline page.")
+@click.option("--model-explorer", "explorer_path", metavar="FILE", help="Write node data for Model Explorer.")
+@sample_options
+def command(
+    float_model: str,
+    quantized_model: str,
+    json_path: str | None,
+    html_path: str | None,
+    explorer_path: str | None,
+    **options: Any,
+) -> None:
+    """Measure how much QUANTIZED lost against FLOAT, and which layers lost it. Any tool may have quantized it.
+
+    Without --data the inputs are random, which only catches a broken file.
+    """
+    wanted = ((json_path, Report.to_json), (html_path, Report.to_html), (explorer_path, Report.to_model_explorer))
+    paths = [path for path, _ in wanted if path]
+    if len(set(map(os.path.realpath, paths))) < len(paths):
+        raise click.UsageError("--json, --html and --model-explorer each need a file of their own")
+    for path in paths:
+        refuse_overwriting(Path(path), float_model, quantized_model, options["data"])
+    with progress_bar() as progress:
+        report = compare(float_model, quantized_model, progress=progress, **options)
+    found = verdict(report)
+    title, _, rest = render_text(report, min(shutil.get_terminal_size((100, 24)).columns, 140)).partition("\n")
+    if not os.environ.get("NO_COLOR"):
+        title = click.style(title, fg=_COLOURS[found.grade], bold=True)
+    if "-" not in paths:
+        click.echo(f"{title}\n{rest}")
+    elif report.passed is False:
+        click.echo(title, err=True)
+    for warning in (*report.warnings, *[RANDOM_INPUTS] * (options["data"] is None)):
+        warn(warning)
+    for target, render in wanted:
+        if target == "-":
+            click.echo(render(report).encode(), nl=False)
+        elif target:
+            write_text(target, render(report))
+    if report.passed is False:
+        raise SystemExit(1)

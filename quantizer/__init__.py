@@ -1,1 +1,61 @@
-"""Make a trained model small."""
+"""Make a trained model small, and prove what that cost. docs/api.md describes what is listed here."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from quantizer.errors import BudgetError, DataError, ModelError, OptionError, OutputError, QuantizerError
+from quantizer.plan import Encoding, LayerPlan
+from quantizer.version import __version__
+
+if TYPE_CHECKING:
+    from quantizer.adapter import EntryPoint, Port
+    from quantizer.api.compare import compare
+    from quantizer.api.inspect import inspect
+    from quantizer.api.interpreter import Interpreter, register_kernel
+    from quantizer.api.quantize import quantize
+    from quantizer.api.result import Result
+    from quantizer.report.model import LayerReport, OutputReport, Report
+
+__all__ = [
+    "BudgetError",
+    "DataError",
+    "Encoding",
+    "EntryPoint",
+    "Interpreter",
+    "LayerPlan",
+    "LayerReport",
+    "ModelError",
+    "OptionError",
+    "OutputError",
+    "OutputReport",
+    "Port",
+    "QuantizerError",
+    "Report",
+    "Result",
+    "__version__",
+    "compare",
+    "inspect",
+    "quantize",
+    "register_kernel",
+]
+
+# Imported on first use, since importing everything takes longer than quantizing a small model.
+_HOMES = {
+    "compare": "api.compare",
+    "inspect": "api.inspect",
+    **dict.fromkeys(("Interpreter", "register_kernel"), "api.interpreter"),
+    **dict.fromkeys(("EntryPoint", "Port"), "adapter"),
+    "quantize": "api.quantize",
+    "Result": "api.result",
+    **dict.fromkeys(("LayerReport", "OutputReport", "Report"), "report.model"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'quantizer' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"quantizer.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

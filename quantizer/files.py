@@ -61,6 +61,17 @@ def _open_nameless(folder: Path) -> int | None:
     return None
 
 
+def check_writable(path: Path) -> None:
+    """Fail now, rather than after long work, where it is plain that `replacing` would."""
+    folder = Path(os.path.realpath(path)).parent
+    if os.path.isdir(path):  # noqa: PTH112 (unlike Path's, these never raise)
+        raise OutputError(f"cannot write {path}: it is a folder")
+    if not os.path.isdir(folder):  # noqa: PTH112
+        raise OutputError(f"cannot write {path}: there is no folder {path.parent}")
+    if not os.access(path if os.path.exists(path) else folder, os.W_OK):  # noqa: PTH110
+        raise OutputError(f"cannot write {path}: Permission denied")
+
+
 def write_text(path: str | os.PathLike[str], text: str) -> None:
     with replacing(Path(path)) as file:
         file.write(text.encode())

@@ -44,12 +44,12 @@ def check_block_scales(scales: Scales) -> None:
         raise Unencodable("its block scales are too small for float16")
 
 
-def nearest(values: Array, scales: Array, bits: int) -> Array:
-    """Codes, as floats. `scales` broadcasts against `values`."""
+def nearest(values: Array, scales: Array, bits: int, may_overflow: bool = True) -> Array:
+    """Codes, as floats. `scales` broadcasts against `values`; scales made from the peaks cannot overflow."""
     limit = largest_code(bits)
     codes: Array = values * (1 / scales)
     np.rint(codes, out=codes)
-    return codes.clip(-limit, limit, out=codes)
+    return codes.clip(-limit, limit, out=codes) if may_overflow else codes
 
 
 def search_scales(units: Array, bits: int, is_block: bool = False, importance: Array | None = None) -> Scales:

@@ -42,7 +42,8 @@ def read_model(buffer: Any) -> Model:
         subgraphs,
         [_signature(record, subgraphs) for record in root.pop("signature_defs", None) or ()],
         [(m["name"] or "", _item(buffers, m["buffer"], "buffer")) for m in root.pop("metadata", None) or ()],
-        _items(buffers, root.pop("metadata_buffer", ()), "buffer"),
+        # No runtime reads this deprecated list, and other tools leave stale indices in it.
+        [buffers[index] for index in root.pop("metadata_buffer", ()) if 0 <= index < len(buffers)],
         _trailer(buffer, decoder.end),
         root,
     )

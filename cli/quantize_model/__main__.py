@@ -1,0 +1,3 @@
+from quantize_model.main import main
+
+main()

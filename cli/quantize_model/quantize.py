@@ -1,0 +1,126 @@
+"""`quantize-model quantize`."""
+
+import os
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from quantize_model.options import Command, sample_options
+from quantize_model.terminal import plain, progress_bar, warn
+from quantizer.api.quantize import quantize
+from quantizer.api.result import Result
+from quantizer.errors import BudgetError, OptionError
+from quantizer.files import check_writable, refuse_overwriting, write_text
+from quantizer.recipe.rules import CHOICES, flag
+from quantizer.report import summary
+
+
+def _choice(key: str, text: str) -> Callable[[Command], Command]:
+    words = [word for word in CHOICES[key] if word != "unchanged"]
+    return click.option(flag(key), metavar=f"[{'|'.join(words)}]", help=text)
+
+
+@click.command("quantize", short_help="Write a smaller model. This is the default command.")
+@click.argument("model")
+@click.option("-o", "--output", metavar="OUT", help="Where to write it.  [default: NAME.quantized.EXT]")
+@_choice("scheme", "How weights are stored and used. int8 and int16x8 need --data.  [default: hybrid]")
+@click.option("--bits", type=int, metavar="[8|4]", help="The width of integer weights.  [default: 8]")
+@_choice("granularity", "What gets a scale of its own.  [default: channel]")
+@click.option("--block-size", type=int, metavar="N", help="Elements in a block.  [default: 32]")
+@click.option("--min-elements", type=int, metavar="N", help="Leave smaller weights alone.  [default: 1024]")
+@_choice("rounding", "auto takes the best that the data allows.  [default: auto]")
+@click.option("--skip", multiple=True, metavar="PATTERN", help="Leave layers alone: a name, a glob, or op:CONV_2D.")
+@click.option("--recipe", metavar="FILE_OR_NAME", help="Per-layer rules, or a litert-quantizer recipe.")
+@click.option("--data", metavar="PATH", help="Samples to calibrate on: .npz, .npy, or a folder of either or of images.")
+@click.option("--eval-data", metavar="PATH", help="Samples to measure on.  [default: a quarter of --data]")
+@click.option("--min-snr", type=float, metavar="DB", help="Find the smallest model with this SNR or more.")
+@click.option("--max-drop", type=float, metavar="POINTS", help="Find the smallest model that loses no more top-1.")
+@click.option("--max-size", metavar="SIZE", help="Find the most accurate model within a size, such as 4MB.")
+@_choice("target", "What has to load the file. micro makes int8 the default scheme.  [default: litert]")
+@click.option("--runtime-version", metavar="VERSION", help="Use only what this runtime has, such as 2.14.")
+@_choice("input_type", "For full-integer models.  [default: float32]")
+@_choice("output_type", "For full-integer models.  [default: float32]")
+@sample_options
+@click.option("--strict", is_flag=True, help="On any warning, write no model and exit 1.")
+@click.option(
+    "--threads", type=int, metavar="N", help="The output does not depend on it.  [default: the cores, up to 8]"
+)
+@click.option("--json", "json_path", metavar="FILE", help="Write the plan and measurements; - is standard output.")
+@click.option("--html", "html_path", metavar="FILE", help="Write the report as one offline page.")
+@click.option("--save-recipe", metavar="FILE", help="Write the plan as a recipe that gives the same model again.")
+@click.option("--c-array", metavar="FILE", help="Also write the model as an aligned C array.")
+def command(
+    model: str,
+    output: str | None,
+    json_path: str | None,
+    html_path: str | None,
+    save_recipe: str | None,
+    c_array: str | None,
+    **options: Any,
+) -> None:
+    """Quantize MODEL, a .tflite or ONNX file.
+
+    With --data the result is more accurate, and is measured. With a budget as well (--min-snr, --max-drop or
+    --max-size), each layer gets the encoding that makes the whole model smallest.
+    """
+    source = Path(model)
+    output = output or str(source.parent / f"{source.stem}.quantized{source.suffix}")
+    inputs = (model, options["data"], options["eval_data"], options["recipe"])
+    _check_destinations([output, html_path, save_recipe, c_array, None if json_path == "-" else json_path], inputs)
+    miss = None
+    with progress_bar() as progress:
+        try:
+            result = quantize(model, progress=progress, **options)
+        except BudgetError as error:
+            result, miss = error.best, error
+        if c_array and result.format != "tflite":
+            raise OptionError("--c-array is for .tflite models")
+        # The model goes last, so that it is not replaced if anything else fails.
+        if html_path:
+            write_text(html_path, result.to_html())
+        if json_path and json_path != "-":
+            write_text(json_path, result.to_json())
+        if not miss:
+            _save(result, output, save_recipe, c_array)
+    if json_path == "-":
+        click.echo(result.to_json(), nl=False)
+    elif not miss:
+        click.echo(plain("\n".join(_summary(result, model, output))))
+    for warning in result.warnings:
+        warn(warning)
+    if miss:
+        raise BudgetError(f"{miss}. No model was written", result)
+
+
+def _check_destinations(paths: list[str | None], inputs: tuple[object, ...]) -> None:
+    """Before the work, which can be long."""
+    given = [path for path in paths if path]
+    if "-" in given:
+        raise click.UsageError("only --json can write to standard output")
+    if len(set(map(os.path.realpath, given))) < len(given):
+        raise click.UsageError("the model, --json, --html, --save-recipe and --c-array each need a file of their own")
+    for path in map(Path, given):
+        refuse_overwriting(path, *inputs)
+        check_writable(path)
+
+
+def _save(result: Result, output: str, recipe: str | None, c_array: str | None) -> None:
+    if recipe:
+        result.save_recipe(recipe)
+    if c_array:
+        result.save_c_array(c_array)
+    result.save(output)
+
+
+def _summary(result: Result, model: str, output: str) -> list[str]:
+    lines = [f"Wrote {output}: {summary.size_line(result.bytes_before, result.bytes_after)}"]
+    lines += [*summary.plan_lines(result.plan), *result.notes, f"Needs {result.runtime} or later."]
+    if result.outputs:
+        return lines + summary.measurement_lines(result.outputs, result.samples)
+    if any(layer.encoding.scheme != "unchanged" for layer in result.plan):
+        check = shlex.join(["quantize-model", "diff", model, output, "--data", "SAMPLES"])
+        lines += ["Accuracy was not measured, and plain quantization ruins some models. Check it with:", f"  {check}"]
+    return lines

@@ -1,0 +1,58 @@
+"""`quantizer.inspect`."""
+
+from typing import Any
+
+from quantizer import planning
+from quantizer.adapter import Layer, Port
+from quantizer.formats import ModelSource, open_model
+from quantizer.plan import UNCHANGED, Choice, Target
+from quantizer.recipe.rules import Recipe
+
+JSON_VERSION = 1
+
+
+def inspect(model: ModelSource) -> dict[str, Any]:
+    """A model's inputs, outputs, signatures and layers, and what `quantize` would do by default, as plain data."""
+    document = open_model(model)
+    wanted = {layer: request.choice for layer, request in planning.requests(document, Recipe()).items()}
+    choices = planning.plan(document, wanted, Target())
+    entries = [
+        {"name": entry.signature, "inputs": list(map(_port, entry.inputs)), "outputs": list(map(_port, entry.outputs))}
+        for entry in document.entry_points
+    ]
+    return {
+        "version": JSON_VERSION,
+        "format": document.format,
+        "bytes": document.size,
+        "runtime": document.runtime,
+        "inputs": entries[0]["inputs"],
+        "outputs": entries[0]["outputs"],
+        "signatures": [entry for entry in entries if entry["name"] is not None],
+        "layers": [_layer(layer, choice) for layer, choice in choices.items()],
+        "other_layers": [{"name": x.name, "operator": x.operator} for x in document.layers if x not in choices],
+    }
+
+
+def _port(port: Port) -> dict[str, Any]:
+    scale, zero_point = port.quantization or (None, None)
+    return {
+        "name": port.name,
+        "tensor": port.label,
+        "shape": [-1 if free else size for size, free in zip(port.shape, port.dynamic, strict=True)],
+        "type": port.dtype.name,
+        "scale": scale,
+        "zero_point": zero_point,
+    }
+
+
+def _layer(layer: Layer, choice: Choice) -> dict[str, Any]:
+    return {
+        "name": layer.name,
+        "operator": layer.operator,
+        "weights": [{"name": weight.name, "shape": list(weight.shape)} for weight in layer.weights],
+        "elements": layer.elements,
+        "bytes": sum(weight.stored_bytes for weight in layer.weights),
+        "stored_as": "float32" if layer.encoding == UNCHANGED else str(layer.encoding),
+        "by_default": str(choice.encoding),
+        "reason": choice.reason,
+    }

@@ -1,0 +1,173 @@
+"""One model, its options and its samples, from which any number of quantized models can be built."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from quantizer import planning
+from quantizer.adapter import Changes, Document, EntryPoint, Layer, Operand, Progress, Runner, Weight
+from quantizer.errors import OptionError
+from quantizer.plan import FLOAT16, UNCHANGED, Choice, Encoding, Engine, LayerPlan
+from quantizer.planning import Choices
+from quantizer.recipe.rules import Recipe
+from quantizer.rounding.encoder import Encoder, Statistics
+from quantizer.rounding.streaming import Form, Method
+
+if TYPE_CHECKING:
+    from quantizer.accuracy.samples import Samples
+    from quantizer.numerics.ranges import Distribution
+
+
+@dataclass(frozen=True)
+class Built:
+    document: Document
+    planned: Choices  # what the rewrite was asked for
+    plan: tuple[LayerPlan, ...]
+    warnings: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+class Job(ExitStack):
+    """Keeps what does not depend on the plan: encoded weights, activation ranges and the float model's runner."""
+
+    def __init__(
+        self,
+        document: Document,
+        recipe: Recipe,
+        entry: EntryPoint,
+        calibration: "Samples | None",
+        engine: Engine,
+        threads: int,
+        progress: Progress,
+    ) -> None:
+        super().__init__()
+        self.document, self.recipe, self.entry, self.calibration = document, recipe, entry, calibration
+        self.engine, self.threads, self.progress = engine, threads, progress
+        self.target = recipe.target
+        self.requests = planning.requests(document, recipe)
+        self._check()
+        self.encoder = Encoder(threads, self._statistics if calibration else None, progress)
+
+    def _check(self) -> None:
+        base = self.recipe.settings.encoding()
+        wanted = {base, *(rule.settings.over(self.recipe.settings).encoding() for rule in self.recipe.rules)}
+        self.document.check(wanted - {UNCHANGED}, self.target)
+        integer = next((encoding.scheme for encoding in wanted if encoding.is_full_integer), None)
+        if integer and not self.calibration:
+            raise OptionError(f"--scheme {integer} needs --data: samples from which to take the activations' ranges")
+        if not integer and {self.target.input_type, self.target.output_type} != {"float32"}:
+            raise OptionError("--input-type and --output-type need --scheme int8 or int16x8")
+        if not self.calibration and any(request.rounding == "calibrated" for request in self.requests.values()):
+            raise OptionError("--rounding calibrated needs --data")
+        operators = {layer.operator for layer in self.document.layers}
+        for custom in self.recipe.custom_operators:
+            if custom.name not in operators:
+                raise OptionError(
+                    f"the recipe declares {custom.name!r}, but the model has: {', '.join(sorted(operators))}"
+                )
+
+    @cached_property
+    def runner(self) -> Runner:
+        runner = self.open_runner(self.document)
+        self.callback(runner.close)
+        return runner
+
+    def open_runner(self, document: Document) -> Runner:
+        entry = next(entry for entry in document.entry_points if entry.signature == self.entry.signature)
+        return document.runner(entry, self.engine, self.threads)
+
+    @cached_property
+    def _operands(self) -> dict[Weight, list[Operand]]:
+        from quantizer.accuracy.statistics import operands_by_weight
+
+        return operands_by_weight(self.document.layers)
+
+    @property
+    def _statistics(self) -> Statistics:
+        from quantizer.accuracy.statistics import InputStatistics
+
+        assert self.calibration is not None
+        return InputStatistics(self.runner, self.calibration, self._operands, self.progress)
+
+    @cached_property
+    def _distributions(self) -> Mapping[str, "Distribution"]:
+        from quantizer.accuracy.distributions import collect_distributions
+
+        assert self.calibration is not None
+        return collect_distributions(self.runner, self.calibration, self.document.activations(), self.progress)
+
+    @cached_property
+    def _first_readers(self) -> dict[Weight, Layer]:
+        return {weight: layer for layer in reversed(self.requests) for weight in layer.weights}
+
+    def form(self, weight: Weight, encoding: Encoding) -> Form:
+        if encoding == FLOAT16:
+            return Form(16)
+        rounding = self.requests[self._first_readers[weight]].rounding
+        method: Method
+        if rounding in ("nearest", "balanced"):
+            method = "nearest" if rounding == "nearest" else "balanced"
+        elif self.calibration and weight in self._operands:
+            method = "calibrated"
+        else:
+            # At 8 bits, balancing gains nothing on dense layers and tables, which are most of a large model.
+            method = "balanced" if weight.kernel_axes or encoding.bits == 4 else "nearest"
+        return Form(encoding.bits, encoding.granularity, encoding.block_size, method)
+
+    def default_plan(self) -> Choices:
+        wanted = {layer: request.choice for layer, request in self.requests.items()}
+        return planning.plan(self.document, wanted, self.target)
+
+    def prepare(self, plans: Iterable[Choices]) -> None:
+        """Encode the weights of several plans together, so that statistics are gathered once."""
+        self.encoder.encode(job for choices in plans for job in self._forms(choices).items())
+
+    def _forms(self, choices: Choices) -> dict[Weight, Form]:
+        changed = ((layer, choice.encoding) for layer, choice in choices.items() if choice.encoding != UNCHANGED)
+        return {weight: self.form(weight, encoding) for layer, encoding in changed for weight in layer.weights}
+
+    def build(self, choices: Choices) -> Built:
+        forms = self._forms(choices)
+        self.encoder.encode(forms.items())
+        refusals = {weight: why for weight, form in forms.items() if (why := self.encoder.refused.get((weight, form)))}
+        if refusals:
+            choices = self._without(choices, refusals)
+            forms = self._forms(choices)
+        encodings = {layer: choice.encoding for layer, choice in choices.items()}
+        is_integer = any(encoding.is_full_integer for encoding in encodings.values())
+        weights = {weight: self.encoder.encoded[weight, form] for weight, form in forms.items()}
+        rewritten = self.document.rewrite(
+            Changes(encodings, weights, self.target, self._distributions if is_integer else {})
+        )
+        warnings = [f"weight '{weight.name}' was left as it was: {why}" for weight, why in refusals.items()]
+        counted: set[Weight] = set()
+        plan = tuple(
+            _layer_plan(layer, rewritten.overruled.get(layer, choice), forms, counted)
+            for layer, choice in choices.items()
+        )
+        return Built(rewritten.document, choices, plan, (*warnings, *rewritten.warnings), rewritten.notes)
+
+    def _without(self, choices: Choices, refusals: Mapping[Weight, str]) -> Choices:
+        choices = dict(choices)
+        for group in planning.sharing_groups(choices):
+            if why := next((refusals[w] for layer in group for w in layer.weights if w in refusals), ""):
+                choices.update(dict.fromkeys(group, Choice(UNCHANGED, why)))
+        return choices
+
+
+def _layer_plan(layer: Layer, choice: Choice, forms: Mapping[Weight, Form], counted: set[Weight]) -> LayerPlan:
+    """A shared weight's bytes count for the first layer that reads it."""
+    before = after = 0
+    rounding = None
+    for weight in layer.weights:
+        form = forms.get(weight) if choice.encoding != UNCHANGED else None
+        rounding = form.method if form and form.bits < 16 else None
+        if weight not in counted:
+            counted.add(weight)
+            before += weight.stored_bytes
+            after += form.length(weight) + form.scale_bytes(weight) if form else weight.stored_bytes
+    return LayerPlan(
+        layer.name, layer.operator, choice.encoding, choice.reason, rounding, layer.elements, before, after
+    )

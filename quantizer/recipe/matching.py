@@ -1,0 +1,75 @@
+"""Which rule each layer falls under."""
+
+import difflib
+import fnmatch
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from quantizer.adapter import Layer
+from quantizer.errors import OptionError
+from quantizer.recipe.rules import Rule
+
+_OPERATOR_PREFIX = "op:"
+_COMPARED_LENGTH = 120
+
+
+def match_rules(rules: Sequence[Rule], layers: Sequence[Layer]) -> dict[Layer, Rule]:
+    """The last rule that matches each layer. A pattern that matches nothing is an error."""
+    if not rules:
+        return {}
+    index = _Index(layers)
+    return {layer: rule for rule in rules for layer in index.select(rule)}
+
+
+class _Index:
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        self._layers = layers
+        self._names = {layer.name: [layer] for layer in layers}
+        self._aliases: dict[str, list[Layer]] = defaultdict(list)
+        self._operators: dict[str, list[Layer]] = defaultdict(list)
+        for layer in layers:
+            self._operators[layer.operator.upper()].append(layer)
+            for alias in layer.aliases:
+                self._aliases[alias].append(layer)
+
+    def select(self, rule: Rule) -> list[Layer]:
+        selected = [] if rule.patterns else list(self._layers)
+        for pattern in rule.patterns:
+            found = self._find(pattern)
+            if not found and not rule.may_miss:
+                raise OptionError(f"{rule.origin}: {pattern!r} matches no layer; {self._hint(pattern)}")
+            selected += found
+        if rule.regex is None:
+            return selected
+        # As in litert-quantizer, it searches the names of the layer's outputs, each followed by a semicolon.
+        found = [layer for layer in self._layers if rule.regex.search("".join(f"{x};" for x in layer.outputs))]
+        if not found:
+            pattern = rule.regex.pattern
+            raise OptionError(f"{rule.origin}: the regex {pattern!r} matches no layer; {self._hint(pattern)}")
+        return list(set(selected).intersection(found))
+
+    def _find(self, pattern: str) -> list[Layer]:
+        if literal := self._names.get(pattern) or self._aliases.get(pattern):
+            return literal
+        if pattern.lower().startswith(_OPERATOR_PREFIX):
+            return _glob(pattern[len(_OPERATOR_PREFIX) :].strip().upper(), self._operators)
+        # A fused tensor's name also lists operators that merely shared a constant, so those are a last resort.
+        return _glob(pattern, self._names) or _glob(pattern, self._aliases)
+
+    def _hint(self, pattern: str) -> str:
+        if pattern.lower().startswith(_OPERATOR_PREFIX):
+            return "the model has " + ", ".join(sorted({f"op:{layer.operator}" for layer in self._layers}))
+        if pattern.upper() in self._operators:
+            return f"did you mean 'op:{pattern.upper()}'?"
+        word = pattern.strip("*.^$ ").lower()[:_COMPARED_LENGTH]
+        layers = sorted(self._layers, key=lambda layer: not layer.weights)
+        names = {layer.name.lower()[:_COMPARED_LENGTH]: layer.name for layer in layers}
+        near = [name for name in names if word and word in name][:3] or difflib.get_close_matches(word, names, 3, 0.4)
+        listed = ", ".join(repr(names[name]) for name in near)
+        return f"did you mean {listed}?" if near else "`quantize-model inspect` lists the names"
+
+
+def _glob(pattern: str, table: dict[str, list[Layer]]) -> list[Layer]:
+    matches = re.compile(fnmatch.translate(pattern)).match
+    return [layer for name, layers in table.items() if matches(name) for layer in layers]

@@ -1,0 +1,162 @@
+"""Recipes as data, and the checks that options and recipe files share."""
+
+import difflib
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from numbers import Integral, Real
+from typing import Any, get_args
+
+from quantizer.adapter import CustomOperator
+from quantizer.errors import OptionError
+from quantizer.plan import FLOAT16, UNCHANGED, Encoding, Granularity, Rounding, Scheme, Target, Version
+
+DEFAULT_BLOCK_SIZE = 32
+DEFAULT_MIN_ELEMENTS = 1024
+END_TYPES = ("float32", "int8", "uint8", "int16")
+CHOICES: dict[str, tuple[str, ...]] = {
+    "scheme": get_args(Scheme),
+    "granularity": get_args(Granularity),
+    "rounding": get_args(Rounding),
+    "target": ("litert", "micro"),
+    "input_type": END_TYPES,
+    "output_type": END_TYPES,
+    "engine": ("reference", "litert"),
+}
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """What can be said of one layer or of all. None is not said."""
+
+    scheme: Scheme | None = None
+    bits: int | None = None
+    granularity: Granularity | None = None
+    block_size: int | None = None
+    min_elements: int | None = None
+    rounding: Rounding | None = None
+
+    def over(self, base: "Settings") -> "Settings":
+        return replace(base, **self.said())
+
+    def said(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) is not None}
+
+    def encoding(self) -> Encoding:
+        if self.scheme in ("unchanged", "float16"):
+            return FLOAT16 if self.scheme == "float16" else UNCHANGED
+        granularity = self.granularity or ("block" if self.block_size else "channel")
+        block_size = (self.block_size or DEFAULT_BLOCK_SIZE) if granularity == "block" else 0
+        return Encoding(self.scheme or "hybrid", self.bits or 8, granularity, block_size)
+
+
+SETTINGS = tuple(f.name for f in fields(Settings))
+TARGET_KEYS = ("target", "runtime_version", "input_type", "output_type")
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    """Settings for the layers that match any of `patterns`, and `regex` too if there is one."""
+
+    settings: Settings
+    patterns: tuple[str, ...] = ()
+    regex: re.Pattern[str] | None = None
+    origin: str = "the recipe"
+    may_miss: bool = False  # whether it is fine for the patterns to match nothing
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    settings: Settings = Settings()
+    rules: tuple[Rule, ...] = ()
+    custom_operators: tuple[CustomOperator, ...] = ()
+    targeting: Mapping[str, Any] = field(default_factory=dict)  # whichever of TARGET_KEYS were given
+
+    @property
+    def target(self) -> Target:
+        return Target(**{"runtime" if key == "target" else key: value for key, value in self.targeting.items()})
+
+    def with_options(self, options: Mapping[str, Any], skip: Iterable[str]) -> "Recipe":
+        """Options take the place of the recipe's own defaults, and `--skip` comes after its rules."""
+        given = {key: checked(key, value, flag(key)) for key, value in options.items() if value is not None}
+        targeting = {**self.targeting, **{key: given.pop(key) for key in TARGET_KEYS if key in given}}
+        settings = Settings(**given).over(self.settings)
+        if settings.scheme is None and targeting.get("target") == "micro":
+            settings = replace(settings, scheme="int8")
+        if settings.scheme == "float16" and given.keys() & {"bits", "granularity", "block_size"}:
+            raise OptionError("--bits, --granularity and --block-size describe integers, not --scheme float16")
+        if "block_size" in given and given.get("granularity", "block") != "block":
+            raise OptionError("--block-size needs --granularity block")
+        skips = (Rule(Settings("unchanged"), (str(pattern),), origin="--skip") for pattern in skip)
+        return Recipe(settings, (*self.rules, *skips), self.custom_operators, targeting)
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def suggestion(word: str, known: Collection[str]) -> str:
+    near = difflib.get_close_matches(word[:100], list(known), 1)
+    return f"did you mean {near[0]!r}?" if near else f"expected one of: {', '.join(known)}"
+
+
+def shown(value: object) -> str:
+    """A value as an error message quotes it."""
+    is_short = isinstance(value, str | float | None) or (isinstance(value, int) and abs(value) < 1 << 64)
+    return repr(value)[:80] if is_short else f"a {type(value).__name__}"
+
+
+def checked(key: str, value: Any, where: str) -> Any:
+    """The value of an option, however it was spelt."""
+    if key in CHOICES:
+        word = value.strip().lower().replace("_", "-") if isinstance(value, str) else ""
+        if word not in CHOICES[key]:
+            raise OptionError(f"{where} cannot be {shown(value)}; {suggestion(word, CHOICES[key])}")
+        return word
+    if key == "runtime_version":
+        return _runtime_version(value, where)
+    number = whole_number(value, where, least=0 if key == "min_elements" else 1)
+    if key == "bits" and number not in (4, 8):
+        raise OptionError(f"{where} must be 8 or 4, not {number}")
+    return number
+
+
+def whole_number(value: Any, where: str, least: int = 0) -> int:
+    if isinstance(value, str) and re.fullmatch(r"\s*-?[0-9]{1,18}\s*", value):
+        value = int(value)
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) < 1 << 62:
+        raise OptionError(f"{where} must be a whole number, {least} or more, not {shown(value)}")
+    return int(value)
+
+
+def finite_number(value: Any, where: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise OptionError(f"{where} must be a finite number, not {shown(value)}")
+    return float(value)
+
+
+def _runtime_version(value: Any, where: str) -> Version:
+    # A number will not do, since 2.20 would read as 2.2.
+    found = re.fullmatch(r"v?([0-9]{1,3})\.([0-9]{1,3})(\.[0-9]+)?", value.strip()) if isinstance(value, str) else None
+    if not found:
+        raise OptionError(f'{where} must be a version in quotes, such as "2.14", not {shown(value)}')
+    version = int(found[1]), int(found[2])
+    if version < (1, 14):
+        raise OptionError(
+            f"{where} counts TensorFlow Lite's releases, from 1.14; ai-edge-litert 1.0 is 2.17 (see docs/schemes.md)"
+        )
+    return version
+
+
+def byte_count(value: Any, where: str) -> int:
+    """A number of bytes, or text such as 4MB. kB is 1,000 and KiB 1,024."""
+    if not isinstance(value, str):
+        return whole_number(int(finite_number(value, where)), where, least=1)
+    found = re.fullmatch(r"([0-9]{1,15}\.?[0-9]*|\.[0-9]+)\s*([kmg]i?)?b?", value.strip().lower())
+    if not found:
+        raise OptionError(f"{where} must be a size such as 230kB, 1.5MB or 4MiB, not {shown(value)}")
+    return whole_number(round(float(found[1]) * _UNITS[found[2] or ""]), where, least=1)

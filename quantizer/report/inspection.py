@@ -1,0 +1,40 @@
+"""What `inspect` prints."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from quantizer.report.columns import columns, counted
+from quantizer.report.words import size_text
+from tflite_schema.graph import printable
+
+
+def render_inspection(name: str, found: Mapping[str, Any], every_layer: bool = False) -> str:
+    lines = [f"{printable(name)}: {size_text(found['bytes'])}, {found['format']}, needs {found['runtime']}"]
+    for entry in found["signatures"] or [{"name": None, **found}]:
+        lines += ["", "No signature" if entry["name"] is None else f"Signature {printable(entry['name'])}"]
+        lines += columns([_port(end[:-1], port) for end in ("inputs", "outputs") for port in entry[end]], "<<<<")
+    layers, others = found["layers"], found["other_layers"]
+    lines += ["", f"{counted(len(layers), 'layer')} with weights" + ("; --skip takes their names" if layers else "")]
+    if layers:
+        # Names come last and whole, since they are long and get copied.
+        lines += columns(
+            [("operator", "weights", "size", "stored as", "by default", "name"), *map(_layer, layers)], "<<><<<"
+        )
+    if others and every_layer:
+        lines += ["", f"{counted(len(others), 'layer')} without weights"]
+        lines += columns([(layer["operator"], layer["name"]) for layer in others], "<<")
+    elif others:
+        lines += ["", f"{counted(len(others), 'layer')} without weights; --all lists them"]
+    return "\n".join(map(printable, lines))
+
+
+def _port(kind: str, port: Mapping[str, Any]) -> tuple[str, ...]:
+    scale = f"scale {port['scale']:.9g}, zero point {port['zero_point']}" if port["scale"] else ""
+    return kind, port["name"], f"{port['type']} {port['shape']}", scale
+
+
+def _layer(layer: Mapping[str, Any]) -> tuple[str, ...]:
+    weights = layer["weights"]
+    shape = "x".join(map(str, weights[0]["shape"])) if len(weights) == 1 else counted(len(weights), "tensor")
+    default = layer["reason"].partition(" (")[0] if layer["by_default"] == "unchanged" else layer["by_default"]
+    return layer["operator"], shape, size_text(layer["bytes"]), layer["stored_as"], default, layer["name"]

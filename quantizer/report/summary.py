@@ -1,0 +1,52 @@
+"""What `quantize` prints."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from quantizer.plan import UNCHANGED, LayerPlan
+from quantizer.report.columns import columns, counted
+from quantizer.report.verdict import change
+from quantizer.report.words import share_text, size_text, snr_text
+
+if TYPE_CHECKING:
+    from quantizer.report.model import OutputReport
+
+_MOST_OUTPUTS = 6
+
+
+def size_line(before: int, after: int) -> str:
+    return f"{size_text(before)} -> {size_text(after)} ({change(before, after, 'smaller', 'larger')})"
+
+
+def plan_lines(plan: Sequence[LayerPlan]) -> list[str]:
+    """A line for each encoding and reason, with the changed layers first."""
+    groups: dict[tuple[bool, str, str], list[LayerPlan]] = defaultdict(list)
+    for layer in plan:
+        if layer.encoding != UNCHANGED or layer.reason:
+            groups[layer.encoding == UNCHANGED, str(layer.encoding), layer.reason].append(layer)
+    rows = []
+    for (is_left, encoding, reason), layers in sorted(groups.items(), key=lambda item: (item[0][0], -len(item[1]))):
+        before, after = sum(x.bytes_before for x in layers), sum(x.bytes_after for x in layers)
+        sizes = "" if not before else size_text(before) if is_left else f"{size_text(before)} -> {size_text(after)}"
+        count, _, noun = counted(len(layers), "layer").partition(" ")
+        rows.append((count, noun, encoding, sizes, reason))
+    return columns(rows, "><<<<")
+
+
+def measurement_lines(outputs: Sequence["OutputReport"], samples: int) -> list[str]:
+    worst = sorted(outputs, key=lambda output: output.snr_db)[:_MOST_OUTPUTS]
+    rows = [(output.name, _decibels(output.snr_db), _top1(output)) for output in worst]
+    more = [f"  and {counted(len(outputs) - len(worst), 'better output')}"] * (len(outputs) > len(worst))
+    return [f"Measured on {counted(samples, 'sample')} that did not calibrate:", *columns(rows, "<><"), *more]
+
+
+def _decibels(snr_db: float) -> str:
+    text = snr_text(snr_db)
+    return f"{text} dB SNR" if text[-1].isdigit() else text
+
+
+def _top1(output: "OutputReport") -> str:
+    if output.top1_accuracy is not None:
+        return f"top-1 {share_text(output.top1_accuracy)}, against {share_text(output.float_top1_accuracy)} in float"
+    return f"top-1 agreement {share_text(output.top1_agreement)}" if output.is_classifier else ""

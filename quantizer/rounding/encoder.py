@@ -1,0 +1,114 @@
+"""Encoding many weights: without data on threads, and with data from their layers' input statistics."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from quantizer.adapter import Progress, Weight
+from quantizer.numerics import grid
+from quantizer.numerics.calibrated import Factor, bias_shift, calibrated, factorize
+from quantizer.numerics.encoded import Array, Encoded
+from quantizer.numerics.moments import Moments
+from quantizer.rounding import streaming
+from quantizer.rounding.store import Store
+from quantizer.rounding.streaming import Form
+from tflite_schema.pages import release
+
+Job = tuple[Weight, Form]
+#: Gives each weight its inputs' statistics, a few at a time; None where the samples did not reach it.
+Statistics = Callable[[Sequence[Weight]], Iterator[tuple[Weight, Moments | None, bool]]]
+_Rounded = tuple[Array | None, Array | None]  # scales, and the bias's shift
+
+#: Smaller weights are all interpreter overhead, which threads only fight over.
+_THREADED_ELEMENTS = 1 << 16
+_FEWEST_ROWS = 8
+
+
+class Encoder:
+    """Encodes each weight in each form once. A result depends on nothing but its own job."""
+
+    def __init__(self, threads: int, statistics: Statistics | None, progress: Progress) -> None:
+        self._threads = threads
+        self._statistics = statistics
+        self._progress = progress
+        self.encoded: dict[Job, Encoded] = {}
+        self.refused: dict[Job, str] = {}
+
+    def encode(self, jobs: Iterable[Job]) -> None:
+        fresh = [job for job in dict.fromkeys(jobs) if job not in self.encoded and job not in self.refused]
+        store = Store()
+        starts = {(weight, form): store.reserve(form.length(weight)) for weight, form in fresh}
+        store.open(spill=bool(self.encoded))
+        rounded: dict[Job, _Rounded] = {}
+        done, total = 0, sum(weight.size for weight, _ in fresh)
+        for job, outcome in self._outcomes(fresh, lambda job: store.writer(starts[job])):
+            if isinstance(outcome, str):
+                self.refused[job] = outcome
+            else:
+                rounded[job] = outcome
+            done += job[0].size
+            self._progress("Encoding weights", done, total)
+        data = store.finish()
+        for (weight, form), (scales, shift) in rounded.items():
+            stored = data[starts[weight, form] :][: form.length(weight)]
+            self.encoded[weight, form] = Encoded(weight.shape, weight.channel_axis, form.bits, stored, scales, shift)
+
+    def _outcomes(
+        self, jobs: list[Job], writer: Callable[[Job], streaming.Emit]
+    ) -> Iterator[tuple[Job, _Rounded | str]]:
+        def attempt(job: Job, rounding: Callable[..., _Rounded] = _without_data) -> tuple[Job, _Rounded | str]:
+            try:
+                scales, shift = rounding(*job, writer(job))
+                if scales is not None and job[1].granularity == "block":
+                    grid.check_block_scales(scales)
+            except grid.Unencodable as refusal:
+                return job, str(refusal)
+            return job, (scales, shift)
+
+        forms: dict[Weight, list[Form]] = {}
+        small, large = [], []
+        for weight, form in jobs:
+            if form.method == "calibrated":
+                forms.setdefault(weight, []).append(form)
+            else:
+                (large if weight.size >= _THREADED_ELEMENTS else small).append((weight, form))
+        yield from map(attempt, small)
+        pool = ThreadPoolExecutor(self._threads)
+        try:
+            yield from pool.map(attempt, sorted(large, key=lambda job: -job[0].size))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        if forms and self._statistics:
+            for weight, moments, corrects_bias in self._statistics(list(forms)):
+                is_usable = moments is not None and moments.rows >= _FEWEST_ROWS
+                factor = factorize(moments, corrects_bias) if moments and is_usable else None
+                is_wide = is_usable and moments is not None and moments.covariance.ndim == 2
+                rounding = partial(_with_data, factor, moments if corrects_bias and (factor or is_wide) else None)
+                yield from (attempt((weight, form), rounding) for form in forms[weight])
+
+
+def _without_data(weight: Weight, form: Form, emit: streaming.Emit) -> _Rounded:
+    return streaming.encode(weight, form, emit), None
+
+
+def _with_data(
+    factor: Factor | None, moments: Moments | None, weight: Weight, form: Form, emit: streaming.Emit
+) -> _Rounded:
+    """Balanced rounding stands in where there is no `factor`. The bias is corrected if there are `moments`."""
+    values = weight.load().reshape(weight.shape)
+    matrix = streaming.matrix_view(values, weight)
+    if factor is None:
+        codes, scales = streaming.round_rows(matrix, weight, form)
+    else:
+        run = form.block_size or matrix.shape[1]
+        codes, scales = calibrated(matrix, factor, form.bits, run, form.granularity)
+        scales = scales if form.granularity == "block" else scales[: 1 if form.granularity == "tensor" else None, 0]
+    emit(streaming.as_bytes(streaming.from_matrix_view(codes, weight), form.bits))
+    shift = None
+    if moments is not None:
+        steps = scales.reshape(len(scales), -1, 1)
+        shift = bias_shift(
+            matrix - (codes.reshape(len(codes), steps.shape[1], -1) * steps).reshape(matrix.shape), moments
+        )
+    release(values)
+    return scales, shift

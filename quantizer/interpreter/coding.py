@@ -88,7 +88,7 @@ def _quantize(values: Array, tensor: Tensor, dtype: np.dtype[Any]) -> Array:
     scale, zero_point = tensor.quantization.scale, tensor.quantization.zero_point
     along = [-1 if scale.size > 1 and axis == tensor.quantization.axis else 1 for axis in range(values.ndim)]
     low, high = _CODES.get(tensor.type) or (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    steps = np.asarray(values * (1 / scale).reshape(along), np.float32 if tensor.type in _CODES else np.float64)
+    steps: Array = np.asarray(values * (1 / scale).reshape(along), np.float32 if tensor.type in _CODES else np.float64)
     np.rint(steps, out=steps)
     if zero_point.any():
         steps += zero_point.astype(np.float32).reshape(along)

@@ -87,7 +87,8 @@ class Program:
                     self.constants.add(tensor, step)
             else:
                 steps.append(step)
-                for source in (*sources, *step.after):
+                needs: list[Tensor | Step] = [*sources, *step.after]
+                for source in needs:
                     self.users[source].append(step)
         self.schedules[subgraph] = schedule(steps, subgraph.outputs)
 

@@ -7,7 +7,8 @@ never changes an input. Its keyword-only parameters are filled from the options 
 - `machine`: the machine that runs it, for state and subgraphs;
 - `on_the_fly`: what the runtime does to activations before it multiplies them by this operator's weights.
 
-A fused activation is applied for the kernel, in place, unless it asks for `fused_activation_function`.
+A fused activation is applied for the kernel, in place, unless it asks for `fused_activation_function`. So a kernel of
+an operator that has one returns a new array.
 """
 
 import inspect

@@ -3,6 +3,7 @@
 from quantizer.interpreter.kernels import (  # noqa: F401
     control,
     convolution,
+    curves16,
     dense,
     detection,
     elementwise,

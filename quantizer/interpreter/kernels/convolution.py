@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from quantizer.errors import ModelError
-from quantizer.interpreter.hybrid import Rounding
+from quantizer.interpreter.hybrid import Rounding, asymmetric
 from quantizer.interpreter.kernels.windows import Lengths, add_bias, placement, windows
 from quantizer.interpreter.limits import checked
 from quantizer.interpreter.registry import kernel
@@ -43,7 +43,9 @@ def conv_2d(
     x: Array, filters: Array, bias: Array | None = None, *, padding: int, stride_h: int, stride_w: int,
     dilation_h_factor: int = 1, dilation_w_factor: int = 1, on_the_fly: Rounding,
 ) -> Array:  # fmt: skip
-    x = _by_item(on_the_fly, x)
+    # XNNPACK runs a pointwise convolution as FULLY_CONNECTED, and so gives each pixel a grid of its own.
+    by_pixel = on_the_fly is asymmetric and filters.shape[1:] == (1, 1, x.shape[3]) and stride_h == stride_w == 1
+    x = on_the_fly(x.reshape(-1, x.shape[3])).reshape(x.shape) if by_pixel else _by_item(on_the_fly, x)
     patches = windows(x, filters.shape[1:3], (stride_h, stride_w), (dilation_h_factor, dilation_w_factor), padding)
     groups = x.shape[3] // filters.shape[3]
     if groups <= 1:
@@ -127,7 +129,7 @@ def convolution_2d_transpose_bias(x: Array, filters: Array, bias: Array, *, oper
     mode, stride_w, stride_h = np.frombuffer(operator.custom_options, "<i4", 3).tolist()
     strides, padding = (stride_h, stride_w), Padding.SAME if mode == 1 else Padding.VALID
     space = [
-        (length - 1) * stride + size - (max(0, size - (length - 1) % stride - 1) if padding == Padding.SAME else 0)
+        length * stride if padding == Padding.SAME else (length - 1) * stride + size
         for length, size, stride in zip(x.shape[1:3], filters.shape[1:3], strides, strict=True)
     ]
     return add_bias(_scatter(x, filters.transpose(1, 2, 3, 0), space, strides, (1, 1), padding), bias)

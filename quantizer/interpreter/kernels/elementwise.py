@@ -42,7 +42,9 @@ def _divide(x: Array, y: Array) -> Array:
 
 
 def _prelu(x: Array, alpha: Array) -> Array:
-    return x.clip(0, np.inf) + alpha * x.clip(-np.inf, 0)
+    y: Array = x.clip(-np.inf, 0) * alpha
+    y += x.clip(0, np.inf)
+    return y
 
 
 _UNARY: dict[Op, Callable[[Array], Array]] = {

@@ -77,7 +77,7 @@ def matrix_diag(diagonal: Array) -> Array:
 
 @kernel(Op.WHERE, stored=True)
 def where(condition: Array) -> Array:
-    checked((np.count_nonzero(condition), condition.ndim))
+    checked((int(np.count_nonzero(condition)), condition.ndim))
     return np.argwhere(condition)
 
 

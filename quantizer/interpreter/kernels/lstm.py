@@ -48,10 +48,10 @@ def _clipped(x: Array, limit: float) -> Array:
 
 def _float_steps(
     cell: Cell, sources: Sequence[tuple[Array, Sequence[Any]]], hidden: Array, memory: Array, operator: Operator,
-    rounding: Rounding, keep: Callable[[Array, Array], None],
+    activation: int, rounding: Rounding, keep: Callable[[Array, Array], None],
 ) -> Array:  # fmt: skip
     """`sources` are sequences, each with its weights for the four gates."""
-    activate = ACTIVATIONS[operator.option("fused_activation_function")]
+    activate = ACTIVATIONS[activation]
     driven: list[Any] = [
         None if cell.weights[gate] is None else sum(project(x, weights[gate], rounding) for x, weights in sources)
         for gate in range(4)
@@ -87,7 +87,7 @@ def _float_steps(
 
 def _int16(values: Array, scale: float) -> Array:
     """Real values, rounded and saturated as an int16 of that scale would hold them."""
-    return round_half_away(values / scale).clip(-32768, 32767) * scale
+    return np.asarray(round_half_away(values / scale).clip(-32768, 32767) * scale)
 
 
 def _integer_layer_norm(value: Array, scale: float, weights: Array, bias: Array, weight_scale: float) -> Array:
@@ -106,8 +106,10 @@ def _integer_steps(
 ) -> Array:
     """Gates are summed in int16, with 12 fractional bits unless layer norm gives them scales, and come out with 15."""
     tensors: Sequence[Any] = operator.inputs
-    stored, inner = Cell.of(tensors[1:18], tensors[20:]), operator.intermediates[4]
+    stored = Cell.of(tensors[1:18], tensors[20:])
     scales = [2**-12 if cell.norms[gate] is None else grid(operator.intermediates[gate])[0] for gate in range(4)]
+    step, zero = grid(operator.intermediates[4])
+    zero = zero if cell.projection is None else -zero  # as the runtime has it, which shows when the codes saturate
     memory_scale = grid(tensors[19])[0]
     hidden, memory = hidden.reshape(x.shape[1], -1), memory.reshape(x.shape[1], -1)
 
@@ -128,7 +130,6 @@ def _integer_steps(
         admit = 1 - 2**-15 - forget if cell.weights[INPUT] is None else opened(INPUT, now)
         memory = _int16(_int16(forget * memory, memory_scale) + admit * opened(CELL, now), memory_scale)
         memory = _clipped(memory, operator.option("cell_clip"))
-        step, zero = grid(inner)
         codes = (round_half_away(opened(OUTPUT, now) * np.tanh(memory) / step) + zero).clip(-128, 127)
         if cell.projection is not None:
             bias = 0 if cell.projection_bias is None else cell.projection_bias * (step * grid(stored.projection)[0])
@@ -160,24 +161,41 @@ def _is_full(operator: Operator) -> bool:
 
 
 @kernel(Op.LSTM, Op.UNIDIRECTIONAL_SEQUENCE_LSTM, when=_is_full)
-def lstm(*inputs: Any, time_major: bool = True, on_the_fly: Rounding, operator: Operator, machine: "Machine") -> Array:
+def lstm(
+    *inputs: Any,
+    time_major: bool = True,
+    fused_activation_function: int,
+    on_the_fly: Rounding,
+    operator: Operator,
+    machine: "Machine",
+) -> Array:
     x = by_time(inputs[0], time_major) if inputs[0].ndim == 3 else inputs[0][None]
     cell, keep = Cell.of(inputs[1:18], inputs[20:]), _keeper(machine, operator, 18)
     if _is_integer(operator):
         y = _integer_steps(cell, x, inputs[18], inputs[19], operator, keep)
     else:
-        y = _float_steps(cell, [(x, cell.weights)], inputs[18], inputs[19], operator, on_the_fly, keep)
+        y = _float_steps(
+            cell, [(x, cell.weights)], inputs[18], inputs[19], operator, fused_activation_function, on_the_fly, keep
+        )
     return by_time(y, time_major) if inputs[0].ndim == 3 else y[0]
 
 
 @kernel(Op.BIDIRECTIONAL_SEQUENCE_LSTM)
 def bidirectional_lstm(
-    *inputs: Any, time_major: bool, merge_outputs: bool, on_the_fly: Rounding, operator: Operator, machine: "Machine"
+    *inputs: Any,
+    time_major: bool,
+    merge_outputs: bool,
+    fused_activation_function: int,
+    on_the_fly: Rounding,
+    operator: Operator,
+    machine: "Machine",
 ) -> Array | list[Array]:
     def direction(way: int, x: Array, aux: Array | None) -> Array:
         cell, state = Cell.of(inputs[1 + 17 * way : 18 + 17 * way]), 35 + 2 * way
         sources = [(x, cell.weights)] + ([] if aux is None else [(aux, inputs[40 + 4 * way : 44 + 4 * way])])
         keep = _keeper(machine, operator, state)
-        return _float_steps(cell, sources, inputs[state], inputs[state + 1], operator, on_the_fly, keep)
+        return _float_steps(
+            cell, sources, inputs[state], inputs[state + 1], operator, fused_activation_function, on_the_fly, keep
+        )
 
     return both_ways(inputs[0], inputs[39], inputs[41] is not None, time_major, merge_outputs, direction)

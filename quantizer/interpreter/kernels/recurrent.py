@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from quantizer.interpreter.coding import decode, encode, grid
-from quantizer.interpreter.hybrid import Rounding
+from quantizer.interpreter.hybrid import Rounding, is_hybrid
 from quantizer.interpreter.limits import checked
 from quantizer.interpreter.registry import kernel
 from tflite_schema.enums import Activation, Op
@@ -81,6 +81,9 @@ def bidirectional_rnn(
     *inputs: Any, time_major: bool, merge_outputs: bool, fused_activation_function: int, on_the_fly: Rounding,
     operator: Operator, machine: "Machine",
 ) -> Array | list[Array]:  # fmt: skip
+    """With two faults of the runtime's, which a report must show. The hybrid time-major kernel runs the whole sequence
+    once for each of its steps. The batch-major kernels ignore an auxiliary input that has no weights."""
+
     def direction(way: int, x: Array, aux: Array | None) -> Array:
         weights, recurrent, bias, state = inputs[1 + 4 * way : 5 + 4 * way]
         driven = project(x, weights, on_the_fly) + bias
@@ -90,9 +93,13 @@ def bidirectional_rnn(
         def keep(hidden: Array) -> None:
             machine.update(operator, 4 + 4 * way, hidden)
 
+        for _ in range(len(x) - 1 if time_major and is_hybrid(operator) else 0):
+            state = _rnn(driven.copy(), recurrent, state, fused_activation_function, on_the_fly, keep)[-1]
         return _rnn(driven, recurrent, state, fused_activation_function, on_the_fly, keep)
 
-    return both_ways(inputs[0], inputs[9], inputs[10] is not None, time_major, merge_outputs, direction)
+    has_weights = inputs[10] is not None
+    aux = inputs[9] if has_weights or time_major else None
+    return both_ways(inputs[0], aux, has_weights, time_major, merge_outputs, direction)
 
 
 @kernel(Op.SVDF)

@@ -16,8 +16,12 @@ def _lengths(x: Array, size: Array) -> list[tuple[int, int, int]]:
     return [(2, x.shape[2], width), (1, x.shape[1], height)]
 
 
-def _centres(old: int, new: int, align_corners: bool, half_pixel_centers: bool) -> Array:
+def _centres(old: int, new: int, align_corners: bool, half_pixel_centers: bool, coarse: bool = False) -> Array:
+    """Where each new pixel lies among the old. The int16 kernel's arithmetic is `coarse`: ten fractional bits."""
     ratio = np.float32((old - 1) / (new - 1) if align_corners and new > 1 else old / new)
+    if coarse:
+        step = int(ratio * 1024 + 0.5)
+        return (np.arange(new, dtype=np.float32) * step + step // 2 * half_pixel_centers) / 1024
     return (np.arange(new, dtype=np.float32) + (0.5 if half_pixel_centers else 0)) * ratio
 
 
@@ -25,8 +29,8 @@ def _centres(old: int, new: int, align_corners: bool, half_pixel_centers: bool) 
 def resize_bilinear(x: Array, size: Array, *, align_corners: bool, half_pixel_centers: bool) -> Array:
     y = x.astype(np.float32, copy=False)
     for axis, old, new in _lengths(x, size):
-        places = (_centres(old, new, align_corners, half_pixel_centers) - 0.5 * half_pixel_centers).clip(0, old - 1)
-        share, whole = np.modf(places)
+        centres = _centres(old, new, align_corners, half_pixel_centers, coarse=x.dtype == np.int16)
+        share, whole = np.modf((centres - 0.5 * half_pixel_centers).clip(0, old - 1))
         below = whole.astype(np.intp)
         low, y = y.take(below, axis), y.take(np.minimum(below + 1, old - 1), axis)
         y -= low

@@ -154,7 +154,7 @@ def broadcast_args(first: Array, second: Array) -> Array:
 
 @kernel(Op.REVERSE_V2, stored=True)
 def reverse(x: Array, axes: Array) -> Array:
-    return np.flip(x, axes.ravel().tolist())
+    return np.flip(x, tuple(axes.ravel().tolist()))
 
 
 @kernel(Op.REVERSE_SEQUENCE, stored=True)

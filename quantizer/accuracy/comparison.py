@@ -6,8 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
-from quantizer.accuracy import effects
-from quantizer.accuracy.effects import Candidate, Effect, layer_effects
+from quantizer.accuracy.effects import Candidate, Effect, affordable_count, layer_effects
 from quantizer.accuracy.matching import Match, Translated, match_models
 from quantizer.accuracy.measure import Measurement, judged_outputs, measure, record_baseline
 from quantizer.accuracy.samples import Samples
@@ -72,6 +71,7 @@ def compare_documents(
         seconds = _seconds(reference, first.feeds, twin, candidate.feeds(first.feeds))
         warnings: tuple[str, ...] = ()
         try:
+            count = min(len(samples), affordable_count(reference, original.layers, first.feeds))
             (found,) = layer_effects(
                 reference,
                 entry,
@@ -79,11 +79,12 @@ def compare_documents(
                 [Candidate(candidate, [layer.name for layer in layers])],
                 samples,
                 outputs,
+                count=count,
                 progress=progress,
             )
         except ModelError as error:  # the verdict stands without them
-            found, warnings = {}, (f"layers could not be measured one by one: {error}",)
-    return Comparison(entry, match, layers, measurement, found, min(len(samples), effects.SAMPLES), seconds, warnings)
+            found, count, warnings = {}, 0, (f"layers could not be measured one by one: {error}",)
+    return Comparison(entry, match, layers, measurement, found, count, seconds, warnings)
 
 
 def _is_full_integer(layer: Layer | None) -> bool:

@@ -3,6 +3,7 @@
 Noise is relative: the error's sum of squares over the signal's. `metrics.decibels` makes it an SNR.
 """
 
+import bisect
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -23,6 +24,10 @@ _SMALL_WORK = 1.5e11
 _OPERATOR_WORK = 1e6
 _ELEMENT_WORK = 60
 _FEWEST_SAMPLES = 2
+_MOST_SAMPLES = 128
+_NEIGHBOURS = 3
+# Two engines differ by this much in float32 rounding alone.
+_ROUNDING_NOISE = 1e-12
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -71,12 +76,26 @@ def layer_effects(
         study.add_local(known)
         if cumulative:
             study.add_cumulative(feeds, known)
-    local = {job: relative_noise(*sums) for job, sums in study.local.items()}
+    local = {job: _beyond_rounding(relative_noise(*sums)) for job, sums in study.local.items()}
     jobs, affordable = study.choose(local, len(samples), runs)
     if jobs:
         for _, known, expected in study.float_runs(samples.spread(affordable), progress, "Ranking layers"):
             study.add_resumed(jobs, known, expected)
     return study.effects(local)
+
+
+def affordable_count(reference: Runner, layers: Sequence[Layer], feeds: Mapping[str, Array]) -> int:
+    """A `count` for `layer_effects`: more than the default where the model is small enough to resume on them all."""
+    sizes: dict[str, int] = {}
+    reference.reset()
+    taps = {label for layer in layers for label in layer.outputs}
+    reference.run(feeds, taps, lambda label, value: sizes.update({label: value.size}))
+    resumed = _work(layers, sizes)[::-1].cumsum().sum()
+    return int(np.clip(_SMALL_WORK / max(resumed, 1), SAMPLES, _MOST_SAMPLES))
+
+
+def _beyond_rounding(noise: float) -> float:
+    return 0.0 if noise < _ROUNDING_NOISE else noise
 
 
 class _Sums(defaultdict[_Job, list[float]]):
@@ -120,7 +139,7 @@ class _Study:
             self.reference.reset()
             expected = self.reference.run(sample.feeds, self.labels, known.__setitem__)
             if not done:
-                self.work = np.array([_work(layer, known) for layer in self.layers])
+                self.work = _work(self.layers, {label: value.size for label, value in known.items()})
             yield sample.feeds, known, expected
         progress(task, len(samples), len(samples))
 
@@ -199,20 +218,31 @@ class _Study:
             for job in sorted(measured, key=lambda job: -local[job])
             if local[job] < np.inf
         }
-        usual = {name: statistics.median([g[name] for g in gains.values()] or [1.0]) for name in self.outputs}
+        places = sorted(gains)
+
+        def gain(position: int, output: str) -> float:
+            """Its own if it has one, or else the usual one at that depth."""
+            at = bisect.bisect(places, position)
+            near = [position] if position in gains else places[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS]
+            return statistics.median([gains[place][output] for place in near] or [1.0])
+
         found: list[dict[str, Effect]] = [{} for _ in self.candidates]
         for job in self.jobs:
             own, outputs = local.get(job), measured.get(job)
-            cumulative = relative_noise(*self.cumulative[job]) if job in self.cumulative else None
+            cumulative = _beyond_rounding(relative_noise(*self.cumulative[job])) if job in self.cumulative else None
             if outputs is None and own is not None:
-                scaled = gains.get(job[1], usual).items()
-                outputs = {name: own * gain if 0 < own < np.inf else own for name, gain in scaled}
+                outputs = {name: own * gain(job[1], name) if 0 < own < np.inf else own for name in self.outputs}
             if own is not None or cumulative is not None:
                 found[job[0]][self.layers[job[1]].name] = Effect(own, cumulative, outputs, job in measured or own == 0)
         return found
 
 
-def _work(layer: Layer, known: Mapping[str, Array]) -> float:
-    sizes = [known[label].size for label in layer.outputs if label in known]
-    row = sum(weight.size // max(weight.channels, 1) for weight in layer.weights)
-    return _OPERATOR_WORK + sum(sizes) * (_ELEMENT_WORK + row) if sizes else 0.0
+def _work(layers: Sequence[Layer], sizes: Mapping[str, int]) -> Array:
+    """What each layer costs to run, given the sizes of the tensors that were computed."""
+
+    def cost(layer: Layer) -> float:
+        made = [sizes[label] for label in layer.outputs if label in sizes]
+        row = sum(weight.size // max(weight.channels, 1) for weight in layer.weights)
+        return _OPERATOR_WORK + sum(made) * (_ELEMENT_WORK + row) if made else 0.0
+
+    return np.array([cost(layer) for layer in layers])

@@ -92,9 +92,10 @@ class OutputMeasurement:
         return _share(self.float_correct)
 
     def worst_samples(self) -> list[tuple[int, float]]:
-        """The positions of those that add the most noise, each with its own SNR."""
+        """The positions of those that add the most noise, each with its own SNR, the lowest first."""
         order = np.argsort(-self.noise, kind="stable")[:WORST_SAMPLES]
-        return [(int(i), metrics.snr_db(float(self.signal[i]), float(self.noise[i]))) for i in order if self.noise[i]]
+        found = [(int(i), metrics.snr_db(float(self.signal[i]), float(self.noise[i]))) for i in order if self.noise[i]]
+        return sorted(found, key=lambda pair: pair[1])
 
 
 def _share(hits: Array | None) -> float | None:

@@ -12,7 +12,7 @@ from quantizer.numerics.encoded import Array
 _GLIMPSE = 4096
 _HISTOGRAM_ELEMENTS = 1 << 20
 _MOST_LEVELS = 300
-_BINS = 160
+_MOST_BINS = 160
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +91,6 @@ def histogram(original: Weight, stored: Weight) -> Histogram | None:
     margin = max(last - first, 4) / 2
     low = max(min(math.floor(real.min() + 0.5), first), first - margin) - 0.5
     high = min(max(math.ceil(real.max() - 0.5), last), last + margin) + 0.5
-    counts = np.histogram(real.clip(low, high), _BINS, (low, high))[0]
+    counts = np.histogram(real.clip(low, high), min(_MOST_BINS, 16 + math.isqrt(real.size) // 2), (low, high))[0]
     level_counts = np.bincount((levels - first).astype(np.intp)).tolist() if last - first < _MOST_LEVELS else []
     return Histogram(float(low), float(high), tuple(counts.tolist()), first, tuple(level_counts))

@@ -76,7 +76,8 @@ def output_reports(measurement: Measurement) -> tuple[OutputReport, ...]:
             max_error=output.max_error if output.max_error < math.inf else None,
             broken_samples=output.broken,
             is_classifier=output.is_classifier,
-            top1_agreement=output.top1_agreement,
+            # A lone row of numbers may well be logits. One of several is more often boxes or landmarks.
+            top1_agreement=output.top1_agreement if output.is_classifier or len(measurement.outputs) == 1 else None,
             top1_accuracy=output.top1_accuracy,
             float_top1_accuracy=output.float_top1_accuracy,
             worst_samples=tuple(WorstSample(measurement.sample_names[i], snr) for i, snr in output.worst_samples()),

@@ -35,7 +35,7 @@ def render_page(report: Report) -> str:
         verdict=verdict.verdict(report),
         classifier=verdict.classifier(report),
         random_inputs=verdict.RANDOM_INPUTS,
-        change=verdict.change,
+        change=lambda *args: verdict.change(*args).replace("x ", "\N{MULTIPLICATION SIGN} "),
         poor_db=verdict.POOR_DB,
         good_db=verdict.GOOD_DB,
         costliest=[layer for layer in report.layers[:_COSTLIEST] if layer.error_share],

@@ -80,7 +80,7 @@ def _layers(report: "Report", width: int) -> Iterator[str]:
     )
     if layers:
         estimate = " ~ is an estimate." * any(layer.is_estimated for layer in layers)
-        note = f"Output and Local: dB at the model's output and at the layer's, from that layer alone.{estimate}"
+        note = f"Output, Local: dB at the model's output and the layer's, from that layer alone.{estimate}"
         yield from textwrap.wrap(note, width)
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from quantizer.accuracy.metrics import SNR_LIMIT_DB
+from quantizer.report.columns import counted
 
 if TYPE_CHECKING:
     from quantizer.report.model import OutputReport, Report
@@ -33,8 +34,7 @@ def verdict(report: "Report") -> Verdict:
         return Verdict("unknown", "Accuracy not measured", "No samples were given, so only the weights were compared.")
     worst = min(report.outputs, key=lambda output: output.snr_db)
     grade, title = _judged(report, worst, report.samples.count)
-    inputs = f"{report.samples.count:,} {'random input' if report.samples.is_random else 'sample'}"
-    inputs += "s" * (report.samples.count != 1)
+    inputs = counted(report.samples.count, "random input" if report.samples.is_random else "sample")
     if worst.broken_samples:
         detail = f"{worst.name} has NaN, infinity or another size for {worst.broken_samples:,} of {inputs}."
     elif report.snr_db == SNR_LIMIT_DB:

@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+
+from quantizer.accuracy import effects
+from quantizer.accuracy.effects import Candidate, layer_effects
+from quantizer.accuracy.metrics import decibels
+from quantizer.accuracy.samples import random_samples
+from quantizer.formats import open_model
+from support import litert
+from support.builder import Builder
+
+
+def chain(noises, last=None):
+    """Dense layers whose weights are off by these amounts. They only rotate, but the last adds a large bias, so the
+    others' noise all reaches the output with one gain, well below 1."""
+    b, rng = Builder(), np.random.default_rng(1)
+    x = b.input((1, 16), name="x")
+    for n, noise in enumerate(noises[:last]):
+        weights = np.linalg.qr(rng.standard_normal((16, 16)))[0] + noise * rng.standard_normal((16, 16))
+        bias = n == len(noises) - 1 and b.constant([3.0] * 16)
+        x = b.dense(x, b.constant(weights, np.float32), name=f"d{n}", bias=bias)
+    return b.build(x)
+
+
+class Counting:
+    def __init__(self, runner):
+        self.runner, self.resumed = runner, []
+
+    def __getattr__(self, name):
+        return getattr(self.runner, name)
+
+    def resume(self, known, label, value):
+        self.resumed.append(label)
+        return self.runner.resume(known, label, value)
+
+
+def study(*noises, **options):
+    original = open_model(chain([0] * len(noises[0])))
+    entry, names = original.entry_points[0], [layer.name for layer in original.layers]
+    reference, samples = Counting(original.runner(entry)), random_samples(entry.inputs, 4)
+    candidates = [Candidate(open_model(chain(each)).runner(entry), names) for each in noises]
+    found = layer_effects(reference, entry, original.layers, candidates, samples, [names[-1]], **options)
+    return found, samples, reference.resumed
+
+
+def test_each_figure_is_what_litert_gives_for_that_mix_of_layers():
+    noises = [0.01, 0.03, 0, 0.002]
+    (found,), samples, _ = study(noises)
+
+    def snr(mix, last=None):
+        models = chain([0] * 4, last), chain(mix, last)
+        return litert.snr(*([litert.run(model, [s.feeds["x"]])[0] for s in samples] for model in models))
+
+    for n, noise in enumerate(noises):
+        alone, effect = [noise * (n == other) for other in range(4)], found[f"d{n}"]
+        assert effect.is_measured
+        assert decibels(effect.local) == pytest.approx(snr(alone, n + 1), abs=0.01)
+        assert decibels(effect.cumulative) == pytest.approx(snr(noises, n + 1), abs=0.01)
+        assert decibels(effect.worst) == pytest.approx(snr(alone), abs=0.01)
+
+
+def test_past_the_cap_the_noisiest_are_measured_and_the_rest_estimated(monkeypatch):
+    noises = [0.001] * 40
+    noises[7], noises[-1] = 0.01, 0
+    (exact,), _, _ = study(noises)
+    monkeypatch.setattr(effects, "_SMALL_WORK", 0)
+    (capped,), _, resumed = study(noises, runs=8, cumulative=False)
+    assert sum(40 - int(label[1:]) for label in resumed) <= 8 * 40
+    assert {name for name, effect in capped.items() if effect.is_measured and effect.local} == set(resumed) > {"d7"}
+    for name, effect in capped.items():
+        assert effect.cumulative is None
+        assert decibels(effect.worst) == pytest.approx(decibels(exact[name].worst), abs=1)
+
+
+def test_a_layers_gain_carries_over_to_its_milder_candidate(monkeypatch):
+    monkeypatch.setattr(effects, "_SMALL_WORK", 0)
+    (mild, harsh), _, _ = study([0.001] * 3, [0.01] * 3, runs=4.1)
+    for name in harsh:
+        assert (harsh[name].is_measured, mild[name].is_measured) == (True, False)
+        assert decibels(mild[name].worst) == pytest.approx(decibels(harsh[name].worst) + 20, abs=0.01)

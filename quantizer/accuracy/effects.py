@@ -123,7 +123,7 @@ class _Study:
         self.labels |= {port.label for port in (*entry.inputs, *entry.outputs)}
         wanted = [set(candidate.layers) for candidate in candidates]
         self.jobs = [(c, n) for c, names in enumerate(wanted) for n, layer in enumerate(layers) if layer.name in names]
-        self.local, self.cumulative = _Sums(), _Sums()
+        self.local, self.cumulative, self.injected = _Sums(), _Sums(), _Sums()
         self.resumed = {name: _Sums() for name in outputs}
         self.work = np.zeros(len(layers))
 
@@ -198,6 +198,7 @@ class _Study:
         for job in jobs:
             signals, noises = {}, dict.fromkeys(self.outputs, 0.0)
             for label, value in self.alone(job, known):
+                self.injected.add(job, *energies(known[label], value))
                 fits = value.size == known[label].size
                 results = self.reference.resume(known, label, value.reshape(known[label].shape)) if fits else None
                 for name in self.outputs if results else ():
@@ -211,7 +212,10 @@ class _Study:
         measured: dict[_Job, dict[str, float]] = defaultdict(dict)
         for name, sums in self.resumed.items():
             for job, pair in sums.items():
-                measured[job][name] = relative_noise(*pair)
+                # Fewer samples may have been resumed than `local` saw, so scale up to those.
+                injected = relative_noise(*self.injected[job])
+                is_finite = 0 < injected < np.inf and local[job] < np.inf
+                measured[job][name] = relative_noise(*pair) * (local[job] / injected if is_finite else 1)
         # A gain is how much of a layer's own noise reaches an output. That of its mildest candidate is kept.
         gains = {
             job[1]: {name: noise / local[job] for name, noise in measured[job].items()}

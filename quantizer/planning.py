@@ -10,6 +10,7 @@ from quantizer.recipe.matching import match_rules
 from quantizer.recipe.rules import DEFAULT_MIN_ELEMENTS, Recipe, Rule, Settings
 
 Choices = dict[Layer, Choice]
+NO_GAIN = Choice(UNCHANGED, "would make the file larger")
 _SHARED = "shares a weight with a layer that cannot take it"
 
 
@@ -97,7 +98,7 @@ def settle(document: Document, wanted: Choices, target: Target) -> Choices:
     if changed and not any(encoding.is_full_integer for encoding in changed.values()):
         saved = sum(document.cost(layer, UNCHANGED) - document.cost(layer, x) for layer, x in changed.items())
         if saved <= 0:
-            choices.update(dict.fromkeys(changed, Choice(UNCHANGED, "would make the file larger")))
+            choices.update(dict.fromkeys(changed, NO_GAIN))
     return choices
 
 

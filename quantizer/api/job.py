@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from quantizer import planning
-from quantizer.adapter import Changes, Document, EntryPoint, Layer, Operand, Progress, Runner, Weight
+from quantizer.adapter import Changes, Document, EntryPoint, Layer, Operand, Progress, Rewritten, Runner, Weight
 from quantizer.errors import OptionError
 from quantizer.plan import FLOAT16, UNCHANGED, Choice, Encoding, Engine, LayerPlan
 from quantizer.planning import Choices
@@ -141,6 +141,10 @@ class Job(ExitStack):
         rewritten = self.document.rewrite(
             Changes(encodings, weights, self.target, self._distributions if is_integer else {})
         )
+        if not is_integer and rewritten.document is not self.document and rewritten.document.size >= self.document.size:
+            # Each layer's cost is an estimate, and a tiny model's savings can be less than its error.
+            choices = {x: c if c.encoding == UNCHANGED else planning.NO_GAIN for x, c in choices.items()}
+            rewritten = Rewritten(self.document)
         warnings = [f"weight '{weight.name}' was left as it was: {why}" for weight, why in refusals.items()]
         counted: set[Weight] = set()
         plan = tuple(

@@ -170,9 +170,12 @@ def _site(roots: list[tuple[Subgraph, Tensor]], uses: list[Use], others: list[Op
         fixed = "already quantized"
     elif id(root.data) in kept:
         fixed = "a tensor that is not a weight shares its bytes"
+    elif None in others:
+        # XNNPACK folds the DEQUANTIZE of a constant, and then never writes it to the output.
+        fixed = "also an output"
     elif any(reader and _needs_stored_input(reader) for reader in others):
         fixed = "also read by an operator that needs a stored constant"
-    elif not is_folded and root.type == TensorType.FLOAT16 and not all(_only_widened(*holder) for holder in roots):
+    elif not is_folded and root.type == TensorType.FLOAT16 and not all(_only_widened(x) for _, x in roots):
         fixed = "also read as float16"
     return Site(weight, roots, uses, is_folded, fixed)
 
@@ -182,8 +185,8 @@ def _needs_stored_input(reader: Operator) -> bool:
     return reader.code == Op.CUSTOM or (reader.code != Op.BATCH_MATMUL and weight_facts(reader.code) is not None)
 
 
-def _only_widened(graph: Subgraph, root: Tensor) -> bool:
-    return root not in graph.outputs and all(reader.code == Op.DEQUANTIZE for reader in root.consumers)
+def _only_widened(root: Tensor) -> bool:
+    return all(reader.code == Op.DEQUANTIZE for reader in root.consumers)
 
 
 def _bytes(root: Tensor) -> int:

@@ -39,6 +39,12 @@ def gathers_rows(node: Node, encoding: Encoding, runtime: Version | None) -> boo
     return encoding.granularity == "tensor" or node.uses[0].is_direct
 
 
+def halves_bias(node: Node) -> bool:
+    """XNNPACK in LiteRT 2.19 misreads a convolution with float16 weights unless its bias is float16 too."""
+    bias = node.operator.input(node.facts.bias) if node.facts and node.facts.needs_bias and node.facts.bias else None
+    return bias is not None and bias.data is not None
+
+
 def _objection(node: Node, encoding: Encoding) -> Choice | None:
     if not encoding.has_integer_weights or node.facts is None:
         return None
@@ -137,6 +143,8 @@ class Costs:
             total += _OPERATOR_BYTES * (4 if encoding.has_integer_weights and encoding.granularity == "channel" else 1)
         elif encoding.scheme != "hybrid":
             total += _OPERATOR_BYTES * len(node.uses)
+        if encoding == FLOAT16 and halves_bias(node):
+            total += _OPERATOR_BYTES - 2 * node.uses[0].site.weight.channels
         if encoding.scheme != "hybrid":
             return round(total + self._dequantized_bias(node))
         if node.facts and node.facts.bias is not None:

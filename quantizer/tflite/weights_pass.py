@@ -7,7 +7,7 @@ import numpy as np
 
 from quantizer.adapter import Changes, Layer
 from quantizer.numerics.encoded import Array, Encoded
-from quantizer.plan import UNCHANGED, Encoding
+from quantizer.plan import FLOAT16, UNCHANGED, Encoding
 from quantizer.tflite import targets, versions
 from quantizer.tflite.constants import Constant
 from quantizer.tflite.draft import Draft
@@ -47,6 +47,10 @@ def dequantize(source: Tensor, result: Tensor) -> Operator:
 
 def _symmetric(scales: Array, axis: int = 0) -> Quantization:
     return Quantization(scales, np.zeros(len(scales), np.int64), axis if len(scales) > 1 else 0)
+
+
+def _fits_float16(values: Array) -> bool:
+    return bool(np.abs(values).max() <= np.finfo(np.float16).max)
 
 
 class _Rewrite:
@@ -114,7 +118,7 @@ class _Rewrite:
                 for widen in map(self._draft.twin, root.consumers):
                     stored = self._store(site, graph, root)
                     widen.inputs[0], widen.version = stored, versions.dequantize_version(stored)
-            elif root.consumers or root in graph.outputs:
+            elif root.consumers:
                 restored = self._draft.twin(root)
                 restored.data = None
                 self._draft.put_before(self._draft.twin(graph), dequantize(self._store(site, graph, root), restored))
@@ -138,6 +142,9 @@ class _Rewrite:
         if versions.is_grouped(use.operator) and (scales == scales[0]).all():
             # Equal scales select a built-in kernel that cannot do groups, and the last bit of one is enough.
             return self._with_scales(use, np.append(scales[:-1], np.nextafter(scales[-1], np.float32(np.inf))), "codes")
+        if len(scales) == 1 and (len(use.site.uses) > 1 or not use.site.is_folded):
+            # XNNPACK spreads a lone scale along its reader's axis, in place, so no other reader may see it.
+            return self._with_scales(use, scales, "codes")
         return self._stored_for(use)
 
     def _make_hybrid(self, node: Node, encoding: Encoding) -> None:
@@ -160,7 +167,12 @@ class _Rewrite:
         operator, use = self._draft.twin(node.operator), node.uses[0]
         bias, shift = bias_of(node, self._constants), self._encoded(use).bias_shift
         is_hybrid = encoding.scheme == "hybrid"
-        if bias is not None and (shift is not None or (is_hybrid and bias.steps)):
+        if bias is not None and encoding == FLOAT16 and targets.halves_bias(node) and _fits_float16(bias.values()):
+            graph = self._draft.twin(node.graph)
+            halved = graph.add(Tensor.constant(self._draft.name("bias"), bias.values().astype(np.float16).reshape(-1)))
+            tensor = self._like(node.graph, halved, "float")
+            self._draft.put_before(operator, dequantize(halved, tensor))
+        elif bias is not None and (shift is not None or (is_hybrid and bias.steps)):
             values = bias.values().astype(np.float32).reshape(-1) + (np.float32(0) if shift is None else shift)
             name = bias.root.name if len(bias.root.consumers) == 1 else self._draft.name("bias")
             tensor = self._draft.succeed(self._draft.twin(bias.root), Tensor.constant(name, values))

@@ -1,0 +1,153 @@
+"""One small float model for each operator that has weights."""
+
+import numpy as np
+
+from support.builder import Builder
+from tflite_schema.enums import Activation, Op, Padding
+
+WIDTH, UNITS, STEPS, BATCH = 32, 24, 3, 2
+
+
+def _uneven(b, shape, axis):
+    """Channels of very different sizes, so that scales along a wrong axis show."""
+    sizes = np.geomspace(0.2, 1, shape[axis]).reshape([-1 if i == axis % len(shape) else 1 for i in range(len(shape))])
+    return b.constant((b.rng.standard_normal(shape) * sizes / 4).astype(np.float32))
+
+
+def dense(b, **options):
+    return b.dense(b.input((BATCH, 64)), _uneven(b, (64, 64), 0), **options)
+
+
+def conv(b, groups=1, **options):
+    return b.conv(b.input((BATCH, 6, 6, 16)), _uneven(b, (16, 3, 3, 16 // groups), 0), **options)
+
+
+def depthwise(b, multiplier=1, **options):
+    return b.depthwise(b.input((BATCH, 6, 6, 32)), _uneven(b, (1, 5, 5, 32 * multiplier), 3), **options)
+
+
+def transpose_conv(b, bias=True):
+    inputs = [[1, 8, 8, 16], _uneven(b, (16, 3, 3, 16), 0), b.input((1, 4, 4, 16)), *[b.random((16,))] * bias]
+    return b.op(Op.TRANSPOSE_CONV, inputs, (1, 8, 8, 16), "TransposeConv", stride_w=2, stride_h=2, version=3)
+
+
+def conv_3d(b, transposed=False):
+    x, weights = b.input((1, 4, 4, 4, 8)), _uneven(b, (2, 3, 3, 8, 8), 3 if transposed else 4)
+    code, inputs = (Op.CONV_3D_TRANSPOSE, [list(x.shape), weights, x]) if transposed else (Op.CONV_3D, [x, weights])
+    strides = {"stride_d": 1, "stride_w": 1, "stride_h": 1}
+    return b.op(code, [*inputs, b.random((8,))], x.shape, "Conv3D", padding=Padding.SAME, **strides)
+
+
+def batch_matmul(b, batch=(), adj_y=False, adj_x=False):
+    x = b.input((2, 32, 5) if adj_x else (2, 5, 32))
+    weights = _uneven(b, (*batch, 32, 32), -2 if adj_y else -1)
+    return b.op(Op.BATCH_MATMUL, [x, weights], (2, 5, 32), "BatchMatMul", adj_y=adj_y, adj_x=adj_x)
+
+
+def embedding(b, row=(64,)):
+    return b.op(Op.EMBEDDING_LOOKUP, [b.input((6,), np.int32), _uneven(b, (40, *row), 0)], (6, *row))
+
+
+def gather(b, table=(40, 64), ids=(2, 3), axis=0, batch_dims=0, dtype=np.int32):
+    at = axis % len(table)
+    shape = (*table[:at], *ids[batch_dims:], *table[at + 1 :])
+    inputs = [_uneven(b, table, axis), b.input(ids, dtype)]
+    return b.op(Op.GATHER, inputs, shape, "Gather", axis=axis, batch_dims=batch_dims)
+
+
+def _state(b, width):
+    return b.tensor((BATCH, width), is_variable=True)
+
+
+def _rnn_cell(b):
+    return [b.random((UNITS, WIDTH), 0.2), b.random((UNITS, UNITS), 0.2), b.random((UNITS,), 0.2), _state(b, UNITS)]
+
+
+def rnn(b):
+    inputs = [b.input((BATCH, WIDTH)), *_rnn_cell(b)]
+    return b.op(Op.RNN, inputs, (BATCH, UNITS), "RNN", fused_activation_function=Activation.TANH)
+
+
+def sequence_rnn(b):
+    inputs, shape = [b.input((BATCH, STEPS, WIDTH)), *_rnn_cell(b)], (BATCH, STEPS, UNITS)
+    return b.op(Op.UNIDIRECTIONAL_SEQUENCE_RNN, inputs, shape, "SequenceRNN", fused_activation_function=Activation.TANH)
+
+
+def bidirectional_rnn(b):
+    inputs = [b.input((BATCH, STEPS, WIDTH)), *_rnn_cell(b), *_rnn_cell(b), None, None, None]
+    options = {"merge_outputs": True, "fused_activation_function": Activation.TANH}
+    return b.op(Op.BIDIRECTIONAL_SEQUENCE_RNN, inputs, (BATCH, STEPS, 2 * UNITS), "BidirectionalSequenceRNN", **options)
+
+
+def svdf(b):
+    inputs = [b.input((BATCH, WIDTH)), b.random((48, WIDTH)), b.random((48, 8)), b.random((24,)), _state(b, 48 * 8)]
+    return b.op(Op.SVDF, inputs, (BATCH, 24), "SVDF", rank=2)
+
+
+def _lstm_cell(b, extras):
+    """Four gates' matrices and biases, and with `extras` peepholes and a projection."""
+    shapes = [(UNITS, WIDTH)] * 4 + [(UNITS, UNITS)] * 4 + [(UNITS,) if extras else None] * 3 + [(UNITS,)] * 4
+    shapes += [(UNITS, UNITS), (UNITS,)] if extras else [None, None]
+    return [shape and b.random(shape, 0.2) for shape in shapes]
+
+
+def lstm(b, sequence=False, extras=False):
+    steps = (STEPS,) * sequence
+    inputs = [b.input((BATCH, *steps, WIDTH)), *_lstm_cell(b, extras), _state(b, UNITS), _state(b, UNITS), *[None] * 4]
+    code, table = (Op.UNIDIRECTIONAL_SEQUENCE_LSTM, "UnidirectionalSequenceLSTM") if sequence else (Op.LSTM, "LSTM")
+    return b.op(code, inputs, (BATCH, *steps, UNITS), table, fused_activation_function=Activation.TANH)
+
+
+def bidirectional_lstm(b, extras=False):
+    inputs = [b.input((BATCH, STEPS, WIDTH)), *_lstm_cell(b, extras), *_lstm_cell(b, extras)]
+    inputs += [*(_state(b, UNITS) for _ in range(4)), *[None] * 9]
+    options = {"merge_outputs": True, "time_major": False, "fused_activation_function": Activation.TANH}
+    shape = (BATCH, STEPS, 2 * UNITS)
+    return b.op(Op.BIDIRECTIONAL_SEQUENCE_LSTM, inputs, shape, "BidirectionalSequenceLSTM", **options)
+
+
+LAYERS = {
+    "dense": dense,
+    "dense without bias": lambda b: dense(b, bias=None),
+    "dense with relu6": lambda b: dense(b, fused_activation_function=Activation.RELU6),
+    "dense with odd rows": lambda b: b.dense(b.input((BATCH, 67)), _uneven(b, (33, 67), 0)),
+    "conv": conv,
+    "conv with stride and relu": lambda b: conv(b, stride=2, fused_activation_function=Activation.RELU),
+    "conv with odd rows": lambda b: b.conv(b.input((1, 6, 6, 15)), _uneven(b, (15, 3, 3, 15), 0)),
+    "dilated conv": lambda b: conv(b, dilation_w_factor=2, dilation_h_factor=2),
+    "grouped conv": lambda b: conv(b, groups=2),
+    "depthwise": depthwise,
+    "depthwise with multiplier": lambda b: depthwise(b, 2),
+    "transpose conv": transpose_conv,
+    "transpose conv without bias": lambda b: transpose_conv(b, False),
+    "conv 3d": conv_3d,
+    "conv 3d transpose": lambda b: conv_3d(b, True),
+    "batch matmul": batch_matmul,
+    "batch matmul adj_x": lambda b: batch_matmul(b, adj_x=True),
+    "batch matmul adj_y": lambda b: batch_matmul(b, adj_y=True),
+    "batch matmul with batches": lambda b: batch_matmul(b, (2,)),
+    "batch matmul with batches and adj_y": lambda b: batch_matmul(b, (2,), adj_y=True),
+    "embedding": embedding,
+    "embedding with odd rows": lambda b: embedding(b, (63,)),
+    "embedding of matrices": lambda b: embedding(b, (4, 16)),
+    "gather": gather,
+    "gather with odd rows": lambda b: gather(b, (40, 63)),
+    "gather one row by int64": lambda b: gather(b, ids=(), dtype=np.int64),
+    "gather along the middle axis": lambda b: gather(b, (4, 20, 32), axis=-2),
+    "gather with batch dims": lambda b: gather(b, (2, 20, 64), axis=1, batch_dims=1),
+    "rnn": rnn,
+    "sequence rnn": sequence_rnn,
+    "bidirectional rnn": bidirectional_rnn,
+    "svdf": svdf,
+    "lstm": lstm,
+    "lstm with peepholes and projection": lambda b: lstm(b, extras=True),
+    "sequence lstm": lambda b: lstm(b, sequence=True),
+    "sequence lstm with peepholes and projection": lambda b: lstm(b, sequence=True, extras=True),
+    "bidirectional lstm": bidirectional_lstm,
+    "bidirectional lstm with peepholes and projection": lambda b: bidirectional_lstm(b, extras=True),
+}
+
+
+def layer_model(name):
+    b = Builder()
+    return b.build(LAYERS[name](b))

@@ -42,7 +42,7 @@ class StoredArray:
 
     def whole(self) -> Array:
         with _opened(self.path, self.member) as file:
-            file.seek(self.start)
+            file.read(self.start)
             values = np.frombuffer(file.read(math.prod(self.shape) * self.dtype.itemsize), self.dtype)
             return values.reshape(self.shape, order="F" if self.is_fortran else "C")
 
@@ -57,6 +57,7 @@ class StoredArray:
                     mapped = np.memmap(copy, self.dtype, "r", self.start, self.shape, "F")
                     yield from (np.array(mapped[index], order="C") for index in indices)
                 return
+            file.read(self.start)  # zipfile may stop checking the CRC after a seek
             for index in indices:
                 file.seek(self.start + index * size)
                 yield np.frombuffer(file.read(size), self.dtype).reshape(self.shape[1:])

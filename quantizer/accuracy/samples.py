@@ -214,17 +214,16 @@ def _folder(folder: Path, inputs: Sequence[Port], options: ImageOptions) -> Samp
     if not arrays and not pictures:
         raise DataError(f"{folder} holds no .npy, .npz or image files")
     is_images = len(pictures) > len(arrays)
-    strays, kind = (arrays, "images") if is_images else (pictures, "arrays")
-    warnings = (
-        [f"{folder} holds mostly {kind}; passed over {len(strays)} other(s), such as {strays[0].name!r}"]
-        if strays
-        else []
-    )
+    strays = arrays if is_images else pictures
+    warnings = [f"passed over {len(strays)} file(s) unlike the rest, such as {str(path)!r}" for path in strays[:1]]
     if is_images:
         images = ImageFolder(folder, pictures, inputs, options)
-        return Samples(
-            str(folder), range(len(images)), images.read, is_images=True, warnings=(*warnings, *images.warnings)
-        )
+        told = (*warnings, *images.warnings)
+        return Samples(str(folder), range(len(images)), images.read, is_images=True, warnings=told)
+    stems = {path.stem for path in arrays if path.suffix.lower() == ".npy"}
+    if len(stems) == len(arrays) == len(inputs) + (feeds.LABELS in stems) > 1:  # an .npz, unpacked
+        columns = {name: array for path in arrays for name, array in stored_arrays(path).items()}
+        return replace(_columns(columns, inputs, str(folder)), warnings=tuple(warnings))
     parts = [_file(path, inputs, path.relative_to(folder).as_posix()) for path in arrays]
     starts = [0, *itertools.accumulate(map(len, parts))]
 

@@ -118,12 +118,12 @@ def histogram_chart(histogram: Histogram) -> HistogramChart:
     ends = {histogram.first_level, 0, last} if histogram.level_counts else {0}
     apart = (histogram.high - histogram.low) / 10
     ticks = [(n, str(n)) for n in sorted(ends) if histogram.low <= n <= histogram.high and (n == 0 or abs(n) > apart)]
-    x = Axis(histogram.low, histogram.high, 10, 310, ticks)
+    x = Axis(histogram.low, histogram.high, 16, 304, ticks)
     width = (histogram.high - histogram.low) / len(histogram.counts)
     densities = [count / width for count in histogram.counts]
     # Each channel's largest weight lands on the end of the grid. Such a spike must not flatten the rest.
-    ordered = sorted(densities)
-    y = Axis(0, max(*histogram.level_counts, ordered[len(ordered) * 97 // 100], 1) * 1.05, 110, 6)
+    top = max(*histogram.level_counts[1:-1], sorted(densities)[-3], 1)
+    y = Axis(0, top * 1.05, 110, 6)
     corners = [
         (x(histogram.low + (n + side) * width), y(value)) for n, value in enumerate(densities) for side in (0, 1)
     ]

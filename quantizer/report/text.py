@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from quantizer.report.columns import columns
 from quantizer.report.verdict import change, classifier, verdict
 from quantizer.report.words import share_text, shortened, size_text, snr_text, time_text
 from tflite_schema.graph import printable
@@ -13,7 +14,6 @@ if TYPE_CHECKING:
 
 _OUTPUTS = 4
 _LAYERS = 5
-_NARROWEST_NAME = 16
 
 
 def render_text(report: "Report", width: int = 100) -> str:
@@ -73,23 +73,22 @@ def _layers(report: "Report", width: int) -> Iterator[str]:
         for layer in layers
     ]
     yield from _table(
-        (f"Costliest of {len(report.layers):,} layers", "Encoding", "Share", "Output", "Local", "Saved"),
+        ("Costliest layers", "Encoding", "Share", "Output", "Local", "Saved"),
         rows,
         width,
         left=2,
     )
     if layers:
         estimate = " ~ is an estimate." * any(layer.is_estimated for layer in layers)
-        note = f"Output, Local: dB at the model's output and the layer's, from that layer alone.{estimate}"
-        yield from textwrap.wrap(note, width)
+        note = f"Output, Local: dB at the model's output and the layer's, from it alone.{estimate}"
+        yield from textwrap.wrap(note, width, initial_indent="  ", subsequent_indent="  ")
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]], width: int, left: int) -> Iterator[str]:
-    """The first column gives way to fit the width, and the first `left` columns are aligned left."""
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]], width: int, left: int) -> list[str]:
+    """Names, in the first column, give way to fit the width. The first `left` columns are aligned left."""
     if not rows:
-        return
-    widths = [max(len(printable(cell)) for cell in column) for column in zip(header, *rows, strict=True)]
-    widths[0] = min(widths[0], max(width - sum(widths[1:]) - 2 * len(widths[1:]), _NARROWEST_NAME, len(header[0])))
-    for row in (header, *rows):
-        cells = (f"{shortened(cell, widths[n]):{'<' if n < left else '>'}{widths[n]}}" for n, cell in enumerate(row))
-        yield "  ".join(cells)
+        return []
+    alignment = ("<" * left).ljust(len(header), ">")
+    others = columns([("", *row[1:]) for row in (header, *rows)], alignment)
+    room = max(width - len(others[0]), len(header[0]))
+    return columns([header, *((shortened(name, room), *cells) for name, *cells in rows)], alignment)

@@ -92,6 +92,14 @@ def test_axis_0_counts_samples_even_where_every_axis_is_free():
     np.testing.assert_array_equal(stacked(samples), X)
 
 
+def test_a_folder_may_hold_a_file_for_each_input(tmp_path):
+    for name, array in {"ids": X, "mask": X > 3, "labels": np.arange(6)}.items():
+        np.save(tmp_path / name, array)
+    samples = load_samples(tmp_path, TEXT)
+    np.testing.assert_array_equal(stacked(samples, "mask"), X > 3)
+    assert [sample.label for sample in samples] == list(range(6))
+
+
 def test_grey_images_may_lack_their_channel_axis():
     assert stacked(load_samples(np.zeros((3, 8, 8)), [port(shape=(1, 8, 8, 1))])).shape == (3, 1, 8, 8, 1)
 
@@ -186,6 +194,7 @@ def claiming(size):
         (b"1,2,3,4\n", "not an .npz or .npy"),
         (npy_bytes(X)[:-1], "cut short"),
         (npz_bytes(npy_bytes(X))[:-30], "cut short"),
+        (npz_bytes(npy_bytes(np.ones((4, 999))), zipfile.ZIP_STORED).replace(b"\xf0?", b"\xf0@", 1), "Bad CRC"),
         (npy_bytes(np.array([None])), "never loaded"),
         (npz_bytes(npy_bytes(X).replace(b"(6, 1, 4), }        ", b"(999999999, 1, 4), }")), "cannot hold shape"),
         (npz_bytes(npy_bytes(X), zipfile.ZIP_BZIP2), "NumPy does not write"),

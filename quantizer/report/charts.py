@@ -73,7 +73,7 @@ def depth_chart(layers: Sequence[LayerReport]) -> DepthChart | None:
         return None
     step = max(1, round(_step(len(ordered), 12)))
     ticks = [(n - 1, f"{n:,}") for n in sorted({1, *range(step, len(ordered) + 1, step)})]
-    x = Axis(-0.5, len(ordered) - 0.5, 52, 990, ticks)
+    x = Axis(-0.5, len(ordered) - 0.5, 52, 976, ticks)
     y = _axis([min(max(value, _SHOWN_DB[0]), _SHOWN_DB[1]) for value, _ in local + cumulative], 250, 12)
     line = _line((x(layer.position), y(value)) for value, layer in cumulative)
     return DepthChart(x, y, line, [layer for _, layer in local], group)

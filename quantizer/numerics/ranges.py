@@ -129,6 +129,11 @@ class Distribution:
         ends = [min(max(end, low), high) for end in (self.low, self.high)]
         return replace(self, values=self.values.clip(low, high), low=ends[0], high=ends[1], is_whole=False)
 
+    def whole_range(self) -> "Distribution":
+        """For a reader that must see the extremes, such as ARG_MAX: no search clips it."""
+        ends = np.array([self.low, self.high])
+        return replace(self, values=ends, counts=np.full(2, max(self.counts.sum(), 1) / 2), is_whole=False)
+
     def grid(self, bits: int = 8, symmetric: bool = False) -> Grid:
         """The grid with the least squared error of rounding and clipping together."""
         if (bits, symmetric) not in self._grids:
@@ -174,7 +179,8 @@ class Histogram:
     """Counts the values of one tensor, in memory that does not grow with their number."""
 
     def __init__(self) -> None:
-        self._bins, self._counts = np.zeros(0, np.uint16), np.zeros(0)
+        self._bins: Array = np.zeros(0, np.uint16)
+        self._counts: Array = np.zeros(0)
         self._pending = bytearray()  # small arrays wait, since a count costs the same for a few values as for many
         self._low, self._high = math.inf, -math.inf
         self._is_whole, self._has_infinity, self._has_nan = True, False, False

@@ -15,7 +15,12 @@ from quantizer.plan import UNCHANGED, Choice, Encoding, Engine, Target
 from quantizer.tflite import targets, versions
 from quantizer.tflite.constants import Constant, find_constants
 from quantizer.tflite.draft import Draft
+from quantizer.tflite.integer.choices import Chooser, integer_cost
+from quantizer.tflite.integer.ports import describe_ports
+from quantizer.tflite.integer.rewrite import IntegerRewrite, activation_labels, needs_integer_rewrite
 from quantizer.tflite.layers import Node, find_layers
+from quantizer.tflite.micro import firmware
+from quantizer.tflite.micro import support as micro
 from quantizer.tflite.operators import Weights
 from quantizer.tflite.releases import spelled
 from quantizer.tflite.weights_pass import encode_weights
@@ -91,27 +96,51 @@ class TfliteDocument:
             raise OptionError("--block-size must be a multiple of 32 for a .tflite model")
         if any(encoding.granularity == "block" and encoding.bits != 4 for encoding in wanted):
             raise OptionError("--granularity block needs --bits 4 for a .tflite model")
+        if target.runtime == "micro" and any(encoding.scheme in ("hybrid", "float16") for encoding in wanted):
+            raise OptionError("TFLite Micro runs neither hybrid nor float16 layers; use --scheme int8 or int16x8")
+
+    @cached_property
+    def _choose_integer(self) -> Chooser:
+        return Chooser(self.model, self.constants)
 
     def choose(self, layer: Layer, wanted: Encoding, target: Target) -> Choice:
-        return targets.choose(self.nodes[layer], wanted, target)
+        node = self.nodes[layer]
+        if wanted.is_full_integer:
+            return self._choose_integer(node, layer, wanted, target)
+        if target.runtime == "micro":
+            return micro.choose_float(node, wanted, target)
+        return targets.choose(node, wanted, target)
 
     def cost(self, layer: Layer, encoding: Encoding) -> int:
-        return self._costs(self.nodes[layer], encoding)
+        node = self.nodes[layer]
+        return integer_cost(node, encoding) if encoding.is_full_integer else self._costs(node, encoding)
 
     def activations(self) -> Collection[str]:
-        return ()
+        return activation_labels(self.model, self.constants)
 
     def rewrite(self, changes: Changes) -> Rewritten:
-        if all(encoding == UNCHANGED for encoding in changes.encodings.values()):
+        target, is_integer = changes.target, needs_integer_rewrite(changes)
+        is_micro = target.runtime == "micro"
+        if not is_integer and not is_micro and all(encoding == UNCHANGED for encoding in changes.encodings.values()):
             return Rewritten(self)
         with _reading(self.name):
             draft = Draft(self.model)
+            integer = IntegerRewrite(self.model, self.nodes, self.constants, changes) if is_integer else None
+            changes = integer.changes if integer else changes
             encode_weights(draft, self.nodes, self.constants, changes)
+            if integer:
+                integer.apply(draft)
+            if is_micro:
+                micro.store_constants(draft, self.nodes, self.constants, changes.encodings)
             model = draft.finish()
-        wanted, needed = changes.target.runtime_version, versions.needed_release(model)
-        if wanted and needed > wanted:
-            draft.warnings.append(f"the model already needs runtime {spelled(needed)}, not {spelled(wanted)}")
-        return Rewritten(TfliteDocument(model, f"the quantized {self.name}", self._declared), tuple(draft.warnings))
+        result = TfliteDocument(model, f"the quantized {self.name}", self._declared)
+        warnings, notes = describe_ports(self.entry_points, result.entry_points, model, target) if integer else ([], [])
+        if is_micro:
+            micro.refuse_obstacles(model, self.name, self._declared)
+            notes += firmware.notes(model)
+        elif target.runtime_version and (needed := versions.needed_release(model)) > target.runtime_version:
+            warnings.append(f"the model already needs runtime {spelled(needed)}, not {spelled(target.runtime_version)}")
+        return Rewritten(result, (*draft.warnings, *warnings), tuple(notes), integer.overruled if integer else {})
 
     def runner(self, entry: EntryPoint, engine: Engine = "reference", threads: int | None = None) -> Runner:
         from quantizer.tflite.runner import make_runner
@@ -129,7 +158,7 @@ class TfliteDocument:
 def _entry_point(graph: Subgraph, signature: Signature | None) -> EntryPoint:
     inputs = _ports(graph.inputs, signature.inputs if signature else [])
     return EntryPoint(
-        signature and signature.key, inputs, _ports(graph.outputs, signature.outputs if signature else [])
+        signature.key if signature else None, inputs, _ports(graph.outputs, signature.outputs if signature else [])
     )
 
 

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from quantizer.plan import Encoding, Version
-from quantizer.tflite.operators import weight_facts
+from quantizer.tflite.operators import facts_for, weight_facts
 from quantizer.tflite.releases import OLDEST, first_release, spelled
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Model, Operator, Tensor
@@ -14,7 +14,9 @@ METADATA_NAME = "min_runtime_version"
 #: The converter gives these no operator version. Each is the oldest release on which the kernel was seen to be right.
 HYBRID_INT4_SINCE: Version = (2, 19)
 BLOCKS_SINCE: Version = (2, 21)
-FLOAT16_GATHER_SINCE: Version = (2, 21)
+FLOAT16_GATHER_SINCE: Version = (2, 20)
+#: By the bits of the activations and of the weights.
+PER_CHANNEL_DENSE_SINCE: dict[tuple[int, int], Version] = {(8, 8): (2, 14), (8, 4): (2, 19), (16, 8): (2, 19)}
 
 
 def is_grouped(operator: Operator) -> bool:
@@ -60,6 +62,38 @@ def hybrid_release(operator: Operator, encoding: Encoding) -> Version:
         HYBRID_INT4_SINCE if encoding.bits == 4 else (),
         BLOCKS_SINCE if encoding.granularity == "block" else (),
     )
+
+
+def integer_version(operator: Operator, width: int, bits: int = 8) -> int:
+    """The operator's version with activations of that width, and weights of that many bits if it has any."""
+    facts = facts_for(operator.code).integer
+    assert facts is not None
+    version = facts.int4 if bits == 4 else facts.version(width)
+    match operator.code:
+        case Op.FULLY_CONNECTED:  # afresh, since the version that it has may be a hybrid one
+            return max(version, 6 if len(operator.inputs) == 2 else 5 if operator.option("keep_num_dims") else 1)
+        case Op.CONV_2D | Op.DEPTHWISE_CONV_2D | Op.BATCH_MATMUL:
+            return max(version, 6 if is_grouped(operator) else 1)
+        case Op.TRANSPOSE_CONV:
+            return max(version, 4 if operator.option("fused_activation_function") else 3 if operator.input(3) else 1)
+    return max(version, operator.version)
+
+
+def integer_release(operator: Operator, encoding: Encoding) -> Version:
+    facts, width = facts_for(operator.code).integer, width_of(encoding)
+    assert facts is not None
+    code = Op.MUL if operator.code == Op.SQUARE else operator.code
+    is_per_channel_dense = code == Op.FULLY_CONNECTED and encoding.granularity == "channel"
+    return max(
+        first_release(code, integer_version(operator, width, encoding.bits)),
+        facts.since(width),
+        PER_CHANNEL_DENSE_SINCE[width, encoding.bits] if is_per_channel_dense else (),
+    )
+
+
+def width_of(encoding: Encoding) -> int:
+    """The bits of a full-integer encoding's activations."""
+    return 8 if encoding.scheme == "int8" else 16
 
 
 def dequantize_version(source: Tensor) -> int:

@@ -1,0 +1,220 @@
+"""Each integer tensor's scale and zero point."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from quantizer.numerics.encoded import Array
+from quantizer.numerics.ranges import Distribution, Grid
+from quantizer.tflite.integer import lstm
+from quantizer.tflite.integer.graph import Graph, integer_facts
+from quantizer.tflite.integer.masks import find_masks
+from quantizer.tflite.operators import facts_for
+from tflite_schema.enums import Op, TensorType
+from tflite_schema.graph import Operator, Tensor
+
+#: No output step is more than this much finer than the steps that it is computed from. A finer one would only
+#: resolve their rounding, and kernels refuse it or overflow: the strictest from 128 on.
+_MAX_GAIN = 64
+#: A tensor with other readers joins a concatenation's grid if no step grows by more than this. Otherwise it is
+#: requantized for it.
+_MAX_COARSENING = 2
+_FINEST_EXPONENT_STEP = 2.0**-20  # kernels with fixed outputs scale their input up, never down
+_INT16_UNIT = Grid(1 / 32768, 0, 16)
+_PASSES = 8
+_WIDTHS: dict[int, int] = {TensorType.INT8: 8, TensorType.INT16: 16}
+
+
+def stored_grid(tensor: Tensor | None) -> Grid | None:
+    """The grid of a tensor that the model already holds as signed codes."""
+    found = tensor.quantization if tensor and tensor.type in _WIDTHS else None
+    if tensor is None or found is None or len(found.scale) != 1 or not found.scale[0] > 0:
+        return None
+    grid = Grid(float(found.scale[0]), int(found.zero_point[:1].sum()), _WIDTHS[tensor.type])
+    return None if grid.bits == 16 and grid.zero_point else grid
+
+
+def coded_source(graph: Graph, tensor: Tensor) -> Tensor | None:
+    """The integer activation that the model dequantizes to get this one."""
+    source = tensor.producer.input(0) if tensor.producer and tensor.producer.code == Op.DEQUANTIZE else None
+    return source if source not in graph.constants and stored_grid(source) else None
+
+
+@dataclass(slots=True, eq=False)
+class _Group:
+    """Tensors that share a grid."""
+
+    width: int
+    demands: list[Distribution]  # empty if the grid is fixed
+    grid: Grid
+    merged_into: "_Group | None" = None
+
+    @property
+    def root(self) -> "_Group":
+        group = self
+        while group.merged_into:
+            group = group.merged_into
+        self.merged_into = None if group is self else group
+        return group
+
+
+class Grids:
+    """`tables` gives the one scale of each integer lookup's table, and `steps` the largest of other weights."""
+
+    def __init__(self, graph: Graph, tables: dict[Operator, float], steps: dict[Operator, float]) -> None:
+        self._graph, self._tables, self._steps = graph, tables, steps
+        self._masks = find_masks(graph)
+        self._demands: dict[Tensor, Distribution] = {}
+        self._groups: dict[tuple[Tensor, int], _Group] = {}
+        self._compared: dict[Operator, _Group] = {}
+        self._constants: dict[tuple[Operator, Tensor], Grid] = {}
+        for operator in reversed(graph.subgraph.operators):
+            for tensor in graph.results(operator):
+                if tensor.label in graph.distributions:
+                    self._demand(tensor)
+        operators = graph.integer_operators()
+        for operator in operators:
+            self._place(operator)
+        for _ in range(_PASSES):  # a shared grid that widens can reach back to earlier operators
+            if not sum(self._limit_gain(operator) for operator in operators):
+                break
+
+    def of(self, tensor: Tensor, width: int) -> Grid:
+        return self._group(tensor, width).grid
+
+    def as_read(self, operator: Operator, tensor: Tensor) -> Grid:
+        """The grid on which an integer operator takes an activation, or a constant that is not a weight."""
+        graph, width = self._graph, self._graph.width(operator)
+        if graph.shares_grid(operator):
+            return self.of(operator.outputs[0], width)
+        if operator in self._compared:
+            return self._compared[operator].root.grid
+        if tensor not in graph.constants:
+            return self.of(tensor, width)
+        if (operator, tensor) not in self._constants:
+            values = self.constant(operator, tensor)
+            finite = np.isfinite(values)
+            ends = float(values.min(initial=0, where=finite)), float(values.max(initial=0, where=finite))
+            self._constants[operator, tensor] = Grid.spanning(*ends, width, width > 8)
+        return self._constants[operator, tensor]
+
+    def constant(self, operator: Operator, tensor: Tensor) -> Array:
+        return self._masks.soften(operator, self._graph.constants[tensor].values().astype(np.float32))
+
+    def _demand(self, tensor: Tensor) -> Distribution:
+        """The values that have to fit: those that its readers tell apart."""
+        if tensor not in self._demands:
+            self._demands[tensor] = self._masks.distributions.get(tensor) or self._narrowed(tensor)
+        return self._demands[tensor]
+
+    def _narrowed(self, tensor: Tensor) -> Distribution:
+        graph, seen = self._graph, self._graph.seen(tensor)
+        reader = graph.only_reader(tensor)
+        facts = facts_for(reader.code).integer if reader else None
+        if reader is None or facts is None or not reader.outputs:
+            return seen
+        if facts.rule == "decides" or reader.code == Op.TOPK_V2:  # clipping would make ties
+            return seen.whole_range()
+        if facts.rule == "selects" and reader.outputs[0] in self._demands:
+            # Where inputs are joined in a wider type, or from places that the samples choose, each keeps its own.
+            is_joined = len(graph.sources(reader)) > 1 and graph.width(reader) != graph.written_width(tensor)
+            return seen if is_joined or self._is_steered(reader) else self._demands[reader.outputs[0]]
+        reach = 1 if graph.width(reader) == 8 else 2.5
+        return seen.clamped(reach * facts.flat_beyond[0], reach * facts.flat_beyond[1])
+
+    def _is_steered(self, reader: Operator) -> bool:
+        is_slice = reader.code in (Op.SLICE, Op.STRIDED_SLICE)
+        return is_slice and reader.inputs[1] not in self._graph.constants
+
+    def _group(self, tensor: Tensor, width: int) -> _Group:
+        if (tensor, width) not in self._groups:
+            reader = self._graph.only_reader(tensor)
+            coded = reader.outputs[0] if reader and reader.code == Op.QUANTIZE and reader.outputs else None
+            given = stored_grid(coded_source(self._graph, tensor)) or stored_grid(coded)
+            if given and given.bits == width:
+                self._groups[tensor, width] = _Group(width, [], given)
+            else:
+                demand = self._demand(tensor)
+                self._groups[tensor, width] = _Group(width, [demand], demand.grid(width, width > 8))
+        return self._groups[tensor, width].root
+
+    def _place(self, operator: Operator) -> None:
+        graph, facts, width = self._graph, integer_facts(operator), self._graph.width(operator)
+        results = graph.results(operator)
+        if operator in self._tables:
+            group = _Group(width, [], Grid(self._tables[operator], 0, width))
+        elif facts.fixed:
+            group = _Group(width, [], facts.fixed if width == 8 else _INT16_UNIT)
+        elif operator.code in lstm.CODES:
+            group = _Group(width, [], lstm.output_grid(graph, operator))
+        elif graph.shares_grid(operator):
+            group = self._shared(operator, [self._group(tensor, width) for tensor in graph.sources(operator)])
+        else:
+            if facts.rule == "decides":
+                self._compared[operator] = self._common(operator)
+            return
+        self._groups |= {(tensor, width): group for tensor in results}
+
+    def _shared(self, operator: Operator, sources: list[_Group]) -> _Group:
+        graph, width = self._graph, self._graph.width(operator)
+        is_one_grid = len({source if source.demands else source.grid for source in sources}) == 1
+        if is_one_grid and not graph.real_constants(operator):
+            return sources[0]
+        demands = [self._demand(tensor) for tensor in graph.results(operator)]
+        return self._gathered(_Group(width, demands, Distribution.merge(demands).grid(width, width > 8)), sources)
+
+    def _common(self, operator: Operator) -> _Group:
+        """Values that are equal stay equal only on one grid."""
+        graph, width = self._graph, self._graph.width(operator)
+        sources = [self._group(tensor, width) for tensor in graph.sources(operator)]
+        constants = [Distribution.of(self.constant(operator, tensor)) for tensor in graph.real_constants(operator)]
+        if len(set(sources)) == 1 and all(
+            sources[0].grid.low <= c.low and c.high <= sources[0].grid.high for c in constants
+        ):
+            return sources[0]
+        demands = [Distribution.merge([*map(graph.seen, graph.sources(operator)), *constants]).whole_range()]
+        return self._gathered(_Group(width, demands, demands[0].grid(width, width > 8)), sources)
+
+    def _gathered(self, group: _Group, sources: list[_Group]) -> _Group:
+        for source in sources:
+            if source.root is not group and source.demands:
+                self._try_merging(source, group)
+        return group
+
+    def _try_merging(self, source: _Group, group: _Group) -> None:
+        demands = list(dict.fromkeys([*group.demands, *source.demands]))
+        grid = group.grid
+        if len(demands) > len(group.demands):
+            grid = Distribution.merge(demands).grid(group.width, group.width > 8)
+            if grid.scale > _MAX_COARSENING * min(group.grid.scale, source.grid.scale):
+                return
+        group.demands, group.grid, source.merged_into = demands, grid, group
+
+    def _limit_gain(self, operator: Operator) -> bool:
+        graph, rule = self._graph, integer_facts(operator).rule
+        if rule == "fixed":
+            return any([self._widen(operator, t, _FINEST_EXPONENT_STEP) for t in graph.sources(operator)])  # noqa: C419
+        if rule not in ("rescales", "multiplies"):
+            return False
+        weights = facts_for(operator.code).weights
+        if weights and operator in self._steps:
+            source = operator.inputs[weights.activation]
+            assert source is not None
+            step = self.as_read(operator, source).scale * self._steps[operator]
+        else:
+            steps = [self.as_read(operator, t).scale for t in operator.inputs if t and t.type == TensorType.FLOAT32]
+            if operator.code in (Op.SQUARE, Op.SQUARED_DIFFERENCE):
+                step = max(steps) ** 2
+            elif operator.code == Op.PRELU:
+                step = steps[0] * max(steps[1], 1)
+            else:
+                step = steps[0] * steps[1] if rule == "multiplies" else max(steps)
+        return self._widen(operator, operator.outputs[0], step / _MAX_GAIN)
+
+    def _widen(self, operator: Operator, tensor: Tensor, finest: float) -> bool:
+        group = self._group(tensor, self._graph.width(operator))
+        scale = float(np.float32(min(finest, 1e30)))
+        if group.grid.scale >= scale:
+            return False
+        group.grid = replace(group.grid, scale=scale)
+        return True

@@ -1,0 +1,120 @@
+"""The stored inputs of integer operators: weights, biases, an LSTM's state, and plain constants."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from quantizer.errors import ModelError
+from quantizer.numerics.encoded import Array, Encoded
+from quantizer.numerics.ranges import Grid
+from quantizer.tflite.draft import Draft
+from quantizer.tflite.integer import lstm
+from quantizer.tflite.integer.forms import put_on_grid
+from quantizer.tflite.integer.graph import Graph
+from quantizer.tflite.integer.weights import Sum, scales_of, sparse_tensor, weight_tensor
+from quantizer.tflite.layers import Node
+from quantizer.tflite.sites import Use
+from tflite_schema.enums import Op
+from tflite_schema.graph import Operator, Tensor
+
+
+class Operands:
+    def __init__(self, draft: Draft, graph: Graph, codes: dict[Use, Encoded], operators: list[Operator]) -> None:
+        self._draft, self._graph, self._codes, self._operators = draft, graph, codes, operators
+        self._weights: dict[Encoded, Tensor] = {}
+        self._constants: dict[tuple[Tensor, Grid], Tensor] = {}
+        self._named: set[Tensor] = set()
+
+    def constant(self, tensor: Tensor, values: Array, grid: Grid) -> Tensor:
+        if (tensor, grid) not in self._constants:
+            coded = put_on_grid(Tensor.constant("", grid.encode(values)), grid)
+            self._constants[tensor, grid] = self._in_place_of(tensor, coded)
+        return self._constants[tensor, grid]
+
+    def table(self, use: Use) -> Tensor:
+        """A lookup copies codes, so its table has the type of its output."""
+        encoded = self._codes[use]
+        if self._graph.width(use.operator) == 8:
+            return self._weight(use, encoded)
+        return self.constant(use.tensor, use.constant.values(), Grid(table_scale(encoded, 16), 0, 16))
+
+    def weighted(self, node: Node, sums: Sum) -> dict[int, Tensor]:
+        """By position: the weights of a product, and its bias."""
+        use, facts = node.uses[0], node.facts
+        assert facts is not None
+        encoded = self._codes[use]
+        bias = None if facts.bias is None else node.operator.input(facts.bias)
+        values = None if bias is None else self._finite(bias)
+        if facts.bias is not None and values is None and (facts.needs_bias or sums.width == 16):
+            values = np.zeros(use.tensor.shape[use.channel_axis])
+        if values is not None and encoded.bias_shift is not None:
+            values = values + encoded.bias_shift
+        encoded = sums.make_room(use, encoded, values)
+        found = {use.position: self._weight(use, encoded)}
+        if facts.bias is not None and values is not None:
+            found[facts.bias] = self._in_place_of(bias, sums.bias("", values, encoded))
+        return found
+
+    def recurrent(self, node: Node, source: Grid, result: Grid) -> dict[int, Tensor]:
+        operator, found = node.operator, {}
+        inner = lstm.UNPROJECTED if operator.input(lstm.PROJECTION) else result
+        gates = Sum(8, source.scale, 2.0**-12)
+        biases = {at: (bias, gates) for at, bias in zip(lstm.INPUT_MATRICES, lstm.BIASES, strict=True)}
+        biases[lstm.PROJECTION] = lstm.PROJECTION_BIAS, Sum(8, inner.scale, result.scale)
+        for use in node.uses:
+            encoded = self._codes[use]
+            if use.position in lstm.PEEPHOLES:
+                values = self._finite(use.tensor)
+                grid = Grid.spanning(float(values.min()), float(values.max()), 16, symmetric=True)
+                found[use.position] = self.constant(use.tensor, values, grid)
+                continue
+            if use.position in biases and (bias := operator.input(biases[use.position][0])):
+                (position, sums), values = biases[use.position], self._finite(bias)
+                encoded = sums.make_room(use, encoded, values)
+                found[position] = self._in_place_of(bias, sums.bias("", values, encoded))
+            found[use.position] = self._weight(use, encoded)
+        for position, grid in ((lstm.STATE, result), (lstm.CELL, lstm.cell_grid(self._graph, operator))):
+            state = operator.inputs[position]
+            assert state is not None
+            found[position] = put_on_grid(self._draft.twin(state), grid)
+            found[position].data = None
+        gate_scales = [self._in_place_of(None, Tensor("", (0,))) for _ in range(4)]
+        for unused in gate_scales:  # read only with layer normalization, and typed so that no float tensor is left
+            put_on_grid(unused, Grid(2.0**-12, 0, 16))
+        hidden = self._in_place_of(None, put_on_grid(Tensor("", (0,)), inner))
+        self._draft.twin(operator).intermediates = [*gate_scales, hidden]
+        return found
+
+    def _finite(self, tensor: Tensor) -> Array:
+        values = self._graph.constants[tensor].values().astype(np.float64).reshape(-1)
+        if not np.isfinite(values).all():
+            raise ModelError(f"the constant '{tensor.label}' holds NaN or infinity; --skip the layer that reads it")
+        return values
+
+    def _weight(self, use: Use, encoded: Encoded) -> Tensor:
+        if encoded not in self._weights:
+            root, tensor = use.constant.root, weight_tensor("", encoded)
+            is_sparse = root.sparsity is not None and not use.constant.moves and encoded.bits == 8
+            if is_sparse and self._graph.target.runtime == "litert" and not self._graph.target.runtime_version:
+                stored = self._in_place_of(use.tensor, sparse_tensor(root, tensor))
+                tensor = self._in_place_of(None, replace(tensor, data=None))
+                self._operators.append(Operator(Op.DENSIFY, [stored], [tensor]))
+            else:
+                self._in_place_of(use.tensor, tensor)
+            self._weights[encoded] = tensor
+        return self._weights[encoded]
+
+    def _in_place_of(self, old: Tensor | None, new: Tensor) -> Tensor:
+        """The first tensor to stand for a stored one takes its name and its place."""
+        root = self._graph.constants[old].root if old else None
+        if root is None or root in self._named:
+            new.name = self._draft.name("codes")
+            return self._draft.twin(self._graph.subgraph).add(new)
+        self._named.add(root)
+        new.name = root.name
+        return self._draft.succeed(self._draft.twin(root), new)
+
+
+def table_scale(encoded: Encoded, width: int) -> float:
+    """An int16 table spans what the int8 one would, and what that one's search may have clipped."""
+    return float(scales_of(encoded)[0]) / (1 if width == 8 else 128)

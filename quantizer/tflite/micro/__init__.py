@@ -1,0 +1,1 @@
+"""TFLite Micro: what it loads, and what a firmware needs to know to run a model."""

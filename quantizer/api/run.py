@@ -77,7 +77,7 @@ def run_to_file(
     with closing(document.runner(entry, engine)) as runner, replacing(output) as file:
         samples = load_samples(data, entry.inputs, images, stateful=stateful, signature=entry.signature)
         for sample, results in run_samples(runner, samples, progress):
-            raw = getattr(sample, "is_codes", False) if raw is None else raw
+            raw = sample.is_codes if raw is None else raw
             for column in columns:
                 value = results[column.name]
                 column.append(as_codes(value, ports[column.name]) if raw else value, sample.name)

@@ -17,8 +17,8 @@ NESTING = 32
 def checked(shape: Iterable[int]) -> tuple[int, ...]:
     """The shape of an array that is about to be made, once it is known to be within the limit."""
     lengths = tuple(map(int, shape))
-    if min(lengths, default=0) < 0:
+    if lengths and min(lengths) < 0:
         raise ModelError(f"the shape {list(lengths)} has a negative length")
-    if math.prod(length or 1 for length in lengths) > TENSOR_ELEMENTS:
+    if (math.prod(lengths) or math.prod(filter(None, lengths))) > TENSOR_ELEMENTS:
         raise ModelError(f"the shape {list(lengths)} is past the interpreter's limit of {TENSOR_ELEMENTS:,} elements")
     return lengths

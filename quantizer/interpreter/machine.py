@@ -15,6 +15,7 @@ from tflite_schema.graph import Array, Operator, Subgraph, Tensor, printable
 
 #: Variable tensors by tensor; resource variables, tables and the like by whatever their kernels choose.
 State = dict[Any, Any]
+_BYTES = object()  # the key of the state's own size
 
 
 class Frame(dict[Tensor, Array]):
@@ -65,7 +66,7 @@ class Machine:
                     values[tensor] = result
                     sizes[tensor] = result.nbytes
                     self.live_bytes += result.nbytes
-                    if tensor.label in self.taps:
+                    if tensor.label in self.taps and tensor not in self.constants:
                         self.tap(tensor, result)
             if self.live_bytes > limits.LIVE_BYTES:
                 raise ModelError(f"{step}: the run needs more than the limit of {limits.LIVE_BYTES >> 30} GiB")
@@ -109,10 +110,10 @@ class Machine:
             self.in_callback = False
 
     def remember(self, key: Any, value: Array) -> None:
-        if key not in self.state or self.state[key].nbytes < value.nbytes:
-            self.state["bytes"] = self.state.get("bytes", 0) + value.nbytes - getattr(self.state.get(key), "nbytes", 0)
-            if self.state["bytes"] > limits.LIVE_BYTES:
-                raise ModelError(f"its state is past the limit of {limits.LIVE_BYTES >> 30} GiB")
+        held = self.state.get(_BYTES, 0) + value.nbytes - (self.state[key].nbytes if key in self.state else 0)
+        if held > limits.LIVE_BYTES:
+            raise ModelError(f"its state is past the limit of {limits.LIVE_BYTES >> 30} GiB")
+        self.state[_BYTES] = held
         self.state[key] = value
 
     def update(self, operator: Operator, position: int, values: Array) -> None:

@@ -7,8 +7,7 @@ never changes an input. Its keyword-only parameters are filled from the options 
 - `machine`: the machine that runs it, for state and subgraphs;
 - `on_the_fly`: what the runtime does to activations before it multiplies them by this operator's weights.
 
-A fused activation is applied for the kernel, in place, unless it asks for `fused_activation_function`. So a kernel of
-an operator that has one returns a new array.
+Except in recurrent operators, a fused activation is applied for the kernel, in place, so it must return a new array.
 """
 
 import inspect
@@ -33,6 +32,8 @@ class Kernel:
     #: The input that, in an integer operator, is counted in steps of the input `data` times those of input 1.
     bias: int | None = None
     data: int = 0
+    #: Whether input 1 is best laid out with its first axis innermost, which BLAS prefers for small matrices.
+    transposes_weights: bool = False
     #: Whether it reads or writes anything but its own tensors, so that it keeps its place and is never folded.
     effects: bool = False
     #: The operators that it is for, where one code has several kernels.

@@ -10,7 +10,7 @@ from quantizer.errors import ModelError
 from quantizer.interpreter.coding import decode, dtype_of, encode, grid, is_coded, is_quantized
 from quantizer.interpreter.hybrid import hybrid_weights, is_hybrid, rounding_of
 from quantizer.interpreter.registry import Kernel
-from tflite_schema.enums import Activation, TensorType
+from tflite_schema.enums import Activation, Op, TensorType
 from tflite_schema.graph import Array, Operator, Tensor
 
 if TYPE_CHECKING:
@@ -19,12 +19,17 @@ if TYPE_CHECKING:
 #: Turns an input's stored elements into what the kernel takes.
 Reader = Callable[[Array], Array]
 
-#: Outside recurrent operators the runtime ignores any other fused activation.
+#: The operators whose fused activation is applied here, in place. Of them, the runtime ignores any but `_BOUNDS`.
+_CLAMPING = frozenset({
+    Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.FULLY_CONNECTED, Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.TRANSPOSE_CONV,
+    Op.CONV_3D, Op.CONV_3D_TRANSPOSE, Op.AVERAGE_POOL_2D, Op.MAX_POOL_2D, Op.L2_POOL_2D,
+})  # fmt: skip
 _BOUNDS: dict[int, tuple[np.float32, np.float32]] = {
     Activation.RELU: (np.float32(0), np.float32(np.inf)),
     Activation.RELU6: (np.float32(0), np.float32(6)),
     Activation.RELU_N1_TO_1: (np.float32(-1), np.float32(1)),
 }
+_SMALL_WEIGHTS = 2**18  # elements; larger ones gain too little from a copy
 
 
 class Step:
@@ -56,12 +61,8 @@ class Step:
 
     def _bind(self, machine: "Machine") -> list[Array | None]:
         operator, constants = self.operator, machine.constants
-        options = _options(self.kernel, operator)
-        self.function = partial(self.kernel.function, **options)
-        fused = (
-            Activation.NONE if "fused_activation_function" in options else operator.option("fused_activation_function")
-        )
-        self.bounds = _BOUNDS.get(fused)
+        self.function = partial(self.kernel.function, **_options(self.kernel, operator))
+        self.bounds = _BOUNDS.get(operator.option("fused_activation_function")) if operator.code in _CLAMPING else None
         self.results = [(tensor, dtype_of(tensor)) for tensor in operator.outputs]
         self.live: list[tuple[int, Tensor, Reader | None]] = []
         arguments: list[Array | None] = [None] * len(operator.inputs)
@@ -72,6 +73,8 @@ class Step:
                 continue
             read, usual = self._reader(position, tensor)
             if tensor in constants and not folded:
+                if position == 1 and self.kernel.transposes_weights and tensor.size <= _SMALL_WEIGHTS:
+                    read, usual = partial(_transposed, read=read), False
                 arguments[position], kept = constants.read(machine, tensor, read, None if usual else operator)
                 keep &= kept
             else:
@@ -96,6 +99,12 @@ class Step:
 
     def __str__(self) -> str:
         return " ".join([self.operator.kind, *(f"'{tensor.label}'" for tensor in self.operator.outputs[:1])])
+
+
+def _transposed(stored: Array, read: Reader | None) -> Array:
+    """The same array, with its first axis innermost in memory."""
+    weights = stored if read is None else read(stored)
+    return np.moveaxis(np.ascontiguousarray(np.moveaxis(weights, 0, -1)), -1, 0)
 
 
 def _real_bias(codes: Array, data: Tensor | None, weights: Tensor | None) -> Array:

@@ -44,11 +44,12 @@ def convolutions():
 
 
 def products():
-    for (shape, keep), has_bias, activation in product(
-        (((3, 32), False), ((2, 3, 32), True), ((2, 4, 16), False)), BOTH, ACTIVATIONS[:2]
+    biases = (None, constant(normal(8)))
+    for (shape, keep), bias, activation in product(
+        (((3, 32), False), ((2, 3, 32), True), ((2, 4, 16), False)), biases, ACTIVATIONS[:2]
     ):
         yield Case(
-            Op.FULLY_CONNECTED, [normal(*shape) + 1, constant(normal(8, 32)), constant(normal(8)) if has_bias else None],
+            Op.FULLY_CONNECTED, [normal(*shape) + 1, constant(normal(8, 32)), bias],
             "FullyConnected", keep_num_dims=keep, fused_activation_function=activation, asymmetric_quantize_inputs=True,
         )  # fmt: skip
     for adj_x, adj_y, batch in product(BOTH, BOTH, ((), (3,))):
@@ -149,6 +150,12 @@ def test_an_integer_bias_is_not_read_by_its_own_scale():
 def test_a_convolution_in_pieces_is_the_same(monkeypatch):
     monkeypatch.setattr(convolution, "_PIECE", 600)
     only(Op.CONV_2D)[0].check()
+
+
+@pytest.mark.parametrize("options", list(window_options()))
+def test_depthwise_on_a_large_image(options):
+    inputs = [normal(2, 45, 50, 8), constant(normal(1, 3, 5, 8)), constant(normal(8))]
+    Case(Op.DEPTHWISE_CONV_2D, inputs, "DepthwiseConv2D", depth_multiplier=1, **options).check()
 
 
 def test_weights_may_be_inputs():

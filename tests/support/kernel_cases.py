@@ -41,6 +41,10 @@ def elementwise():
             Case(op, [np.asarray(x > 0), np.asarray(y > 0)], outputs=[BOOL]) for op in ops("LOGICAL_AND LOGICAL_OR")
         )
         yield Case(Op.SELECT_V2, [np.asarray(x > 0), y, x])
+    large = normal(1, 40, 50, 6)
+    yield from (
+        Case(op, [large, constant(normal(*shape))]) for op in ops("MAXIMUM PRELU") for shape in ((6,), (1, 1, 6))
+    )
     odd = 2 * whole(4, 6, seed=1) + 1
     for op in ops("ADD SUB MUL DIV"):
         yield Case(op, [9 * whole(4, 6), odd], op.name.title(), [I32], fused_activation_function=Activation.NONE)
@@ -127,6 +131,7 @@ def shapes():
     yield Case(Op.STRIDED_SLICE, [X[0], [1, 1, 2], [1, 2, 3], [1, 1, 1]], "StridedSlice", offset=True)
     margins = [[0, 0], [1, 2], [3, 0], [0, 1]]
     yield Case(Op.PAD, [X, margins])
+    yield Case(Op.PAD, [normal(2, 40, 50, 9), margins])
     yield Case(Op.PADV2, [X, margins, constant(F32([-1.5]))])
     yield from (Case(Op.MIRROR_PAD, [X, margins], "MirrorPad", mode=mode) for mode in (0, 1))
     yield Case(Op.TILE, [X, [1, 2, 1, 3]])

@@ -1,13 +1,15 @@
 """Convolutions. Float, hybrid and integer forms differ only in how their operands are read and rounded."""
 
+import functools
 import itertools
 import math
+from operator import iadd
 
 import numpy as np
 
 from quantizer.errors import ModelError
-from quantizer.interpreter.hybrid import Rounding, asymmetric
-from quantizer.interpreter.kernels.windows import Lengths, add_bias, placement, windows
+from quantizer.interpreter.hybrid import Rounding, asymmetric, exact
+from quantizer.interpreter.kernels.windows import Lengths, add_bias, layout, padded, placement, windows
 from quantizer.interpreter.limits import checked
 from quantizer.interpreter.registry import kernel
 from tflite_schema.enums import Op, Padding
@@ -18,7 +20,7 @@ _PIECE = 2**20
 
 
 def _by_item(rounding: Rounding, x: Array) -> Array:
-    return rounding(x.reshape(len(x), -1)).reshape(x.shape)
+    return x if rounding is exact else rounding(x.reshape(len(x), -1)).reshape(x.shape)
 
 
 def _correlate(patches: Array, filters: Array) -> Array:
@@ -38,7 +40,7 @@ def _correlate(patches: Array, filters: Array) -> Array:
     return y
 
 
-@kernel(Op.CONV_2D, bias=2)
+@kernel(Op.CONV_2D, bias=2, transposes_weights=True)
 def conv_2d(
     x: Array, filters: Array, bias: Array | None = None, *, padding: int, stride_h: int, stride_w: int,
     dilation_h_factor: int = 1, dilation_w_factor: int = 1, on_the_fly: Rounding,
@@ -74,15 +76,31 @@ def depthwise_conv_2d(
     if channels != x.shape[3]:
         checked((*x.shape[:3], channels))
         x = x.repeat(channels // x.shape[3], 3)
-    patches = windows(x, (height, width), (stride_h, stride_w), (dilation_h_factor, dilation_w_factor), padding)
-    batch, lines, columns = patches.shape[:3]
-    if stride_w > 1:
+    strides, dilations = (stride_h, stride_w), (dilation_h_factor, dilation_w_factor)
+    if stride_w == 1:
+        return add_bias(_by_lines(windows(x, (height, width), strides, dilations, padding), filters[0]), bias)
+    if dilation_w_factor > 1 or x.size < 8192:
+        patches = windows(x, (height, width), strides, dilations, padding)
         return add_bias(np.einsum("nhwijc,ijc->nhwc", patches, filters[0]), bias)
-    # Neighbouring windows touch, so a whole line of the image is one run, against the filters repeated along it.
+    # Every stride_w-th column of the image meets every stride_w-th column of the filters at a stride of one.
+    (_, columns), margins = layout(x.shape, (height, width), strides, dilations, padding)
+    x = padded(x, margins) if margins else x
+    parts = []
+    for phase in range(min(stride_w, width)):
+        taps = filters[0, :, phase::stride_w]
+        patches = windows(x[:, :, phase::stride_w], taps.shape[:2], (stride_h, 1), dilations, Padding.VALID)
+        parts.append(_by_lines(patches[:, :, :columns], taps))
+    return add_bias(functools.reduce(iadd, parts), bias)
+
+
+def _by_lines(patches: Array, filters: Array) -> Array:
+    """Where neighbouring windows touch, a line of the image is one long run, against the filters repeated along it."""
+    batch, lines, columns, height, width, channels = patches.shape
     checked((height, width, columns, channels))
     runs = patches.transpose(0, 1, 3, 4, 2, 5).reshape(batch, lines, height, width, columns * channels)
-    repeated = filters.reshape(height, width, 1, channels).repeat(columns, 2).reshape(height, width, -1)
-    return add_bias(np.einsum("nhijr,ijr->nhr", runs, repeated).reshape(batch, lines, columns, channels), bias)
+    repeated = filters[:, :, None].repeat(columns, 2).reshape(height, width, -1)
+    y: Array = np.einsum("nhijr,ijr->nhr", runs, repeated)
+    return y.reshape(batch, lines, columns, channels)
 
 
 def _scatter(x: Array, filters: Array, space: Lengths, strides: Lengths, dilations: Lengths, padding: int) -> Array:

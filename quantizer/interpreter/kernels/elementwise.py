@@ -8,6 +8,7 @@ import numpy as np
 
 from quantizer.errors import ModelError
 from quantizer.interpreter.coding import dtype_of, round_half_away
+from quantizer.interpreter.kernels.windows import spread
 from quantizer.interpreter.limits import TENSOR_ELEMENTS, checked
 from quantizer.interpreter.registry import kernel
 from tflite_schema.enums import Op
@@ -24,9 +25,11 @@ def _unary(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
 
 def _binary(function: Binary) -> Binary:
     def broadcasting(x: Array, y: Array) -> Array:
-        if x.shape != y.shape and x.size * y.size > TENSOR_ELEMENTS:
+        if x.shape == y.shape:
+            return function(x, y)
+        if x.size * y.size > TENSOR_ELEMENTS:
             checked(np.broadcast_shapes(x.shape, y.shape))
-        return function(x, y)
+        return function(x, spread(y, x))
 
     return broadcasting
 

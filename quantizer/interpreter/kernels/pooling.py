@@ -5,7 +5,7 @@ import numpy as np
 from quantizer.errors import ModelError
 from quantizer.interpreter import limits
 from quantizer.interpreter.coding import decode, is_quantized, round_half_away
-from quantizer.interpreter.kernels.windows import Lengths, windows
+from quantizer.interpreter.kernels.windows import Lengths, layout, windows
 from quantizer.interpreter.registry import kernel
 from tflite_schema.enums import Op
 from tflite_schema.graph import Array, Operator
@@ -15,6 +15,8 @@ def _pool(combine: np.ufunc, x: Array, sizes: Lengths, strides: Lengths, padding
     """Down the columns and then along the lines, which takes height + width passes instead of their product."""
     if sizes[0] * sizes[1] > limits.WINDOW_ELEMENTS:
         raise ModelError(f"its window is past the limit of {limits.WINDOW_ELEMENTS:,} elements")
+    if sizes == x.shape[1:3] and layout(x.shape, sizes, strides, (1, 1), padding)[0] == (1, 1):
+        return np.asarray(combine.reduce(combine.reduce(x, 1, keepdims=True), 2, keepdims=True))
     for size, stride in (((sizes[0], 1), (strides[0], 1)), ((1, sizes[1]), (1, strides[1]))):
         patches = windows(x, size, stride, (1, 1), padding, fill)
         first, *others = (patches[:, :, :, i, j] for i, j in np.ndindex(size))

@@ -1,0 +1,207 @@
+"""An ONNX model behind the interface that all formats share."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantizer.adapter import Changes, CustomOperator, EntryPoint, Layer, Port, Rewritten, Runner
+from quantizer.errors import ModelError, OptionError, OutputError
+from quantizer.files import replacing
+from quantizer.onnx import conversion, pairs, rewriting, targets, writer
+from quantizer.onnx.graph import Model, Value
+from quantizer.onnx.layers import INT8, Layers, Place
+from quantizer.onnx.protos import DTYPES, Damaged, opset_of, pb
+from quantizer.onnx.reader import read
+from quantizer.onnx.stored import Blob, Stored
+from quantizer.plan import UNCHANGED, Choice, Encoding, Engine, Target
+
+OLDEST_OPSET = 9
+#: The length tried for a dynamic axis other than the first. Most strides and windows fit it.
+_TRIAL_LENGTH = 64
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Damaged as error:
+        raise ModelError(f"cannot read {name}: {error}") from error
+
+
+def open_onnx(
+    content: Any, name: str, path: Path | None, custom_operators: Sequence[CustomOperator] = ()
+) -> "OnnxDocument":
+    if custom_operators:
+        raise OptionError("a recipe's custom operators are for .tflite models, and have no meaning for ONNX")
+    with _reading(name):
+        document = OnnxDocument(read(content, path), name, None if hasattr(content, "SerializeToString") else content)
+        _ = document.model  # so that a broken graph is refused now
+    return document
+
+
+class OnnxDocument:
+    format = "onnx"
+
+    def __init__(self, stored: Stored, name: str, source: Any = None) -> None:
+        self.stored = stored
+        self.name = name
+        self._source = source
+        self._upgrades: dict[int, tuple[Layers, dict[Layer, Place]] | None] = {}
+        self._facts = targets.Facts(lambda opset: self._at_opset(opset) is not None, self._rank)
+
+    @cached_property
+    def model(self) -> Model:
+        return Model(conversion.inlined(self.stored) if self.stored.proto.functions else self.stored)
+
+    @cached_property
+    def _layers(self) -> Layers:
+        with _reading(self.name):
+            return Layers(self.model)
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        return list(self._layers.places)
+
+    @cached_property
+    def entry_points(self) -> list[EntryPoint]:
+        graph = self.model.main
+        inputs = zip(graph.inputs, graph.proto.input, strict=True)
+        outputs = dict(zip(graph.outputs, graph.proto.output, strict=True))
+        fed = tuple(_port(value, info) for value, info in inputs if value.tensor is None)
+        return [EntryPoint(None, fed, tuple(_port(value, info) for value, info in outputs.items()))]
+
+    @property
+    def runtime(self) -> str:
+        domains = sorted({node.proto.domain for node in self.model.nodes} - {"", "ai.onnx"})
+        extra = f" with {', '.join(ascii(domain)[1:-1] for domain in domains)}" if domains else ""
+        return f"ONNX opset {opset_of(self.stored.proto)}{extra}"
+
+    @cached_property
+    def size(self) -> int:
+        if self._source is None:
+            return writer.size(self.stored)
+        return len(self._source) + sum(file.stat().st_size for file in self.stored.data_files)
+
+    def check(self, wanted: Collection[Encoding], target: Target) -> None:
+        targets.check(wanted, target)
+        if 0 < self.model.opset < OLDEST_OPSET:
+            raise ModelError(
+                f"cannot quantize {self.name}: it has opset {self.model.opset}, and {OLDEST_OPSET} is the oldest "
+                "supported; export it again, or upgrade it with onnx.version_converter"
+            )
+        if self.stored.proto.training_info:
+            raise ModelError(f"cannot quantize {self.name}: it holds training graphs; export it for inference")
+
+    def choose(self, layer: Layer, wanted: Encoding, target: Target) -> Choice:
+        place = self._layers.places[layer]
+        if layer.fixed:
+            return Choice(UNCHANGED, layer.fixed)
+        if place.uses:
+            return targets.choose(place, wanted, self._facts)
+        return Choice(INT8 if wanted.is_full_integer and place in self._integer_places else UNCHANGED)
+
+    def cost(self, layer: Layer, encoding: Encoding) -> int:
+        return targets.cost(self._layers.places[layer], encoding)
+
+    @cached_property
+    def _integer_places(self) -> set[Place]:
+        def is_able(layer: Layer, place: Place) -> bool:
+            if not place.uses:
+                return layer.encoding == UNCHANGED
+            return self.choose(layer, Encoding("int8", granularity="tensor"), Target()).encoding.is_full_integer
+
+        return set(pairs.integer_layers(place for layer, place in self._layers.places.items() if is_able(layer, place)))
+
+    def activations(self) -> Collection[str]:
+        return sorted({label for place in self._integer_places for label in pairs.needed_labels(place)})
+
+    def rewrite(self, changes: Changes) -> Rewritten:
+        settled = rewriting.settle(self._layers, changes)
+        if not settled.encodings:
+            return Rewritten(self, overruled=settled.overruled)
+        opset = max((targets.needed_opset(e) for layer, e in settled.encodings.items() if layer.weights), default=0)
+        found = self._at_opset(opset)
+        if found is None:
+            raise ModelError(f"{self.name} cannot be upgraded to opset {opset}; use --scheme weight-only")
+        stored, warnings = rewriting.rewrite(*found, settled.encodings, changes)
+        notes = []
+        if opset > self.model.opset:
+            notes.append(f"upgraded from opset {self.model.opset} to {opset}, which its integer operators need")
+        if self.stored.proto.functions:
+            notes.append("its local functions were inlined, so that each call has its own layers")
+        document = OnnxDocument(stored, f"the quantized {self.name}")
+        return Rewritten(document, tuple(warnings), tuple(notes), settled.overruled)
+
+    def _at_opset(self, opset: int) -> tuple[Layers, dict[Layer, Place]] | None:
+        """The model in that opset or a later one, and where this one's layers are in it."""
+        if opset <= self.model.opset:
+            return self._layers, self._layers.places
+        if opset not in self._upgrades:
+            self._upgrades[opset] = _upgrade(self._layers, opset)
+        return self._upgrades[opset]
+
+    @cached_property
+    def _ranks(self) -> dict[str, int]:
+        return conversion.ranks(self.model.stored)
+
+    def _rank(self, value: Value) -> int | None:
+        return self._ranks.get(value.name) if value.graph is self.model.main else None
+
+    def runner(self, entry: EntryPoint, engine: Engine = "reference", threads: int | None = None) -> Runner:
+        if engine != "reference":
+            raise OptionError(f"--engine {engine} is for .tflite models; an ONNX model always runs on ONNX Runtime")
+        from quantizer.onnx.runner import OnnxRunner
+
+        return OnnxRunner(self.model, self.name, threads)
+
+    @property
+    def _whole_file(self) -> writer.Chunks | None:
+        if self._source is None or self.stored.data_files:
+            return None
+        return [Blob.of(np.frombuffer(self._source, np.uint8))]
+
+    def save(self, path: Path) -> None:
+        if chunks := self._whole_file:
+            with replacing(path) as file:
+                writer.write(chunks, file)
+        else:
+            writer.save(self.stored, path)
+
+    def to_bytes(self) -> bytes:
+        chunks = self._whole_file or writer.inline(self.stored)
+        if writer.length(chunks) > writer.MAX_INLINE_BYTES:
+            raise OutputError("an ONNX model past 2 GiB needs a second file for its weights; save it to a path instead")
+        return writer.joined(chunks)
+
+
+def _upgrade(layers: Layers, opset: int) -> tuple[Layers, dict[Layer, Place]] | None:
+    stored = conversion.upgraded(layers.model.stored, opset)
+    try:
+        later = Layers(Model(stored)) if stored else None
+    except Damaged:
+        later = None
+    if later is None:
+        return None
+    by_output = {layer.outputs: (layer, place) for layer, place in later.places.items()}
+    places = {}
+    for layer in layers.places:
+        twin, place = by_output.get(layer.outputs, (None, None))
+        if twin and place and [w.shape for w in twin.weights] == [w.shape for w in layer.weights]:
+            places[layer] = place
+        elif layer.weights or pairs.may_follow(layers.places[layer].node):
+            return None
+    return later, places
+
+
+def _port(value: Value, info: pb.ValueInfoProto) -> Port:
+    tensor = info.type.tensor_type
+    dynamic = tuple(dim.dim_value < 1 for dim in tensor.shape.dim)
+    shape = tuple(
+        dim.dim_value if dim.dim_value > 0 else _TRIAL_LENGTH if axis else 1
+        for axis, dim in enumerate(tensor.shape.dim)
+    )
+    return Port(value.label, value.label, shape, dynamic, DTYPES.get(tensor.elem_type, np.dtype(object)))

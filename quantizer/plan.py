@@ -62,6 +62,10 @@ class Target:
     input_type: str = "float32"
     output_type: str = "float32"
 
+    @property
+    def has_integer_ends(self) -> bool:
+        return self.input_type != "float32" or self.output_type != "float32"
+
 
 @dataclass(frozen=True, slots=True)
 class LayerPlan:

@@ -12,7 +12,7 @@ from quantize_model.options import Command, sample_options
 from quantize_model.terminal import plain, progress_bar, warn
 from quantizer.api.quantize import quantize
 from quantizer.api.result import Result
-from quantizer.errors import BudgetError, OptionError
+from quantizer.errors import BudgetError
 from quantizer.files import check_writable, refuse_overwriting, write_text
 from quantizer.recipe.rules import CHOICES, flag
 from quantizer.report import summary
@@ -76,8 +76,6 @@ def command(
             result = quantize(model, progress=progress, **options)
         except BudgetError as error:
             result, miss = error.best, error
-        if c_array and result.format != "tflite":
-            raise OptionError("--c-array is for .tflite models")
         # The model goes last, so that it is not replaced if anything else fails.
         if html_path:
             write_text(html_path, result.to_html())
@@ -108,10 +106,10 @@ def _check_destinations(paths: list[str | None], inputs: tuple[object, ...]) -> 
 
 
 def _save(result: Result, output: str, recipe: str | None, c_array: str | None) -> None:
-    if recipe:
-        result.save_recipe(recipe)
     if c_array:
         result.save_c_array(c_array)
+    if recipe:
+        result.save_recipe(recipe)
     result.save(output)
 
 

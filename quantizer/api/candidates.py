@@ -8,17 +8,17 @@ import numpy as np
 
 from quantizer import planning
 from quantizer.accuracy.allocation import Options
-from quantizer.accuracy.effects import Candidate, layer_effects
+from quantizer.accuracy.effects import Candidate, affordable_count, layer_effects
 from quantizer.accuracy.measure import Baseline
 from quantizer.accuracy.metrics import energies, relative_noise
 from quantizer.adapter import Layer
 from quantizer.api.job import Job
 from quantizer.numerics.encoded import Array
-from quantizer.plan import FLOAT16, UNCHANGED, Choice, Encoding
+from quantizer.plan import FLOAT16, UNCHANGED, Choice, Encoding, Target
 from quantizer.planning import Choices
 from quantizer.recipe.rules import Settings
 
-#: How many samples show each layer's effect, and how many runs of the model that may take in all.
+#: The fewest samples that show each layer's effect, and how many runs of the model that may take in all.
 _SAMPLES = 16
 _RUNS = 320
 #: Sizes this close count as equal, and the faster encoding wins.
@@ -43,7 +43,7 @@ class Menu:
 
 
 def make_menu(job: Job, baseline: Baseline | None) -> Menu:
-    ladder = list(_ladder(job.recipe.settings))
+    ladder = list(_ladder(job.recipe.settings, job.target))
     plans = [planning.plan(job.document, _wanted(job, rung), job.target) for rung in ladder]
     job.prepare(plans)
     plans, noises = _measured(job, plans, baseline) if baseline else _estimated(job, plans)
@@ -69,14 +69,16 @@ def make_menu(job: Job, baseline: Baseline | None) -> Menu:
     return Menu(all_choices, all_options, unseen)
 
 
-def _ladder(settings: Settings) -> Iterator[Encoding]:
+def _ladder(settings: Settings, target: Target) -> Iterator[Encoding]:
     """From the smallest encoding that the options allow to none at all."""
     base = settings.encoding()
     wide = replace(base, bits=8)
     if base.granularity == "block":
         wide = replace(wide, granularity="channel", block_size=0)
     if base.is_full_integer:
-        yield from dict.fromkeys([base, wide, replace(wide, scheme="int16x8"), replace(wide, scheme="weight-only")])
+        yield from dict.fromkeys([base, wide, replace(wide, scheme="int16x8")])
+        if target.runtime != "micro":  # which would dequantize the weights into its arena at every run
+            yield replace(wide, scheme="weight-only")
     elif base.has_integer_weights:
         narrow = [] if settings.bits == 8 else [replace(base, bits=4)]
         yield from dict.fromkeys([*narrow, wide, replace(wide, scheme="weight-only"), FLOAT16])
@@ -127,9 +129,10 @@ def _measured(job: Job, plans: Sequence[Choices], baseline: Baseline) -> tuple[l
                 candidates.append(Candidate(runner, [layer.name for layer in fresh]))
                 measured.append({layer.name: (layer, built.planned[layer].encoding) for layer in fresh})
                 seen.update(dict.fromkeys(measured[-1].values()))
+        count = max(_SAMPLES, affordable_count(job.runner, job.document.layers, next(iter(baseline.samples)).feeds))
         effects = layer_effects(
             job.runner, job.entry, job.document.layers, candidates, baseline.samples, baseline.outputs,
-            cumulative=False, count=_SAMPLES, runs=_RUNS, progress=job.progress,
+            cumulative=False, count=count, runs=_RUNS, progress=job.progress,
         )  # fmt: skip
     known = {
         keys[name]: np.minimum([effect.outputs[output] for output in baseline.outputs], _LOUDEST)

@@ -57,7 +57,7 @@ class Job(ExitStack):
         integer = next((encoding.scheme for encoding in wanted if encoding.is_full_integer), None)
         if integer and not self.calibration:
             raise OptionError(f"--scheme {integer} needs --data: samples from which to take the activations' ranges")
-        if not integer and {self.target.input_type, self.target.output_type} != {"float32"}:
+        if not integer and self.target.has_integer_ends:
             raise OptionError("--input-type and --output-type need --scheme int8 or int16x8")
         if not self.calibration and any(request.rounding == "calibrated" for request in self.requests.values()):
             raise OptionError("--rounding calibrated needs --data")
@@ -136,7 +136,7 @@ class Job(ExitStack):
             choices = self._without(choices, refusals)
             forms = self._forms(choices)
         encodings = {layer: choice.encoding for layer, choice in choices.items()}
-        is_integer = any(encoding.is_full_integer for encoding in encodings.values())
+        is_integer = self.target.has_integer_ends or any(encoding.is_full_integer for encoding in encodings.values())
         weights = {weight: self.encoder.encoded[weight, form] for weight, form in forms.items()}
         rewritten = self.document.rewrite(
             Changes(encodings, weights, self.target, self._distributions if is_integer else {})

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from quantizer.adapter import Document
 from quantizer.api.job import Built, Job
+from quantizer.errors import OptionError
 from quantizer.files import refuse_overwriting, write_text
 from quantizer.plan import UNCHANGED, LayerPlan
 from quantizer.recipe.files import as_toml, recipe_content
@@ -86,6 +87,15 @@ class Result:
 
     def to_bytes(self) -> bytes:
         return self._document.to_bytes()
+
+    def save_c_array(self, path: str | os.PathLike[str]) -> None:
+        """Write a .tflite model as an aligned C array, named after the file."""
+        from quantizer.tflite.micro.c_array import write_c_array
+
+        if self.format != "tflite":
+            raise OptionError("--c-array is for .tflite models")
+        refuse_overwriting(Path(path), *self._inputs)
+        write_c_array(self.to_bytes(), Path(path))
 
     def save_recipe(self, path: str | os.PathLike[str]) -> None:
         """Write a recipe that, with the same samples, gives this model again: JSON if named so, or else TOML."""

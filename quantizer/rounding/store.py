@@ -21,9 +21,8 @@ def _spilling() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise OutputError(
-            f"cannot write a temporary file in {tempfile.gettempdir()}: {error.strerror}; TMPDIR can name another folder"
-        ) from error
+        cause = f"cannot write a temporary file in {tempfile.gettempdir()}: {error.strerror}"
+        raise OutputError(f"{cause}; TMPDIR can name another folder") from error
 
 
 class Store:

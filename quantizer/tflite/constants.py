@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quantizer.errors import ModelError
 from quantizer.numerics.encoded import Array
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import FormatError, Model, Operator, Tensor
@@ -30,7 +31,10 @@ class Constant:
 
     def values(self) -> Array:
         """Real values: a view of the file where they are stored as floats. A QUANTIZE on the way is not applied."""
-        values = real_values(self.root)
+        try:
+            values = real_values(self.root)
+        except FormatError as error:
+            raise ModelError(f"the model is damaged: {error}") from error
         for is_transpose, axes in self.moves:
             values = values.transpose(axes) if is_transpose else values.reshape(axes)
         return values

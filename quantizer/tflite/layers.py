@@ -1,5 +1,6 @@
 """A model's operators as layers."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ _INTEGER_SCHEMES: dict[int, Encoding] = {
     TensorType.UINT8: Encoding("int8"),
     TensorType.INT16: Encoding("int16x8"),
 }
+_ADDED_AFTER = (Op.QUANTIZE, Op.DEQUANTIZE, Op.RELU, Op.RELU6, Op.RELU_N1_TO_1)
+_STAND_IN, _GENERATED = re.compile(r"(result|linear):\d+"), re.compile(r"[a-z0-9]+:\d+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +45,7 @@ def find_layers(
             if operator not in absorbed and not (operator.outputs and operator.outputs[0] in constants):
                 node = Node(graph, operator, facts_of(operator, declared), uses.get(operator, []))
                 layers[_layer(node, tails.get(operator, []), constants)] = node
+    _restore_names(layers)
     _shorten_names(list(layers))
     return layers
 
@@ -144,6 +148,20 @@ def _apply_row_scales(use: Use, scales: Constant) -> None:
         weight.scales = scales.values().reshape(-1) * weight.scales
         weight.load = lambda: use.constant.values() * scales.values()
         weight.stored_bytes += 4 * len(weight.scales)
+
+
+def _restore_names(layers: Mapping[Layer, Node]) -> None:
+    """Where a rewrite moved a layer's output tensor to an operator added after it, the layer keeps that name."""
+    by_operator = {node.operator: layer for layer, node in layers.items()}
+    for layer, node in layers.items():
+        if node.operator.code in _ADDED_AFTER or not _STAND_IN.fullmatch(layer.name):
+            continue
+        last = node.operator
+        for _ in range(2):
+            reader = _only_reader(last) if last.outputs and _GENERATED.fullmatch(last.outputs[0].name) else None
+            last = reader if reader and reader.code in _ADDED_AFTER else last
+        holder = by_operator.get(last, layer)
+        layer.name, holder.name = holder.name, layer.name
 
 
 def _shorten_names(layers: list[Layer]) -> None:

@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+
+import quantizer
+from quantizer.accuracy import statistics
+from quantizer.numerics import moments
+from support.networks import FASHION_MODEL, FASHION_SAMPLES, WIDTH, perceptron, snr_on, vectors
+
+MODEL, FRESH = perceptron(), vectors(300, seed=1)
+
+
+def snr(**options):
+    return snr_on(MODEL, quantizer.quantize(MODEL, bits=4, **options).to_bytes(), FRESH)
+
+
+def test_each_rounding_beats_the_one_before_on_a_trained_model():
+    images = np.load(FASHION_SAMPLES)["image"].astype(np.float32).reshape(-1, 1, 28, 28, 1)
+    found = []
+    for options in ({"rounding": "nearest"}, {}, {"data": images[:100]}):
+        result = quantizer.quantize(FASHION_MODEL, bits=4, **options)
+        found.append((result.plan[1].rounding, snr_on(FASHION_MODEL, result.to_bytes(), images[100:])))
+    assert [name for name, _ in found] == ["nearest", "balanced", "calibrated"]
+    assert found[0][1] + 2 < found[1][1] < found[2][1] - 2
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        vectors(1),
+        vectors(3),
+        vectors(16),
+        np.zeros((40, WIDTH)),
+        np.repeat(vectors(1), 40, 0),
+        np.repeat(vectors(3), 20, 0),
+    ],
+    ids=["one", "three", "sixteen", "zeros", "constant", "rank two"],
+)
+def test_poor_samples_are_no_worse_than_nearest_rounding(data):
+    assert snr(data=data) > snr(rounding="nearest")
+
+
+def test_the_memory_cap_costs_passes_and_not_accuracy(monkeypatch):
+    whole = quantizer.quantize(MODEL, data=vectors(60)).to_bytes()
+    monkeypatch.setattr(statistics, "MAX_BYTES", 1)
+    assert quantizer.quantize(MODEL, data=vectors(60)).to_bytes() == whole
+
+
+def test_a_layer_too_wide_for_a_covariance_still_gets_its_bias_corrected(monkeypatch):
+    monkeypatch.setattr(moments, "MAX_COLUMNS", WIDTH - 1)
+    assert snr(data=vectors(200)) > snr() + 0.5
+
+
+def test_held_out_samples_do_not_calibrate():
+    first, second = (quantizer.quantize(MODEL, data=vectors(60), eval_data=vectors(20, seed)) for seed in (1, 2))
+    assert first.to_bytes() == second.to_bytes()
+    assert first.snr_db == pytest.approx(snr_on(MODEL, first.to_bytes(), vectors(20, 1)), abs=0.3)
+    assert (first.samples, quantizer.quantize(MODEL, data=vectors(60)).samples) == (20, 15)
+
+
+def test_a_poor_result_is_warned_of():
+    result = quantizer.quantize(MODEL, bits=4, rounding="nearest", data=vectors(40))
+    assert result.snr_db < 20
+    assert "the result is poor" in result.warnings[0]

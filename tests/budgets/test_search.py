@@ -1,0 +1,132 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import quantizer
+from quantizer.accuracy.allocation import Allocator, Options
+from support import litert
+from support.builder import Builder
+from support.networks import FASHION_MODEL, FASHION_SAMPLES, WIDTH, outputs_on, perceptron, snr_on, vectors
+from tflite_schema.enums import Op
+
+MODEL, DATA, FRESH = perceptron(), vectors(200), vectors(400, seed=1)
+
+
+def encodings(result):
+    return {step.name: str(step.encoding) for step in result.plan}
+
+
+def test_stricter_budgets_hold_on_fresh_samples_in_larger_files():
+    sizes = []
+    for budget in (15, 30, 42, 60, 120):
+        result = quantizer.quantize(MODEL, data=DATA, min_snr=budget)
+        assert result.snr_db >= budget
+        assert snr_on(MODEL, result.to_bytes(), FRESH) >= budget - 1
+        sizes.append(result.bytes_after)
+    assert sizes == sorted(set(sizes))
+    assert sizes[0] < 0.2 * len(MODEL)
+    assert sizes[-1] == len(MODEL)
+
+
+def test_bytes_go_to_the_layer_that_reaches_the_output():
+    b = Builder()
+    x = b.input((1, WIDTH))
+    faint = b.op(Op.MUL, [b.dense(x, WIDTH, name="faint"), 0.01], x.shape, "Mul")
+    model = b.build(b.op(Op.ADD, [faint, b.dense(x, WIDTH, name="loud")], x.shape, "Add"))
+    assert encodings(quantizer.quantize(model, data=DATA, min_snr=38)) == {
+        "faint": "int4 hybrid",
+        "loud": "int8 hybrid",
+    }
+
+
+def test_only_the_named_outputs_are_judged():
+    b = Builder()
+    x = b.input((1, WIDTH))
+    model = b.build(b.dense(x, WIDTH, name="kept"), b.dense(x, WIDTH, name="ignored"))
+    result = quantizer.quantize(model, data=DATA, min_snr=60, output_name="kept")
+    assert encodings(result) == {"kept": "float16", "ignored": "int4 hybrid"}
+
+
+def test_a_budget_stays_within_the_options():
+    assert set(encodings(quantizer.quantize(MODEL, data=DATA, min_snr=5, bits=8)).values()) == {"int8 hybrid"}
+    found = encodings(quantizer.quantize(MODEL, data=DATA, min_snr=5, scheme="weight-only", skip="first"))
+    assert found == {"first": "unchanged", "second": "int4 weight-only", "third": "int4 weight-only"}
+
+
+def test_layers_that_the_samples_never_reach_keep_eight_bits():
+    b = Builder()
+    other = b.subgraph()
+    other.finish(other.dense(other.input((1, WIDTH)), WIDTH, name="unseen"), signature="other")
+    model = b.build(b.dense(b.input((1, WIDTH)), WIDTH, name="seen"), signature="main")
+    result = quantizer.quantize(model, data=DATA, min_snr=5)
+    assert encodings(result) == {"seen": "int4 hybrid", "unseen": "int8 hybrid"}
+    assert "do not reach 1 layer" in result.warnings[0]
+
+
+@pytest.mark.parametrize("data", [DATA, None], ids=["data", "no data"])
+@pytest.mark.parametrize("size", [10_000, 13_000, 20_000])
+def test_a_size_is_met_and_used(size, data):
+    result = quantizer.quantize(MODEL, data=data, max_size=f"{size / 1000}kB")
+    assert size - WIDTH * WIDTH < len(result.to_bytes()) <= size
+
+
+def test_a_missed_budget_says_what_is_reachable_and_carries_it():
+    with pytest.raises(quantizer.BudgetError) as caught:
+        quantizer.quantize(MODEL, data=DATA, max_size="1KiB")
+    assert f"1,024 cannot be met: the smallest model has {caught.value.best.bytes_after:,} bytes" in str(caught.value)
+    with pytest.raises(quantizer.BudgetError, match=r"within 12,000 bytes the best model has .* needs [\d,]+ bytes"):
+        quantizer.quantize(MODEL, data=DATA, max_size=12_000, min_snr=60)
+    with pytest.raises(quantizer.BudgetError, match="the best that the options allow has"):
+        quantizer.quantize(MODEL, data=DATA, min_snr=60, recipe={"rules": [{"match": "first", "bits": 4}]})
+
+
+def test_max_drop_counts_labels_or_else_agreement():
+    result = quantizer.quantize(FASHION_MODEL, data=FASHION_SAMPLES, max_drop=2)
+    (output,) = result.outputs
+    assert output.float_top1_accuracy - output.top1_accuracy <= 0.02
+    assert result.bytes_after < 0.3 * result.bytes_before
+    assert quantizer.quantize(MODEL, data=DATA, eval_data=FRESH, max_drop=1).outputs[0].top1_agreement >= 0.99
+
+
+def test_the_users_own_metric_is_a_budget():
+    expected = outputs_on(MODEL, FRESH[:50])
+
+    def worst_error(model):
+        return -np.abs(outputs_on(model, FRESH[:50]) - expected).max()
+
+    result = quantizer.quantize(MODEL, data=DATA, metric=worst_error, min_metric=-0.1)
+    assert worst_error(result.to_bytes()) >= -0.1
+    assert result.bytes_after < 0.35 * len(MODEL)
+
+
+@pytest.mark.parametrize("name", ["plan.toml", "plan.json"])
+def test_a_saved_recipe_gives_the_same_file_without_searching(tmp_path, name):
+    model = perceptron(('a "b" [c]', "café*", "op:x", "d\\e"))
+    result = quantizer.quantize(model, data=DATA, min_snr=27)
+    assert len(set(encodings(result).values())) > 1
+    result.save_recipe(tmp_path / name)
+    assert quantizer.quantize(model, data=DATA, recipe=tmp_path / name).to_bytes() == result.to_bytes()
+
+
+def test_the_curve_marks_the_chosen_model():
+    result = quantizer.quantize(MODEL, data=DATA, min_snr=30)
+    curve = result.report.curve
+    assert (curve.chosen.bytes, curve.chosen.value, curve.min_value) == (result.bytes_after, result.snr_db, 30)
+    assert curve.chosen in curve.points
+    assert litert.agreement(MODEL, result.to_bytes()) > 10
+
+
+@given(st.integers(0, 1 << 30), st.integers(1, 2), st.floats(0.05, 0.95))
+def test_allocation_keeps_its_limits_and_is_near_the_best(seed, outputs, share):
+    rng = np.random.default_rng(seed)
+    noises = rng.uniform(0.1, 1, (5, 1, outputs)) * np.array([1, 0.05, 1e-3, 0])[:, None]
+    groups = [Options(rng.uniform(1, 2) * np.array([1, 2, 4, 8]), noise) for noise in noises]
+    allocator, every = Allocator(groups), list(itertools.product(range(4), repeat=5))
+    limit = allocator.noise((0,) * 5) * share**4
+    picks = allocator.within_noise(limit)
+    assert allocator.noise(picks) <= limit
+    assert allocator.cost(picks) <= 1.25 * min(allocator.cost(p) for p in every if allocator.noise(p) <= limit)
+    assert allocator.cost(allocator.within_cost(allocator.cost(picks))) <= allocator.cost(picks) * (1 + 1e-12)

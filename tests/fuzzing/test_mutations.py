@@ -1,0 +1,27 @@
+import functools
+
+import numpy as np
+import pytest
+
+from support.fuzz import TARGETS
+
+
+@functools.cache
+def seeds(name):
+    return TARGETS[name][1]()
+
+
+def mutated(data, rng):
+    """A few bytes changed, mostly near the start, where the tables are."""
+    data = bytearray(data)
+    for _ in range(rng.integers(1, 4)):
+        at = int(rng.integers(min(len(data), 1200) if rng.random() < 0.8 else len(data)))
+        data[at] = rng.choice([0, 1, 2, 3, 9, 255, data[at] ^ 4, rng.integers(256)])
+    return bytes(data[: rng.integers(len(data))] if rng.random() < 0.05 else data)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_damaged_input_gives_a_result_or_a_quantizer_error(name):
+    rng = np.random.default_rng(0)
+    for _ in range(1500):
+        TARGETS[name][0](mutated(seeds(name)[rng.integers(len(seeds(name)))], rng))

@@ -1,0 +1,138 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from quantizer.adapter import Weight, silent
+from quantizer.numerics import grid, moments
+from quantizer.numerics.balanced import balanced
+from quantizer.numerics.calibrated import bias_shift, calibrated, factorize
+from quantizer.numerics.encoded import largest_code, pack_int4
+from quantizer.rounding import store, streaming
+from quantizer.rounding.encoder import Encoder
+from quantizer.rounding.streaming import Form
+from tflite_schema.values import unpack
+
+seeds, widths = st.integers(0, 1 << 30), st.sampled_from([4, 8])
+
+
+def encode(values, form, axis=0, kernel_axes=(), threads=1):
+    weight = Weight("w", values.shape, axis, values.nbytes, lambda: values, kernel_axes)
+    encoder = Encoder(threads, None, silent)
+    encoder.encode([(weight, form)])
+    return encoder.encoded[weight, form]
+
+
+def gathered(rows):
+    accumulator = moments.Accumulator()
+    for piece in np.array_split(rows, 7, axis=1):
+        accumulator.add(piece)
+    return accumulator.finish()
+
+
+def test_int4_is_packed_low_nibble_first():
+    assert pack_int4(np.int8([1, -2, 7])).tolist() == [0xE1, 0x07]
+
+
+@given(arrays.arrays(np.int8, st.integers(1, 33), elements=st.integers(-8, 7)))
+def test_packing_round_trips(codes):
+    assert np.array_equal(unpack(pack_int4(codes), len(codes)), codes)
+
+
+@given(
+    arrays.arrays(
+        np.float32,
+        arrays.array_shapes(min_dims=1, max_dims=4),
+        elements=st.floats(-(2.0**120), 2.0**120, width=32),
+    ),
+    widths,
+    st.sampled_from(["channel", "tensor"]),
+    st.integers(0, 3),
+)
+def test_nearest_rounding_is_within_half_a_step_on_normal_scales(values, bits, granularity, axis):
+    axis %= values.ndim
+    encoded = encode(values, Form(bits, granularity), axis)
+    assert (encoded.scales >= np.finfo(np.float32).tiny).all()
+    assert np.abs(encoded.codes()).max() <= largest_code(bits)
+    error = np.moveaxis(np.abs(encoded.decode() - values), axis, -1)
+    assert (error <= 0.5001 * encoded.scales).all()
+
+
+@given(arrays.arrays(np.float32, 50, elements=st.floats(0, 2.0**18, width=32)))
+def test_block_scales_survive_float16_and_bfloat16_and_hold_the_peak(peak):
+    scales = grid.scales_for(peak, 4, is_block=True)
+    assert np.array_equal(scales.astype(np.float16).astype(np.float32), scales)
+    assert not (scales.view(np.uint32) & 0xFFFF).any()
+    assert (scales > 0).all()
+    assert (7.0001 * scales >= peak).all()
+
+
+@given(seeds, widths, st.integers(1, 40), st.sampled_from([1, 2, 9, 25]))
+def test_balanced_errors_cancel_in_each_kernel_and_channel(seed, bits, kernels, positions):
+    limit = largest_code(bits)
+    scaled = np.random.default_rng(seed).uniform(-limit, limit, (5, kernels, positions)).astype(np.float32)
+    codes = balanced(scaled, bits)
+    error = codes - scaled
+    assert np.abs(codes).max() <= limit
+    assert np.abs(error).max() < 1
+    assert np.abs(error.sum(2)).max() < 1.001
+    assert np.abs(error.sum((1, 2))).max() < 0.501
+
+
+@pytest.mark.parametrize(("axis", "kernel_axes"), [(0, (1, 2)), (0, (2, 3)), (3, (1, 2)), (3, (0, 1))])
+def test_balancing_follows_the_weights_layout(axis, kernel_axes):
+    shape = tuple(3 if each in kernel_axes else 16 for each in range(4))
+    values = np.random.default_rng(0).standard_normal(shape).astype(np.float32)
+    encoded = encode(values, Form(8, method="balanced"), axis, kernel_axes)
+    sums = np.moveaxis((encoded.decode() - values).sum(kernel_axes, keepdims=True), axis, -1) / encoded.scales
+    assert np.abs(sums).max() < 1
+    assert np.abs(sums.sum((0, 1, 2))).max() < 0.51
+
+
+@pytest.mark.parametrize("form", [Form(8), Form(4, method="balanced"), Form(4, "tensor"), Form(16)], ids=str)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_pieces_threads_and_spilling_do_not_change_the_bytes(form, axis, monkeypatch):
+    values = np.random.default_rng(0).standard_normal((331, 257)).astype(np.float32)
+    whole = encode(values, form, axis)
+    monkeypatch.setattr(streaming, "_PIECE_ELEMENTS", 1000)
+    monkeypatch.setattr(store, "MEMORY_BYTES", 0)
+    pieced = encode(values, form, axis, threads=3)
+    assert np.array_equal(pieced.data, whole.data)
+    assert np.array_equal(pieced.scales, whole.scales)
+
+
+def test_moments_keep_a_small_variance_on_a_large_mean():
+    rows = (1000 + np.random.default_rng(0).standard_normal((2, 3000, 5))).astype(np.float32)
+    found = gathered(rows)
+    np.testing.assert_allclose(found.mean, rows.mean(1, dtype=np.float64), rtol=1e-6)
+    np.testing.assert_allclose(found.covariance[1], np.cov(rows[1].T, bias=True), atol=1e-4)
+
+
+def correlated(rng, count, groups=1, columns=96):
+    mixing = np.random.default_rng(1).standard_normal((groups, columns, columns)) / (1 + np.arange(columns))[:, None]
+    return (rng.standard_normal((groups, count, columns)) @ mixing + 1).astype(np.float32)
+
+
+def output_error(error, rows):
+    return float(np.mean((rows @ error.reshape(len(rows), -1, rows.shape[2]).mT) ** 2))
+
+
+@pytest.mark.parametrize(("granularity", "run"), [("channel", 96), ("tensor", 96), ("block", 32)])
+@pytest.mark.parametrize("groups", [1, 3])
+def test_calibrated_rounding_leaves_far_less_error_on_fresh_inputs(granularity, run, groups):
+    rng = np.random.default_rng(0)
+    matrix = rng.standard_normal((24, 96)).astype(np.float32)
+    factor = factorize(gathered(correlated(rng, 2000, groups)), about_mean=False)
+    codes, scales = calibrated(matrix, factor, 4, run, granularity)
+    rounded = (codes.reshape(24, -1, run) * scales[..., None]).reshape(matrix.shape)
+    plain = encode(matrix, Form(4, granularity, run * (granularity == "block"))).decode()
+    fresh = correlated(rng, 2000, groups)
+    assert np.abs(codes).max() == 7
+    assert output_error(matrix - rounded, fresh) < output_error(matrix - plain, fresh) / 5
+
+
+def test_the_bias_shift_is_the_mean_error():
+    rng = np.random.default_rng(0)
+    rows, error = correlated(rng, 4000), rng.standard_normal((6, 96)).astype(np.float32)
+    np.testing.assert_allclose(bias_shift(error, gathered(rows)), (rows[0] @ error.T).mean(0), rtol=2e-3)

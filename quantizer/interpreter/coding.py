@@ -96,6 +96,7 @@ def _quantize(values: Array, tensor: Tensor, dtype: np.dtype[Any]) -> Array:
 
 
 def round_half_away(values: Array) -> Array:
-    """C's `round`."""
-    rounded: Array = np.trunc(values + np.copysign(np.float32(0.49999997), values))
+    """C's `round`. Adding a whole half would also carry the float just below one."""
+    nearly_half = np.nextafter(0.5, 0, dtype=values.dtype)
+    rounded: Array = np.trunc(values + np.copysign(nearly_half, values))
     return rounded

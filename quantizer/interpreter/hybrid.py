@@ -30,19 +30,30 @@ def exact(rows: Array) -> Array:
     return rows
 
 
-def asymmetric(rows: Array, to_integer: Rounding = np.rint) -> Array:
-    """256 steps over a range that includes zero. XNNPACK sends ties to even."""
-    low, high = rows.min(1, keepdims=True, initial=0), rows.max(1, keepdims=True, initial=0)
+def _reach(rows: Array) -> tuple[Array, Array]:
+    return rows.min(1, keepdims=True, initial=0), rows.max(1, keepdims=True, initial=0)
+
+
+def asymmetric(rows: Array) -> Array:
+    """XNNPACK's: 256 steps over a range that includes zero, with ties to even."""
+    low, high = _reach(rows)
     steps_per_unit = np.where(high > low, 255 / (high - low), 1)
-    lowest = np.rint(low * steps_per_unit)
-    steps = to_integer(rows * steps_per_unit)
-    np.minimum(steps, lowest + 255, out=steps)
+    steps: Array = rows * steps_per_unit
+    np.rint(steps, out=steps)
+    np.minimum(steps, np.rint(low * steps_per_unit) + 255, out=steps)
     steps /= steps_per_unit
     return steps
 
 
 def asymmetric_built_in(rows: Array) -> Array:
-    return asymmetric(rows, round_half_away)
+    """The same with ties away from zero, and a zero point that is worked out in float64 from the nearer end."""
+    low, high = (end.astype(np.float64) for end in _reach(rows))
+    step = np.where(high > low, (high - low) / 255, 1)
+    zero = round_half_away(np.where(1 - low / step < high / step, -128 - low / step, 127 - high / step))
+    step, zero = step.astype(np.float32), zero.astype(np.float32)
+    rounded: Array = round_half_away(rows * (1 / step) + zero).clip(-128, 127) - zero
+    rounded *= step
+    return rounded
 
 
 def symmetric(rows: Array) -> Array:

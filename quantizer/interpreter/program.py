@@ -93,12 +93,10 @@ class Program:
         self.schedules[subgraph] = schedule(steps, subgraph.outputs)
 
 
-_LOOP = ("cond_subgraph_index", "body_subgraph_index")
 #: The options that name subgraphs.
 _CALLS: dict[int, tuple[str, ...]] = {
     Op.IF: ("then_subgraph_index", "else_subgraph_index"),
-    Op.WHILE: _LOOP,
-    Op.STABLEHLO_WHILE: _LOOP,
+    Op.WHILE: ("cond_subgraph_index", "body_subgraph_index"),
     Op.STABLEHLO_CASE: (),
     Op.CALL_ONCE: ("init_subgraph_index",),
     Op.STABLEHLO_COMPOSITE: ("decomposition_subgraph_index",),

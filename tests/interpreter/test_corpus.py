@@ -8,7 +8,7 @@ import pytest
 from quantizer.accuracy.samples import random_samples
 from quantizer.api.interpreter import Interpreter
 from quantizer.formats import entry_point, open_model
-from quantizer.interpreter.registry import find_kernel
+from quantizer.interpreter.program import find_kernel
 from support import litert
 from support.corpus import CORPUS, models, needs_corpus
 from tflite_schema.enums import Op

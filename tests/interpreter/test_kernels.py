@@ -1,8 +1,13 @@
 """Operators without weights, in float and in each integer type."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+from quantizer.interpreter import kernels  # noqa: F401
+from quantizer.interpreter.coding import round_half_away
 from quantizer.interpreter.registry import KERNELS
 from support.builder import quantization
 from support.kernel_cases import CASES, X, ops
@@ -85,3 +90,17 @@ def test_uint8_concatenation_rescales():
 
 def test_there_are_at_least_110_operators():
     assert sum(isinstance(code, int) for code in KERNELS) >= 110
+
+
+def test_the_manual_lists_the_operators():
+    page = (Path(__file__).parents[2] / "docs" / "interpreter.md").read_text()
+    table = page.partition("| family | operators |")[2].partition("\n\n")[0]
+    names = {Op(code).name for code in KERNELS if isinstance(code, int)}
+    assert set(re.findall(r"\b[A-Z][A-Z0-9_]+\b", table)) == names
+    assert f"There are {len(names)} built-in" in page
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_rounding_away_from_zero(dtype):
+    values = np.array([-2.5, -0.5, np.nextafter(0.5, 0, dtype=dtype), 0.5, 1.5], dtype)
+    assert round_half_away(values).tolist() == [-3, -1, 0, 1, 2]

@@ -11,8 +11,9 @@ from support import litert
 from support.builder import Builder, quantization
 from support.kernel_cases import ACTIVATIONS, BOTH
 from support.kernels import F32, Case, as_constant, assert_same, coded, constant, grid_for, normal, weights, whole
-from tflite_schema.enums import Activation, Op, Padding, TensorType
+from tflite_schema.enums import Activation, DimensionType, Op, Padding, TensorType
 from tflite_schema.graph import Blocks
+from tflite_schema.tables import Record
 
 IMAGE = normal(2, 9, 11, 4) + F32(0.5)
 LAYOUTS = [((1, 1), (1, 1)), ((2, 2), (1, 1)), ((1, 3), (1, 1)), ((2, 1), (1, 1)), ((1, 1), (2, 3))]
@@ -125,6 +126,11 @@ def test_hybrid_takes_rows_that_are_zero_or_of_one_sign():
     hybrid(only(Op.FULLY_CONNECTED)[2]).changed(_0=x).check(["xnnpack"])
 
 
+@pytest.mark.parametrize("code", [Op.CONV_2D, Op.DEPTHWISE_CONV_2D])
+def test_hybrid_on_a_range_whose_zero_point_is_a_tie(code):
+    hybrid(only(code)[0]).changed(_0=IMAGE.clip(-1, 1)).check(["xnnpack"])
+
+
 def test_hybrid_takes_old_unsigned_weights_for_signed():
     case = hybrid(only(Op.FULLY_CONNECTED)[2], per_channel=False)
     case.changed(_1=constant(case.inputs[1].array.view(np.uint8), case.inputs[1].grid)).check()
@@ -212,3 +218,16 @@ def test_blockwise_weights(code):
         y = b.op(code, [b.input(x.shape, np.int32), table], (3, 96))
     model = b.build(y)
     assert_same(*litert.run(model, [x]), *Interpreter(model).run(x).values())
+
+
+def test_sparse_weights():
+    b = Builder()
+    segments, indices = (Record("Int32Vector", values=values) for values in ((0, 2, 2, 3), (0, 3, 1)))
+    levels = [
+        Record("DimensionMetadata", format=DimensionType.DENSE, dense_size=3),
+        Record("DimensionMetadata", format=DimensionType.SPARSE_CSR, array_segments=segments, array_indices=indices),
+    ]
+    sparsity = Record("SparsityParameters", traversal_order=(0, 1), dim_metadata=levels)
+    sparse = b.tensor((3, 4), data=F32([1, 2, 3]).view(np.uint8), sparsity=sparsity)
+    model = b.build(b.dense(b.input((2, 4)), b.op(Op.DENSIFY, [sparse], (3, 4))))
+    assert_same(*litert.run(model, [normal(2, 4)]), *Interpreter(model).run(normal(2, 4)).values())

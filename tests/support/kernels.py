@@ -1,6 +1,5 @@
 """Holding one operator of the reference interpreter against LiteRT."""
 
-import zlib
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -79,7 +78,7 @@ class Case:
         self.outputs = [output if isinstance(output, tuple) else (output, None) for output in outputs]
 
     def __repr__(self):
-        return f"{self.code.name}-{zlib.crc32(repr((self.inputs, self.options)).encode()):08x}"
+        return self.code.name
 
     def with_operands(self, inputs, outputs):
         return Case(self.code, inputs, self.table, outputs, self.intermediates, **self.options)

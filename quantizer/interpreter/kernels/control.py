@@ -27,7 +27,7 @@ def case(index: Array, *arguments: Array, operator: Operator, machine: "Machine"
     return machine.call(branches[index.item() if 0 <= index.item() < len(branches) else -1], arguments)
 
 
-@kernel(Op.WHILE, Op.STABLEHLO_WHILE, stored=True)
+@kernel(Op.WHILE, stored=True)
 def while_(*initial: Array, operator: Operator, machine: "Machine") -> list[Array]:
     condition, body = machine.program.callees(operator)
     values = list(initial)

@@ -83,7 +83,7 @@ def _sigmoid_table() -> Array:
     """Like the runtime's, its knots are moved to halve the error between them."""
     exact = 65536 / (1 + np.exp(-np.arange(513) / 48))
     knots = exact[:-1:2] + (exact[1::2] - (exact[:-1:2] + exact[2::2]) / 2) / 2
-    return np.rint(knots).clip(0, 65535)
+    return np.asarray(np.rint(knots).clip(0, 65535))
 
 
 _SIGMOID = _sigmoid_table()

@@ -2,9 +2,9 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
-from support.litert import snr
 
 import quantizer
+from support.litert import snr
 
 onnxruntime = pytest.importorskip("onnxruntime")
 X = np.random.default_rng(0).standard_normal((6, 1, 64)).astype(np.float32)

@@ -150,10 +150,13 @@ class Encoder:
 
     def _table_vector(self, records: list[Record]) -> int:
         places = [self._table(record) for record in reversed(records)][::-1]
-        self._pad(0, 4)
-        first = self._size + 4 * len(places)
-        offsets = [first - 4 * index - place for index, place in enumerate(places)]
-        return self._vector(len(places), struct.pack(f"<{len(places)}I", *offsets), 4)
+        key = ("tables", *places)
+        if key not in self._places:
+            self._pad(0, 4)
+            first = self._size + 4 * len(places)
+            offsets = [first - 4 * index - place for index, place in enumerate(places)]
+            self._places[key] = self._vector(len(places), struct.pack(f"<{len(places)}I", *offsets), 4)
+        return self._places[key]
 
     def _string(self, text: str) -> int:
         if text not in self._places:

@@ -1,0 +1,81 @@
+"""Size and accuracy on stock LiteRT, as yardstick.py scores them.
+
+uv run python benchmarks/accuracy.py WORK_DIR [--peer] [int8] [int4] [budget] [full-integer]
+
+With --peer each table gets a column for litert-quantizer: the most accurate of its algorithms that works.
+"""
+
+import json
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness import HERE, Workshop, print_table
+
+DATA = "--data"
+MODELS = """anomaly resnet8 vww iris_landmark face_detection_short_range face_landmark hand_landmark_lite
+    palm_detection_lite selfie_segmentation pose_detection resnet18 minilm mnist_lstm""".split()  # noqa: SIM905
+
+
+@dataclass(frozen=True)
+class Table:
+    models: Sequence[str]
+    columns: Sequence[str]  # our options
+    peer_recipes: Sequence[str] = ()
+
+
+TABLES = {
+    "int8": Table(MODELS, ("--rounding nearest", "", DATA), ("dynamic_wi8_afp32", "dynamic_wi8_afp32:OCTAV")),
+    "int4": Table(
+        ("anomaly", "resnet8", "vww", "resnet18", "minilm"),
+        ("--bits 4", f"--bits 4 {DATA}"),
+        ("dynamic_wi4_afp32", "dynamic_wi4_afp32:OCTAV", "dynamic_wi4_afp32:GPTQ", "dynamic_wi4b32_afp32"),
+    ),
+    "budget": Table(MODELS, (f"--min-snr 30 {DATA}",)),
+    "full-integer": Table(MODELS, (f"--scheme int8 {DATA}",), ("static_wi8_ai8", "static_wi8_ai8:OCTAV")),
+}
+
+
+def score(shop: Workshop, name: str, command: Sequence[object]) -> dict[str, float] | None:
+    """`command` writes out.tflite. None if it fails, or if LiteRT does not run what it wrote."""
+    try:
+        subprocess.run(list(map(str, command)), check=True, capture_output=True)
+        found: dict[str, float] = json.loads(
+            shop.yardstick("score", name, shop.model(name), shop.folder / "out.tflite")
+        )
+    except subprocess.CalledProcessError:
+        return None
+    return found
+
+
+def cell(found: dict[str, float] | None) -> str:
+    if found is None:
+        return "fails"
+    return f"{found['size_ratio']:.3f}, {found['snr_db']:.1f} dB" + (
+        f", {found['top1']:.1%}" if "top1" in found else ""
+    )
+
+
+def row(shop: Workshop, table: Table, name: str, with_peer: bool) -> Iterator[str]:
+    model, out = shop.model(name), shop.folder / "out.tflite"
+    yield name
+    if with_peer:
+        script = [shop.peer / "python", HERE / "peer.py", model, out]
+        scores = (score(shop, name, [*script, recipe, shop.samples(name)]) for recipe in table.peer_recipes)
+        yield cell(max(filter(None, scores), key=lambda found: found["snr_db"], default=None))
+    for options in table.columns:
+        data = [shop.samples(name)] if options.endswith(DATA) else []
+        yield cell(score(shop, name, [shop.ours / "quantize-model", model, "-o", out, *options.split(), *data]))
+
+
+if __name__ == "__main__":
+    chosen = [word for word in sys.argv[2:] if word != "--peer"]
+    if len(sys.argv) < 2 or not set(chosen) <= set(TABLES):
+        sys.exit(__doc__)
+    workshop = Workshop(Path(sys.argv[1]))
+    for each in (TABLES[key] for key in chosen or TABLES):
+        has_peer = "--peer" in sys.argv and bool(each.peer_recipes)
+        titles = ("model", *["litert-quantizer"] * has_peer, *(f"`{x}`" if x else "default" for x in each.columns))
+        print_table(titles, (list(row(workshop, each, model, has_peer)) for model in each.models))

@@ -1,0 +1,89 @@
+"""What the benchmarks share: the work folder, both tools installed in it, and timing whole processes.
+
+It imports nothing heavy, since a child's peak memory starts from its parent's.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+PEER = ("litert-quantizer==0.11.0", "ai-edge-litert==2.3.0")
+_BUILDERS = {
+    "build_large_models.py": ("resnet18", "minilm"),
+    "build_synthetic_models.py": ("wide", "huge", "deep", "deep10"),
+}
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    mebibytes: float
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.2f} s, {self.mebibytes:,.0f} MiB"
+
+
+def timed(command: Sequence[object], repeats: int = 1) -> Cost:
+    """The median time and the largest peak of resident memory."""
+    costs = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as child:
+            assert child.stderr is not None
+            errors = child.stderr.read()
+            _, status, usage = os.wait4(child.pid, 0)
+        if status:
+            sys.exit(f"{' '.join(map(str, command))} failed:\n{errors.decode()}")
+        costs.append(
+            Cost(time.perf_counter() - start, usage.ru_maxrss / (1 << (20 if sys.platform == "darwin" else 10)))
+        )
+    return Cost(statistics.median(cost.seconds for cost in costs), max(cost.mebibytes for cost in costs))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n| {' | '.join(header)} |\n|{' --- |' * len(header)}", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+class Workshop:
+    """A folder of models, samples and environments, each made when first needed."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.resolve()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.ours = self._install("ours", "--reinstall-package", "quantize-model", f"{HERE.parent}[litert]")
+        self.peer = self._install("peer", *PEER)
+
+    def _install(self, name: str, *packages: str) -> Path:
+        home = self.folder / name
+        subprocess.run(["uv", "venv", "-q", "--allow-existing", "--python", sys.executable, home], check=True)
+        subprocess.run(["uv", "pip", "install", "-q", "--compile-bytecode", "--python", home, *packages], check=True)
+        return home / "bin"
+
+    def model(self, name: str) -> Path:
+        path = self.folder / f"{name}.tflite"
+        builder = next((script for script, names in _BUILDERS.items() if name in names), None)
+        if builder is None:
+            if "QUANTIZE_MODEL_CORPUS" not in os.environ:
+                sys.exit("set QUANTIZE_MODEL_CORPUS to the folder of published models; see docs/benchmarks.md")
+            return Path(os.environ["QUANTIZE_MODEL_CORPUS"], "real", path.name)
+        if not path.exists():
+            subprocess.run(["uv", "run", "--script", HERE / builder, self.folder], check=True)
+        return path
+
+    def yardstick(self, *arguments: object) -> str:
+        command = [self.ours / "python", HERE / "yardstick.py", *arguments]
+        return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
+
+    def samples(self, name: str) -> Path:
+        path = self.folder / f"{name}.calibration.npz"
+        if not path.exists():
+            self.yardstick("samples", name, "calibration", path)
+        return path

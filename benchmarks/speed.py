@@ -1,0 +1,83 @@
+"""Time and memory of whole processes, beside litert-quantizer's in the same run.
+
+uv run python benchmarks/speed.py WORK_DIR [default] [growth] [calibrated]
+"""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from harness import HERE, Cost, Workshop, print_table, timed
+
+# A model, our options, and how many runs to take the median of.
+DEFAULT_JOBS = [
+    ("resnet8", [], 5),
+    ("resnet18", [], 5),
+    ("resnet18", ["--rounding", "nearest"], 5),
+    ("minilm", [], 5),
+    ("wide", [], 3),
+    ("huge", [], 3),
+    ("deep10", [], 1),
+]
+
+
+def ours(shop: Workshop, name: str, *options: object, repeats: int = 1) -> Cost:
+    return timed([shop.ours / "quantize-model", shop.model(name), "-o", shop.folder / "out.tflite", *options], repeats)
+
+
+def cached(path: Path) -> Path:
+    with path.open("rb") as file:
+        while file.read(1 << 20):
+            pass
+    return path
+
+
+def default(shop: Workshop) -> None:
+    def rows() -> Iterator[tuple[object, ...]]:
+        for name, options, repeats in DEFAULT_JOBS:
+            model = cached(shop.model(name))
+            command = [shop.peer / "litert-quantizer", "--model_file", model, "--recipe", "dynamic_wi8_afp32"]
+            peer = timed([*command, "--output_dir", shop.folder / "peer-out", "--overwrite_outputs"], repeats)
+            cost = ours(shop, name, *options, repeats=repeats)
+            title = f"{' '.join([name, *options])} ({model.stat().st_size / 1e6:,.1f} MB)"
+            yield title, peer, cost, f"{peer.seconds / cost.seconds:.1f}"
+
+    (shop.folder / "peer-out").mkdir(exist_ok=True)
+    print_table(("model", "litert-quantizer", "quantize-model", "times faster"), rows())
+
+
+def growth(shop: Workshop) -> None:
+    def costs(name: str) -> tuple[Cost, ...]:
+        tool, model = shop.ours / "quantize-model", cached(shop.model(name))
+        return (
+            ours(shop, name),
+            timed([tool, "inspect", model]),
+            timed([tool, "diff", model, shop.folder / "out.tflite"]),
+        )
+
+    pairs = zip(("quantize", "inspect", "diff"), costs("deep"), costs("deep10"), strict=True)
+    rows = [(command, small, large, f"{large.seconds / small.seconds:.1f}") for command, small, large in pairs]
+    print_table(("command", "3,000 operators", "30,000 operators", "times as long"), rows)
+
+
+def calibrated(shop: Workshop) -> None:
+    def rows() -> Iterator[tuple[object, ...]]:
+        data = shop.samples("minilm")
+        script = [shop.peer / "python", HERE / "peer.py", shop.model("minilm"), shop.folder / "out.tflite"]
+        peer, cost = timed([*script, "dynamic_wi4_afp32:GPTQ", data]), ours(shop, "minilm", "--bits", 4, "--data", data)
+        yield "minilm --bits 4 --data", cost, f"litert-quantizer's GPTQ: {peer}", f"{cost.seconds / peer.seconds:.2f}"
+        data = shop.samples("resnet18")
+        once = ours(shop, "resnet18", "--bits", 4, "--data", data)
+        cost = ours(shop, "resnet18", "--min-snr", 22, "--data", data)
+        yield "resnet18 --min-snr 22", cost, f"one calibrated run: {once}", f"{cost.seconds / once.seconds:.2f}"
+
+    print_table(("job", "quantize-model", "against", "ratio of times"), rows())
+
+
+if __name__ == "__main__":
+    tables = {table.__name__: table for table in (default, growth, calibrated)}
+    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(tables):
+        sys.exit(__doc__)
+    workshop = Workshop(Path(sys.argv[1]))
+    for chosen in sys.argv[2:] or tables:
+        tables[chosen](workshop)

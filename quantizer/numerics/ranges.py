@@ -12,8 +12,7 @@ from quantizer.numerics.encoded import Array
 # magnitude, and need no first pass to find the range.
 _DROPPED_BITS = 18
 _BINS = 1 << 32 - _DROPPED_BITS
-_COUNTED = 1 << 16  # of a larger array, about this many elements are counted
-_STRIDES = (1, 3, 5, 7, 11, 13, 17, 23, 31, 43, 61, 89, 127, 181, 251, 509, 1021, 2039, 4093)
+_PIECE = 1 << 18
 _SHARES = np.geomspace(1, 1 / 64, 85)  # of each end of the range, for the clipping search
 _WORTHWHILE = 0.9  # clipping has to leave no more than this share of the error, as later samples may reach further
 _HEADROOM = 1.5  # with 16 bits, steps are plentiful and clipping is the larger risk
@@ -105,7 +104,7 @@ class Distribution:
     @property
     def is_masked(self) -> bool:
         """Whether it mixes ordinary values with a mask such as -1e9 or -inf."""
-        if self.low > MASK_LEVEL:
+        if self.has_infinity or not self.low <= MASK_LEVEL < self.high:
             return self.has_infinity
         return not ((self.values > MASK_LEVEL) & (self.values < MASK_LEVEL / 5)).any()
 
@@ -180,11 +179,10 @@ class Histogram:
 
     def __init__(self) -> None:
         self._bins: Array = np.zeros(0, np.uint16)
-        self._counts: Array = np.zeros(0)
+        self._counts: Array = np.zeros(0, np.int64)
         self._pending = bytearray()  # small arrays wait, since a count costs the same for a few values as for many
         self._low, self._high = math.inf, -math.inf
         self._is_whole, self._has_infinity, self._has_nan = True, False, False
-        self._arrays = 0
 
     def add(self, values: Array) -> float:
         """Returns the largest finite magnitude among them."""
@@ -199,22 +197,19 @@ class Histogram:
             return self.add(flat[np.isfinite(flat)])
         self._low, self._high = min(self._low, low), max(self._high, high)
         self._is_whole = self._is_whole and bool((flat == np.rint(flat)).all())
-        self._arrays += 1
-        # A stride that divides no axis, from a start that moves on, visits every channel.
-        usable = (stride for stride in _STRIDES if stride * _COUNTED >= flat.size and flat.size % stride)
-        stride = 1 if flat.size <= _COUNTED else next(usable, _STRIDES[-1])
-        bins = flat.view(np.uint32)[self._arrays % stride :: stride] >> _DROPPED_BITS
-        if bins.size < _BINS // 4:
-            self._pending += bins.astype(np.uint16).tobytes()
-        else:
-            self._count(bins, stride)
+        for start in range(0, flat.size, _PIECE):
+            bins = flat[start : start + _PIECE].view(np.uint32) >> _DROPPED_BITS
+            if bins.size < _BINS // 4:
+                self._pending += bins.astype(np.uint16).tobytes()
+            else:
+                self._count(bins)
         if len(self._pending) >= _BINS // 2:
             self._flush()
         return max(-low, high)
 
     def distribution(self, samples: int = 1, ignored: tuple[str, ...] = ()) -> Distribution:
         self._flush()
-        low, high = (self._low, self._high) if self._arrays else (0.0, 0.0)
+        low, high = (self._low, self._high) if self._low <= self._high else (0.0, 0.0)
         middles = (self._bins.astype(np.uint32) << _DROPPED_BITS | 1 << _DROPPED_BITS - 1).view(np.float32)
         values = middles.astype(np.float64).clip(low, high)
         order = np.argsort(values, kind="stable")
@@ -223,11 +218,11 @@ class Histogram:
 
     def _flush(self) -> None:
         if self._pending:
-            self._count(np.frombuffer(self._pending, np.uint16), 1)
+            self._count(np.frombuffer(self._pending, np.uint16))
             self._pending = bytearray()
 
-    def _count(self, bins: Array, weight: int) -> None:
-        counts = np.bincount(bins, minlength=_BINS) * float(weight)
+    def _count(self, bins: Array) -> None:
+        counts = np.bincount(bins, minlength=_BINS)
         counts[self._bins] += self._counts
         self._bins = np.flatnonzero(counts > 0).astype(np.uint16)
         self._counts = counts[self._bins]

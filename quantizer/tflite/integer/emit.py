@@ -86,7 +86,9 @@ class Emitter:
         if not node.uses or node.facts is None:
             return {}
         if self._graph.shares_grid(operator):
-            return {node.uses[0].position: self._operands.table(node.uses[0])}
+            return {
+                node.uses[0].position: self._operands.table(node.uses[0], self._grids.of(operator.outputs[0], width))
+            }
         multiplied = operator.inputs[node.facts.activation]
         assert multiplied is not None
         source, result = self._grids.as_read(operator, multiplied), self._grids.of(operator.outputs[0], width)

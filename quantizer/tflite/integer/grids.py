@@ -8,7 +8,7 @@ from quantizer.numerics.encoded import Array
 from quantizer.numerics.ranges import Distribution, Grid
 from quantizer.tflite.integer import lstm
 from quantizer.tflite.integer.graph import Graph, integer_facts
-from quantizer.tflite.integer.masks import find_masks
+from quantizer.tflite.integer.masks import Masks
 from quantizer.tflite.operators import facts_for
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Operator, Tensor
@@ -61,9 +61,9 @@ class _Group:
 class Grids:
     """`tables` gives the one scale of each integer lookup's table, and `steps` the largest of other weights."""
 
-    def __init__(self, graph: Graph, tables: dict[Operator, float], steps: dict[Operator, float]) -> None:
+    def __init__(self, graph: Graph, masks: Masks, tables: dict[Operator, float], steps: dict[Operator, float]) -> None:
         self._graph, self._tables, self._steps = graph, tables, steps
-        self._masks = find_masks(graph)
+        self._masks = masks
         self._demands: dict[Tensor, Distribution] = {}
         self._groups: dict[tuple[Tensor, int], _Group] = {}
         self._compared: dict[Operator, _Group] = {}

@@ -6,13 +6,16 @@ import numpy as np
 
 from quantizer.numerics.encoded import Array
 from quantizer.numerics.ranges import MASK_LEVEL, Distribution
-from quantizer.tflite.integer.graph import Graph
+from quantizer.tflite.integer.graph import Graph, integer_facts
+from quantizer.tflite.operators import facts_for
 from tflite_schema.enums import Op
 from tflite_schema.graph import Operator, Tensor
 
 _MARGIN = 12  # a score this far below the others gets 6e-6 of their weight
 _ARITHMETIC = (Op.ADD, Op.SUB, Op.MUL, Op.DIV)
-_MAX_STEPS = 32  # from a mask's source to its SOFTMAX
+_GAP, _LARGE = 8, 64  # a mask is this many times larger than any score, and than this
+_BIN_SLACK = 1.02  # from the middle of a histogram's bin to its edge
+_TINY = 1e-30
 
 
 @dataclass(slots=True)
@@ -37,6 +40,8 @@ def find_masks(graph: Graph) -> Masks:
     for softmax in softmaxes:
         for scores in carriers.intersection(graph.sources(softmax)):
             plain = _ordinary(graph.seen(scores))
+            if not plain.values.size:  # all of them are large, so none is a mask
+                continue
             floors[scores] = min(plain.low, 0) - _MARGIN / max(abs(softmax.option("beta", 1.0)), 1e-3)
             depths[scores] = 1.5 * (max(plain.high, 0) - floors[scores])
     for operator in reversed(graph.subgraph.operators):
@@ -52,22 +57,42 @@ def find_masks(graph: Graph) -> Masks:
     return masks
 
 
+def stray_mask_readers(graph: Graph, masks: Masks) -> list[Operator]:
+    """The integer operators that meet a mask which neither a SOFTMAX nor a choice of the largest values ends."""
+
+    def is_masked(tensor: Tensor) -> bool:
+        return _shows_mask(graph, tensor) and tensor not in masks.distributions
+
+    dropped: set[Tensor] = set()  # whose masked values can saturate, since a later operator passes them over
+    for operator in reversed(graph.subgraph.operators):
+        facts, results = facts_for(operator.code).integer, graph.results(operator)
+        if facts and facts.rule == "selects" and all(t in dropped or not is_masked(t) for t in results):
+            dropped.update(tensor for tensor in graph.sources(operator) if graph.only_reader(tensor))
+    stray = []
+    for operator in graph.integer_operators():
+        masked = set(filter(is_masked, (*graph.sources(operator), *graph.results(operator))))
+        if masked and not (integer_facts(operator).rule == "selects" and masked <= dropped):
+            stray.append(operator)
+    return stray
+
+
 def _carriers(graph: Graph) -> set[Tensor]:
     """The tensors that hold a mask, or would if a sample had anything to leave out."""
-    steps = {tensor: 0 for tensor in graph.subgraph.inputs if _shows_mask(graph, tensor)}
+    found = {tensor for tensor in graph.subgraph.inputs if _shows_mask(graph, tensor)}
     for operator in graph.subgraph.operators:
         is_simple = operator.code in _ARITHMETIC or graph.shares_grid(operator)
-        before = min((steps[tensor] for tensor in graph.sources(operator) if tensor in steps), default=_MAX_STEPS)
-        if is_simple and any(_holds_mask(graph.constants[t].values()) for t in _stored(graph, operator)):
-            before = 0
-        for tensor in graph.results(operator):
-            if _shows_mask(graph, tensor):
-                steps[tensor] = 0
-            elif is_simple and before < _MAX_STEPS and tensor.label in graph.distributions:
-                seen = graph.seen(tensor)
-                if seen.peak < -MASK_LEVEL or _holds_mask(np.append(seen.values, seen.has_infinity * -MASK_LEVEL)):
-                    steps[tensor] = before + 1
-    return set(steps)
+        for tensor in (tensor for tensor in graph.results(operator) if tensor.label in graph.distributions):
+            seen = graph.seen(tensor)
+            is_passed = is_simple and (found.intersection(operator.inputs) or _brings_mask(graph, operator, seen))
+            if _shows_mask(graph, tensor) or (is_passed and _ordinary(seen).peak < -MASK_LEVEL):
+                found.add(tensor)
+    return found
+
+
+def _brings_mask(graph: Graph, operator: Operator, result: Distribution) -> bool:
+    if operator.code == Op.DIV or (operator.code == Op.MUL and _ordinary(result).peak > _TINY):
+        return False  # a large factor on ordinary values
+    return any(_holds_mask(graph.constants[tensor].values()) for tensor in _stored(graph, operator))
 
 
 def _stored(graph: Graph, operator: Operator) -> list[Tensor]:
@@ -95,14 +120,19 @@ def _factor(graph: Graph, operator: Operator) -> float:
 
 
 def _ordinary(seen: Distribution) -> Distribution:
-    plain = seen.unmasked()
-    kept = plain.values < -MASK_LEVEL
-    high = plain.high if kept.all() else float(plain.values[kept].max(initial=0))
-    return replace(plain, values=plain.values[kept], counts=plain.counts[kept], low=min(plain.low, high), high=high)
+    """The values below the first wide gap in their magnitudes. Scaling may have brought a mask nearer."""
+    sizes = np.sort(np.abs(seen.values))
+    gaps = sizes > _GAP * np.maximum(np.append(0, sizes[:-1]), _LARGE)
+    if not gaps.any():
+        return seen
+    kept = np.abs(seen.values) < sizes[gaps][0]
+    values = seen.values[kept]
+    low, high = (_BIN_SLACK * float(end) for end in (values.min(initial=0), values.max(initial=0)))
+    return replace(seen, values=values, counts=seen.counts[kept], low=low, high=high)
 
 
 def _softened(seen: Distribution, floor: float) -> Distribution:
     """Two ends that no search clips. A mask of zeros alone does not show its sign, and gets room for both."""
     plain = _ordinary(seen)
-    may_be_positive = seen.high >= -MASK_LEVEL or (seen.low > MASK_LEVEL and plain.peak == 0)
+    may_be_positive = seen.high > max(plain.high, _LARGE) or (seen.peak == 0 and not seen.has_infinity)
     return Distribution.of(np.array([min(floor, plain.low), max(-floor * may_be_positive, plain.high)])).whole_range()

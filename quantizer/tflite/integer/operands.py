@@ -31,12 +31,12 @@ class Operands:
             self._constants[tensor, grid] = self._in_place_of(tensor, coded)
         return self._constants[tensor, grid]
 
-    def table(self, use: Use) -> Tensor:
-        """A lookup copies codes, so its table has the type of its output."""
+    def table(self, use: Use, grid: Grid) -> Tensor:
+        """A lookup copies codes, so its table has the grid of its output."""
         encoded = self._codes[use]
-        if self._graph.width(use.operator) == 8:
+        if grid == Grid(table_scale(encoded, 8), 0):
             return self._weight(use, encoded)
-        return self.constant(use.tensor, use.constant.values(), Grid(table_scale(encoded, 16), 0, 16))
+        return self.constant(use.tensor, use.constant.values(), grid)
 
     def weighted(self, node: Node, sums: Sum) -> dict[int, Tensor]:
         """By position: the weights of a product, and its bias."""

@@ -13,6 +13,7 @@ from quantizer.tflite.integer.choices import float_fallback
 from quantizer.tflite.integer.emit import Emitter
 from quantizer.tflite.integer.graph import PORT_WIDTHS, Graph, integer_facts, is_activation
 from quantizer.tflite.integer.grids import Grids
+from quantizer.tflite.integer.masks import find_masks
 from quantizer.tflite.integer.operands import table_scale
 from quantizer.tflite.integer.weights import scales_of, weight_codes
 from quantizer.tflite.integer.widths import Overrulings, settle_widths
@@ -81,7 +82,8 @@ class IntegerRewrite:
         graph = Graph(subgraph, constants, self._changes.activations, target, widths)
         if is_entry:
             graph.input_width, graph.output_width = PORT_WIDTHS[target.input_type], PORT_WIDTHS[target.output_type]
-        settle_widths(graph, self._overrulings)
+        masks = find_masks(graph)
+        settle_widths(graph, masks, self._overrulings)
         tables, steps = {}, {}
         for operator, width in graph.widths.items():
             for use in self._nodes[operator].uses:
@@ -91,11 +93,11 @@ class IntegerRewrite:
                     tables[operator] = table_scale(encoded, width)
                 else:
                     steps[operator] = float(scales_of(encoded).max())
-        grids = Grids(graph, tables, steps)
+        grids = Grids(graph, masks, tables, steps)
         while refused := [operator for operator in graph.widths if _compares_too_coarsely(graph, grids, operator)]:
             for operator in refused:
                 self._overrulings.keep_float(graph, operator, "integer comparisons need scales below 1")
-            grids = Grids(graph, tables, steps)
+            grids = Grids(graph, masks, tables, steps)
         return _Part(graph, grids)
 
     def _overruled(self, operator: Operator, width: int | None, reason: str) -> Choice:

@@ -7,6 +7,7 @@ import numpy as np
 from quantizer.numerics.ranges import Distribution, Grid
 from quantizer.tflite.integer import lstm
 from quantizer.tflite.integer.graph import Graph, integer_facts
+from quantizer.tflite.integer.masks import Masks, stray_mask_readers
 from quantizer.tflite.operators import FLOAT, facts_for
 from tflite_schema.enums import Op
 from tflite_schema.graph import Operator, Tensor
@@ -28,12 +29,15 @@ class Overrulings:
             self.reasons[operator] = reason
 
 
-def settle_widths(graph: Graph, overrulings: Overrulings) -> None:
+def settle_widths(graph: Graph, masks: Masks, overrulings: Overrulings) -> None:
     for operator in graph.integer_operators():
         if reason := _objection(graph, operator):
             overrulings.keep_float(graph, operator, reason)
+    for operator in stray_mask_readers(graph, masks):
+        overrulings.keep_float(graph, operator, "meets infinity, or a mask that would flatten its other values")
     for operator in graph.integer_operators():
-        if operator.code in (Op.CONCATENATION, Op.PACK) and operator in graph.widths:
+        is_join = operator.code in (Op.CONCATENATION, Op.PACK) and operator in graph.widths
+        if is_join and operator.outputs[0] not in masks.distributions:
             _spare_flattened_input(graph, operator, overrulings)
     _follow_neighbours(graph, overrulings)
 
@@ -44,8 +48,6 @@ def _objection(graph: Graph, operator: Operator) -> str:
         return "no sample reaches it"
     if any(graph.seen(tensor).has_nan for tensor in tensors):
         return "meets NaN on the samples"
-    if any(tensor in graph.outputs and graph.seen(tensor).has_infinity for tensor in graph.results(operator)):
-        return "gives infinity on the samples"
     if operator.code in lstm.CODES:
         return lstm.objection(graph, operator)
     if operator.code == Op.DIV and not _stays_off_zero(graph, operator.inputs[1], graph.width(operator)):

@@ -29,6 +29,8 @@ CUSTOM_METHODS = {
             FilterBankSquareRoot Framer Irfft OverlapAdd PCAN Rfft Stacker Window""".split()  # noqa: SIM905
     },
 }
+_FOREIGN_TYPES = (TensorType.FLOAT16, TensorType.FLOAT64, TensorType.COMPLEX64, TensorType.STRING)
+_REAL_ONLY = (Op.FLOOR_DIV, Op.FLOOR_MOD, Op.SUM, Op.MEAN)
 _MAX_JOINED = 10
 _NAMED = 3  # layers named for each obstacle
 _LSTM_EXTRAS = (9, 10, 11, 16, 20, 21, 22, 23)
@@ -110,10 +112,16 @@ def _obstacle(operator: Operator) -> str:
 
 def _type_obstacle(operator: Operator, widths: tuple[int, ...]) -> str:
     tensors = [tensor for tensor in (*operator.inputs, *operator.outputs) if tensor is not None]
-    if strange := next((t for t in tensors if t.type in (TensorType.FLOAT16, TensorType.STRING)), None):
+    if strange := next((t for t in tensors if t.type in _FOREIGN_TYPES), None):
         return f"does not take {strange.type_name}"
     if any(tensor.sparsity is not None or tensor.blocks for tensor in tensors):
         return "takes no sparse or blockwise weights"
+    if operator.outputs and operator.outputs[0].type in (TensorType.INT32, TensorType.INT64):
+        result = operator.outputs[0]
+        if operator.code in _REAL_ONLY or (operator.code == Op.CAST and result.type == TensorType.INT64):
+            return f"has no {result.type_name} kernel"
+        if operator.option("fused_activation_function") and operator.code == Op.ADD:
+            return f"ignores its activation on {result.type_name}"
     live = [tensor for tensor in tensors if tensor.data is None and not tensor.is_variable]
     if operator.code in (Op.QUANTIZE, Op.DEQUANTIZE):
         if any(t.type == TensorType.INT4 or (t.quantization and len(t.quantization.scale) > 1) for t in tensors):

@@ -1,0 +1,118 @@
+"""`--target micro`, on the real TFLite Micro."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import quantizer
+from quantizer.tflite.micro.c_array import write_c_array
+from support.builder import Builder
+from support.integer import graph_of, on_micro, quantize, samples, worst_snr
+from support.integer_cases import lstm
+from tflite_schema.enums import Op, TensorType
+
+LOAD = """
+import sys
+from tflite_micro.python.tflite_micro import runtime
+print("loading", flush=True)
+runtime.Interpreter.from_bytes(sys.stdin.buffer.read(), arena_size=int(sys.argv[1]))
+"""
+INTEGER_ENDS = {"target": "micro", "input_type": "int8", "output_type": "int8"}
+
+
+def residual():
+    b = Builder()
+    x = b.conv(b.input((1, 16, 16, 3)), 24, fused_activation_function=1)
+    y = b.op(Op.ADD, [x, b.conv(b.depthwise(x), 24, size=1)], x.shape, "Add")
+    y = b.dense(b.op(Op.MEAN, [y, [1, 2]], (1, 24), "Reducer"), 10)
+    return b.build(b.op(Op.SOFTMAX, [y], (1, 10), "Softmax", beta=1.0))
+
+
+def deep():
+    b = Builder()
+    x = b.input((1, 16))
+    for _ in range(6):
+        x = b.dense(x, 16)
+    return b.build(x)
+
+
+def recurrent():
+    case = lstm()
+    return case.model([output.shape for output in case.expected()])
+
+
+@pytest.mark.parametrize("make", [residual, deep, recurrent])
+def test_no_float_tensor_is_left_and_the_arena_estimate_is_close(make):
+    model = make()
+    result = quantize(model, **INTEGER_ENDS)
+    graph = graph_of(result)
+    assert not [tensor.name for tensor in graph.tensors if tensor.type == TensorType.FLOAT32]
+    assert worst_snr(model, result, kernel_sets=["micro"]) > 25
+    arena = int(re.search(r"about ([\d,]+) bytes", result.notes[-1])[1].replace(",", ""))
+    inputs = [np.zeros(tensor.shape, np.int8) for tensor in graph.inputs]
+    on_micro(result.to_bytes(), inputs, arena)
+    # In another process, since the runtime can crash on an arena that is too small.
+    smaller = subprocess.run(
+        [sys.executable, "-c", LOAD, str(arena * 7 // 10)], input=result.to_bytes(), capture_output=True
+    )
+    assert smaller.returncode and smaller.stdout == b"loading\n"
+
+
+def test_the_target_alone_means_int8_and_lists_the_operators():
+    model = residual()
+    result = quantizer.quantize(model, target="micro", data=samples(model))
+    assert result.notes[0].endswith(
+        "<8>: AddAdd(), AddConv2D(), AddDepthwiseConv2D(), AddDequantize(), AddFullyConnected(), AddMean(), "
+        "AddQuantize(), AddSoftmax()"
+    )
+
+
+def test_every_operator_in_the_way_is_named():
+    b = Builder()
+    y = b.op(Op.GELU, [b.dense(b.input((1, 8)), 8)], (1, 8), "Gelu", name="curve")
+    y = b.op(Op.TILE, [b.op(Op.SIN, [y], (1, 8)), [2, 1]], (2, 8), name="twice")
+    with pytest.raises(quantizer.QuantizerError) as caught:
+        quantize(b.build(y), target="micro")
+    assert "GELU has no kernel ('curve'); TILE has no kernel ('twice')" in str(caught.value)
+    assert "SIN" not in str(caught.value)
+
+
+@pytest.mark.parametrize("scheme", ["hybrid", "float16"])
+def test_schemes_that_it_cannot_run_are_refused(scheme):
+    with pytest.raises(quantizer.QuantizerError, match="TFLite Micro"):
+        quantizer.quantize(deep(), target="micro", scheme=scheme)
+
+
+def test_weight_only_layers_get_one_scale_since_it_ignores_the_others():
+    model = residual()
+    result = quantizer.quantize(model, target="micro", scheme="weight-only", min_elements=0)
+    assert any(layer.encoding.scheme == "weight-only" for layer in result.plan)
+    assert worst_snr(model, result, kernel_sets=["micro"]) > 35
+
+
+def test_a_budget_raises_layers_only_to_what_it_runs():
+    model = deep()
+    data = samples(model, 32)
+    result = quantizer.quantize(model, target="micro", data=data, eval_data=data, min_snr=42)
+    assert any(layer.encoding.scheme != "int8" for layer in result.plan)
+    assert worst_snr(model, result, data, ["micro"]) > 41.5
+
+
+@pytest.mark.parametrize(("compiler", "language"), [("cc", "c"), ("c++", "c++")])
+@pytest.mark.parametrize("file", ["2 my-model.c", "2 my-model.h"])
+def test_the_c_array_compiles_aligned_to_the_same_bytes(tmp_path, file, compiler, language):
+    if not shutil.which(compiler):
+        pytest.skip(f"no {compiler}")
+    data = bytes(range(256)) + b"odd"
+    write_c_array(data, tmp_path / file)
+    (tmp_path / "main.src").write_text(
+        f'#include <stdint.h>\n#include <stdio.h>\n#include "{file}"\n'
+        "int main(void) { fwrite(model_2_my_model_data, 1, model_2_my_model_size, stdout);\n"
+        "return (int)((uintptr_t)model_2_my_model_data % 16); }\n"
+    )
+    subprocess.run([compiler, "-Wall", "-Werror", "-x", language, "main.src", "-o", "main"], cwd=tmp_path, check=True)
+    assert subprocess.run([tmp_path / "main"], capture_output=True, check=True).stdout == data

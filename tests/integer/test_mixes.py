@@ -1,0 +1,77 @@
+"""Any graph, with any mix of integer and float layers and any types at its ends."""
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support import litert
+from support.builder import Builder
+from support.integer import assert_no_redundant_conversions, graph_of, kinds, quantize, samples, worst_snr
+from tflite_schema.enums import Op
+
+SHAPE = (6, 16)
+SETTINGS = [{"scheme": name} for name in ("int8", "int8", "int8", "int16x8", "weight-only", "unchanged")]
+PORTS = st.sampled_from(["float32", "float32", "int8", "uint8", "int16"])
+
+
+def _joined(b, x, y, name):
+    both = b.op(Op.CONCATENATION, [x, y], (6, 32), "Concatenation", axis=1, name=f"{name}_both")
+    return b.op(Op.SLICE, [both, [0, 8], SHAPE], SHAPE, name=name)
+
+
+STEPS = [
+    lambda b, x, y, name: b.dense(x, 16, name=name),
+    lambda b, x, y, name: b.dense(x, b.shared, name=name),
+    lambda b, x, y, name: b.op(Op.ADD, [x, y], SHAPE, "Add", name=name),
+    lambda b, x, y, name: b.op(Op.MUL, [x, b.op(Op.LOGISTIC, [y], SHAPE)], SHAPE, "Mul", name=name),
+    lambda b, x, y, name: b.op(Op.MAXIMUM, [x, y], SHAPE, name=name),
+    lambda b, x, y, name: b.op(Op.RESHAPE, [x, list(SHAPE)], SHAPE, name=name),
+    lambda b, x, y, name: b.op(Op.RELU, [x], SHAPE, name=name),
+    lambda b, x, y, name: b.op(Op.TANH, [x], SHAPE, name=name),
+    lambda b, x, y, name: b.op(Op.SIN, [x], SHAPE, name=name),
+    _joined,
+]
+
+
+@st.composite
+def mixed_models(draw):
+    b = Builder(draw(st.integers(0, 99)))
+    b.shared = b.random((16, 16), 0.25)
+    tensors, rules = [b.input(SHAPE)], []
+    for index in range(draw(st.integers(1, 6))):
+        x, y = (tensors[-draw(st.integers(1, len(tensors)))] for _ in range(2))
+        tensors.append(draw(st.sampled_from(STEPS))(b, x, y, f"layer{index}"))
+        rules.append({"match": f"layer{index}", **draw(st.sampled_from(SETTINGS))})
+    b.model.link()
+    outputs = [tensor for tensor in tensors[1:] if not tensor.consumers or draw(st.integers(0, 5)) == 5]
+    return b.build(*outputs, signature=draw(st.sampled_from([None, "main"]))), rules
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(mixed_models(), PORTS, PORTS, st.sampled_from(["litert", "micro"]))
+def test_any_mix_is_right_and_converts_nothing_twice(drawn, input_type, output_type, target):
+    model, rules = drawn
+    options = {"input_type": input_type, "output_type": output_type, "target": target, "min_elements": 0}
+    result = quantize(model, samples(model, 4), recipe={"version": 1, "rules": rules}, rounding="nearest", **options)
+    assert_no_redundant_conversions(result)
+    before, after = litert.load(model), litert.load(result.to_bytes())
+    for ends, wanted in (("get_input_details", input_type), ("get_output_details", output_type)):
+        expected = [(detail["name"], np.dtype(wanted)) for detail in getattr(before, ends)()]
+        assert [(detail["name"], detail["dtype"]) for detail in getattr(after, ends)()] == expected
+    assert after.get_signature_list() == before.get_signature_list()
+    assert worst_snr(model, result, kernel_sets=["micro"] if target == "micro" else litert.REQUIRED) > 24
+
+
+def test_an_operator_with_no_integer_form_stays_float_and_is_reported():
+    b = Builder()
+    waves = b.op(Op.COS, [b.op(Op.RESHAPE, [b.op(Op.SIN, [b.dense(b.input(SHAPE), 16)], SHAPE), [96]], (96,))], (96,))
+    result = quantize(b.build(b.dense(waves, 4)))
+    dense = ["QUANTIZE", "FULLY_CONNECTED", "DEQUANTIZE"]
+    assert kinds(result) == [*dense, "SIN", "RESHAPE", "COS", *dense]
+    assert result.plan[1].reason == "no integer kernel"
+
+
+def test_activations_keep_their_names():
+    b = Builder()
+    result = quantize(b.build(b.dense(b.dense(b.input(SHAPE), 8, name="hidden"), 4)))
+    assert graph_of(result).operators[1].outputs[0].name == "hidden"

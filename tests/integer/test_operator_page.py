@@ -1,0 +1,40 @@
+"""docs/operators.md says what the tables say. Run this file to write its table afresh."""
+
+from pathlib import Path
+
+import quantizer.interpreter.kernels  # noqa: F401
+from quantizer.interpreter.registry import KERNELS
+from quantizer.tflite.operators import FLOAT, OPERATORS, facts_for
+from tflite_schema.enums import Op
+
+PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
+HEAD = """\
+| operator | weights | int8 | int16x8 | TFLite Micro | interpreter |
+| --- | --- | --- | --- | --- | --- |
+"""
+OUTPUT_SCALES = {"selects": "shared", "shares": "shared", "fixed": "fixed"}
+
+
+def row(code):
+    facts = facts_for(code)
+    weights, integer = facts.weights, facts.integer
+    stored = ["hybrid"] * bool(weights and weights.hybrid) + ["weight-only", "float16"] * bool(weights)
+    forms = [OUTPUT_SCALES.get(integer.rule, "yes") if integer and integer.version(w) else "" for w in (8, 16)]
+    forms[0] += ", int4" * bool(integer and integer.int4)
+    widths = [w for w in facts.micro or () if w == FLOAT or (integer and integer.version(w))]
+    micro = ", ".join({8: "int8", 16: "int16x8", FLOAT: "float" if integer else "as it is"}[w] for w in widths)
+    name = code if isinstance(code, str) else Op(code).name
+    cells = [name, ", ".join(stored), *forms, micro, "yes" * (code in KERNELS)]
+    return f"| {' | '.join(cells)} |\n".replace("  ", " ")
+
+
+def table():
+    return HEAD + "".join(sorted(map(row, OPERATORS.keys() | KERNELS.keys())))
+
+
+def test_the_page_matches_the_operator_table_and_the_interpreter():
+    assert PAGE.read_text().endswith(table()), f"run {Path(__file__).name} to bring it up to date"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(PAGE.read_text().partition(HEAD)[0] + table())

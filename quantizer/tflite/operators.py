@@ -105,7 +105,7 @@ OPERATORS: dict[int, Facts] = {
     ),
     Op.EMBEDDING_LOOKUP: Facts(Integer("shares"), _NARROW, Weights((1,), hybrid=_BLOCKS, hybrid_int4=True)),
     Op.GATHER: Facts(Integer("shares", 2, 4), _NARROW, Weights((0,), activation=1)),
-    Op.SVDF: Facts(None, _FLOAT, _recurrent(1, 2)),
+    Op.SVDF: Facts(Integer("maps", 3), _NARROW, _recurrent(1, 2)),
     Op.RNN: Facts(weights=_recurrent(1, 2)),
     Op.UNIDIRECTIONAL_SEQUENCE_RNN: Facts(weights=_recurrent(1, 2)),
     Op.BIDIRECTIONAL_SEQUENCE_RNN: Facts(weights=_recurrent(1, 2, 5, 6, 10, 11)),

@@ -72,7 +72,7 @@ def integer_version(operator: Operator, width: int, bits: int = 8) -> int:
     match operator.code:
         case Op.FULLY_CONNECTED:  # afresh, since the version that it has may be a hybrid one
             return max(version, 6 if len(operator.inputs) == 2 else 5 if operator.option("keep_num_dims") else 1)
-        case Op.CONV_2D | Op.DEPTHWISE_CONV_2D | Op.BATCH_MATMUL:
+        case Op.CONV_2D | Op.DEPTHWISE_CONV_2D | Op.BATCH_MATMUL | Op.SVDF:
             return max(version, 6 if is_grouped(operator) else 1)
         case Op.TRANSPOSE_CONV:
             return max(version, 4 if operator.option("fused_activation_function") else 3 if operator.input(3) else 1)

@@ -7,6 +7,7 @@ import quantizer
 from support import litert
 from support.builder import Builder, quantization
 from support.integer import assert_no_redundant_conversions, graph_of, grid, kinds, only, quantize, samples, worst_snr
+from support.integer_cases import lstm, stored, svdf
 from tflite_schema.enums import DimensionType, Op, TensorType
 from tflite_schema.reader import read_model
 from tflite_schema.tables import Record
@@ -103,6 +104,14 @@ def test_a_branch_that_no_sample_takes_stays_float():
     assert schemes == [("int8", ""), ("int8", ""), ("weight-only", "no sample reaches it")]
     assert_no_redundant_conversions(result)
     assert worst_snr(model, result, [[np.array([index % 2 == 0]), x] for index, (_, x) in enumerate(data)]) > 30
+
+
+@pytest.mark.parametrize("case", [lstm(Op.LSTM), svdf(2, stored(8))], ids=repr)
+def test_state_that_is_carried_between_calls(case):
+    model = case.model([output.shape for output in case.expected()])
+    data = samples(model, 40)
+    runs = [litert.load(each) for each in (model, quantize(model, data, stateful=True).to_bytes())]
+    assert litert.snr(*([litert.invoke(run, inputs)[0] for inputs in data] for run in runs)) > 32
 
 
 def test_a_dynamic_batch_stays_dynamic():

@@ -53,6 +53,11 @@ def lstm(code=Op.UNIDIRECTIONAL_SEQUENCE_LSTM, coupled=False, peephole=False, pr
     return Case(code, inputs, table, **{"fused_activation_function": Activation.TANH, **options})
 
 
+def svdf(rank, bias):
+    inputs = [normal(2, 12), stored(8 * rank, 12), stored(8 * rank, 5), bias, variable(2, 8 * rank * 5)]
+    return Case(Op.SVDF, inputs, "SVDF", rank=rank, fused_activation_function=Activation.RELU)
+
+
 def recurrent():
     yield lstm()
     yield lstm(time_major=True, cell_clip=0.8)
@@ -60,6 +65,7 @@ def recurrent():
     yield lstm(peephole=True)
     yield lstm(projection=True)
     yield lstm(Op.LSTM)
+    yield from (svdf(rank, bias) for rank, bias in ((1, None), (2, stored(8))))
 
 
 def others():

@@ -8,7 +8,7 @@ from quantizer.adapter import Layer
 from quantizer.plan import UNCHANGED, Choice, Encoding, Target
 from quantizer.tflite import targets, versions
 from quantizer.tflite.constants import Constant
-from quantizer.tflite.integer import lstm
+from quantizer.tflite.integer import lstm, svdf
 from quantizer.tflite.integer.graph import READS_NO_VALUES, size_arithmetic
 from quantizer.tflite.layers import Node, bias_of
 from quantizer.tflite.operators import facts_for
@@ -82,6 +82,8 @@ class Chooser:
             return _NO_FORM[1]
         if operator.code in lstm.CODES:
             return lstm.obstacle(node, self._constants, target)
+        if operator.code == Op.SVDF:
+            return svdf.obstacle(operator, self._constants)
         if any(tensor is not None and tensor.is_variable for tensor in (*operator.inputs, *operator.outputs)):
             return "uses a variable tensor"
         if facts.weights and facts.weights.bias is not None:

@@ -94,6 +94,8 @@ class Emitter:
         source, result = self._grids.as_read(operator, multiplied), self._grids.of(operator.outputs[0], width)
         if operator.code in lstm.CODES:
             return self._operands.recurrent(node, source, result)
+        if operator.code == Op.SVDF:
+            return self._operands.svdf(node)
         return self._operands.weighted(node, Sum(width, source.scale, result.scale))
 
     def _adjust(self, operator: Operator, twin: Operator, width: int) -> None:

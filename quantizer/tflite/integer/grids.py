@@ -6,7 +6,7 @@ import numpy as np
 
 from quantizer.numerics.encoded import Array
 from quantizer.numerics.ranges import Distribution, Grid
-from quantizer.tflite.integer import lstm
+from quantizer.tflite.integer import lstm, svdf
 from quantizer.tflite.integer.graph import Graph, integer_facts
 from quantizer.tflite.integer.masks import Masks
 from quantizer.tflite.operators import facts_for
@@ -44,10 +44,13 @@ def coded_source(graph: Graph, tensor: Tensor) -> Tensor | None:
 class _Group:
     """Tensors that share a grid."""
 
-    width: int
-    demands: list[Distribution]  # empty if the grid is fixed
     grid: Grid
+    demand: Distribution | None = None  # None if the grid is fixed
     merged_into: "_Group | None" = None
+
+    @classmethod
+    def fitting(cls, demand: Distribution, width: int) -> "_Group":
+        return cls(demand.grid(width, symmetric=width > 8), demand)
 
     @property
     def root(self) -> "_Group":
@@ -56,6 +59,21 @@ class _Group:
             group = group.merged_into
         self.merged_into = None if group is self else group
         return group
+
+
+def _gather(sources: list[_Group], demand: Distribution, width: int) -> _Group:
+    """A group for `demand`, with those of `sources` that lose little by joining it."""
+    group = _Group.fitting(demand, width)
+    for source in sources:
+        if source.root is group or source.demand is None:
+            continue
+        if source.demand is not demand:
+            both = _Group.fitting(Distribution.merge([group.demand or demand, source.demand]), width)
+            if both.grid.scale > _MAX_COARSENING * min(demand.grid(width, width > 8).scale, source.grid.scale):
+                continue
+            group.grid, group.demand = both.grid, both.demand
+        source.merged_into = group
+    return group
 
 
 class Grids:
@@ -132,21 +150,22 @@ class Grids:
             coded = reader.outputs[0] if reader and reader.code == Op.QUANTIZE and reader.outputs else None
             given = stored_grid(coded_source(self._graph, tensor)) or stored_grid(coded)
             if given and given.bits == width:
-                self._groups[tensor, width] = _Group(width, [], given)
+                self._groups[tensor, width] = _Group(given)
             else:
-                demand = self._demand(tensor)
-                self._groups[tensor, width] = _Group(width, [demand], demand.grid(width, width > 8))
+                self._groups[tensor, width] = _Group.fitting(self._demand(tensor), width)
         return self._groups[tensor, width].root
 
     def _place(self, operator: Operator) -> None:
         graph, facts, width = self._graph, integer_facts(operator), self._graph.width(operator)
         results = graph.results(operator)
         if operator in self._tables:
-            group = _Group(width, [], Grid(self._tables[operator], 0, width))
+            group = _Group(Grid(self._tables[operator], 0, width))
         elif facts.fixed:
-            group = _Group(width, [], facts.fixed if width == 8 else _INT16_UNIT)
+            group = _Group(facts.fixed if width == 8 else _INT16_UNIT)
         elif operator.code in lstm.CODES:
-            group = _Group(width, [], lstm.output_grid(graph, operator))
+            group = _Group(lstm.output_grid(graph, operator))
+        elif operator.code == Op.SVDF:
+            group = _Group(svdf.output_grid(graph, operator))
         elif graph.shares_grid(operator):
             group = self._shared(operator, [self._group(tensor, width) for tensor in graph.sources(operator)])
         else:
@@ -157,11 +176,10 @@ class Grids:
 
     def _shared(self, operator: Operator, sources: list[_Group]) -> _Group:
         graph, width = self._graph, self._graph.width(operator)
-        is_one_grid = len({source if source.demands else source.grid for source in sources}) == 1
+        is_one_grid = len({source if source.demand else source.grid for source in sources}) == 1
         if is_one_grid and not graph.real_constants(operator):
             return sources[0]
-        demands = [self._demand(tensor) for tensor in graph.results(operator)]
-        return self._gathered(_Group(width, demands, Distribution.merge(demands).grid(width, width > 8)), sources)
+        return _gather(sources, Distribution.merge(map(self._demand, graph.results(operator))), width)
 
     def _common(self, operator: Operator) -> _Group:
         """Values that are equal stay equal only on one grid."""
@@ -172,23 +190,9 @@ class Grids:
             sources[0].grid.low <= c.low and c.high <= sources[0].grid.high for c in constants
         ):
             return sources[0]
-        demands = [Distribution.merge([*map(graph.seen, graph.sources(operator)), *constants]).whole_range()]
-        return self._gathered(_Group(width, demands, demands[0].grid(width, width > 8)), sources)
-
-    def _gathered(self, group: _Group, sources: list[_Group]) -> _Group:
-        for source in sources:
-            if source.root is not group and source.demands:
-                self._try_merging(source, group)
-        return group
-
-    def _try_merging(self, source: _Group, group: _Group) -> None:
-        demands = list(dict.fromkeys([*group.demands, *source.demands]))
-        grid = group.grid
-        if len(demands) > len(group.demands):
-            grid = Distribution.merge(demands).grid(group.width, group.width > 8)
-            if grid.scale > _MAX_COARSENING * min(group.grid.scale, source.grid.scale):
-                return
-        group.demands, group.grid, source.merged_into = demands, grid, group
+        return _gather(
+            sources, Distribution.merge([*map(graph.seen, graph.sources(operator)), *constants]).whole_range(), width
+        )
 
     def _limit_gain(self, operator: Operator) -> bool:
         graph, rule = self._graph, integer_facts(operator).rule

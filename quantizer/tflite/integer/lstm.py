@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from quantizer.numerics.ranges import Distribution, Grid
+from quantizer.numerics.ranges import Grid
 from quantizer.plan import Target
 from quantizer.tflite.constants import Constant
 from quantizer.tflite.integer.graph import Graph
@@ -37,16 +37,14 @@ def obstacle(node: Node, constants: Mapping[Tensor, Constant], target: Target) -
     return "" if is_plain or target.runtime != "micro" else "TFLite Micro runs only the plain LSTM"
 
 
-def _seen(graph: Graph, operator: Operator, position: int) -> Distribution | None:
-    state = operator.inputs[position]
-    return graph.distributions.get(state.label) if state else None
+def _cell_peak(graph: Graph, operator: Operator) -> float:
+    cell = operator.inputs[CELL]
+    assert cell is not None
+    return graph.seen(cell).peak
 
 
 def objection(graph: Graph, operator: Operator) -> str:
-    cell = _seen(graph, operator, CELL)
-    if cell is None:
-        return "no sample reaches it"
-    return "its cell state outgrows int16" if cell.peak > 2.0 ** (15 + _CELL_POWERS[1]) else ""
+    return "its cell state outgrows int16" if _cell_peak(graph, operator) > 2.0 ** (15 + _CELL_POWERS[1]) else ""
 
 
 def output_grid(graph: Graph, operator: Operator) -> Grid:
@@ -55,6 +53,5 @@ def output_grid(graph: Graph, operator: Operator) -> Grid:
 
 
 def cell_grid(graph: Graph, operator: Operator) -> Grid:
-    cell = _seen(graph, operator, CELL)
-    peak = max(cell.peak if cell else 0, 1) * _CELL_HEADROOM
+    peak = max(_cell_peak(graph, operator), 1) * _CELL_HEADROOM
     return Grid(2.0 ** min(max(math.ceil(math.log2(peak)) - 15, _CELL_POWERS[0]), _CELL_POWERS[1]), 0, 16)

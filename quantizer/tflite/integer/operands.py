@@ -1,4 +1,4 @@
-"""The stored inputs of integer operators: weights, biases, an LSTM's state, and plain constants."""
+"""The stored inputs of integer operators: weights, biases, recurrent state, and plain constants."""
 
 from dataclasses import replace
 
@@ -8,10 +8,10 @@ from quantizer.errors import ModelError
 from quantizer.numerics.encoded import Array, Encoded
 from quantizer.numerics.ranges import Grid
 from quantizer.tflite.draft import Draft
-from quantizer.tflite.integer import lstm
+from quantizer.tflite.integer import lstm, svdf
 from quantizer.tflite.integer.forms import put_on_grid
 from quantizer.tflite.integer.graph import Graph
-from quantizer.tflite.integer.weights import Sum, scales_of, sparse_tensor, weight_tensor
+from quantizer.tflite.integer.weights import Sum, scales_of, sparse_tensor, symmetric, weight_tensor
 from quantizer.tflite.layers import Node
 from quantizer.tflite.sites import Use
 from tflite_schema.enums import Op
@@ -74,16 +74,36 @@ class Operands:
                 found[position] = self._in_place_of(bias, sums.bias("", values, encoded))
             found[use.position] = self._weight(use, encoded)
         for position, grid in ((lstm.STATE, result), (lstm.CELL, lstm.cell_grid(self._graph, operator))):
-            state = operator.inputs[position]
-            assert state is not None
-            found[position] = put_on_grid(self._draft.twin(state), grid)
-            found[position].data = None
+            found[position] = self._state(operator.inputs[position], grid)
         gate_scales = [self._in_place_of(None, Tensor("", (0,))) for _ in range(4)]
         for unused in gate_scales:  # read only with layer normalization, and typed so that no float tensor is left
             put_on_grid(unused, Grid(2.0**-12, 0, 16))
         hidden = self._in_place_of(None, put_on_grid(Tensor("", (0,)), inner))
         self._draft.twin(operator).intermediates = [*gate_scales, hidden]
         return found
+
+    def svdf(self, node: Node) -> dict[int, Tensor]:
+        operator, (features, times) = node.operator, node.uses
+        state, bias = operator.inputs[svdf.STATE], operator.input(svdf.BIAS)
+        assert state is not None
+        memory = self._graph.seen(state).grid(16, symmetric=True)
+        weights = self._finite(times.tensor).reshape(times.tensor.shape)
+        offsets = np.zeros(operator.outputs[0].shape[-1]) if bias is None else self._finite(bias)
+        grid = svdf.time_grid(operator, weights, offsets, memory)
+        step = memory.scale * grid.scale
+        codes = Tensor.constant("", np.rint(offsets / step).astype(np.int32), symmetric(np.array([step], np.float32)))
+        return {
+            svdf.FEATURE_WEIGHTS: self._weight(features, self._codes[features]),
+            svdf.TIME_WEIGHTS: self.constant(times.tensor, weights, grid),
+            svdf.BIAS: self._in_place_of(bias, codes),
+            svdf.STATE: self._state(state, memory),
+        }
+
+    def _state(self, state: Tensor | None, grid: Grid) -> Tensor:
+        assert state is not None
+        twin = put_on_grid(self._draft.twin(state), grid)
+        twin.data = None
+        return twin
 
     def _finite(self, tensor: Tensor) -> Array:
         values = self._graph.constants[tensor].values().astype(np.float64).reshape(-1)

@@ -6,7 +6,7 @@ import numpy as np
 
 from quantizer.numerics.ranges import Distribution, Grid
 from quantizer.tflite.integer import lstm
-from quantizer.tflite.integer.graph import Graph, integer_facts
+from quantizer.tflite.integer.graph import Graph, integer_facts, is_activation
 from quantizer.tflite.integer.masks import Masks, stray_mask_readers
 from quantizer.tflite.operators import FLOAT, facts_for
 from tflite_schema.enums import Op
@@ -43,7 +43,7 @@ def settle_widths(graph: Graph, masks: Masks, overrulings: Overrulings) -> None:
 
 
 def _objection(graph: Graph, operator: Operator) -> str:
-    tensors = [*graph.sources(operator), *graph.results(operator)]
+    tensors = [t for t in (*operator.inputs, *operator.outputs) if t and is_activation(t, graph.constants)]
     if any(tensor.label not in graph.distributions for tensor in tensors):
         return "no sample reaches it"
     if any(graph.seen(tensor).has_nan for tensor in tensors):

@@ -101,6 +101,8 @@ def _obstacle(operator: Operator) -> str:
         return "takes no peephole, projection, layer normalization or coupled gates"
     if operator.code in (Op.GATHER, Op.GATHER_ND) and (ids := operator.input(1)) and ids.type != TensorType.INT32:
         return "takes only int32 indices"
+    if operator.code == Op.SVDF and operator.input(3) is None:
+        return "needs a bias in float"
     if operator.code in (Op.ARG_MAX, Op.ARG_MIN) and any(t.type != TensorType.INT32 for t in operator.outputs):
         return "gives only int32"
     if operator.code == Op.STRIDED_SLICE and any(map(operator.option, ("ellipsis_mask", "new_axis_mask", "offset"))):

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from quantizer.accuracy.samples import Samples
+from quantizer.accuracy.samples import Sample, Samples
 from quantizer.adapter import Progress, Runner, silent
 from quantizer.numerics.encoded import Array
 from quantizer.numerics.ranges import Distribution, Histogram
@@ -36,13 +36,38 @@ def collect_distributions(
     return {label: found.distribution(len(samples) - len(ignored), ignored) for label, found in survey.seen.items()}
 
 
+def without_outliers(samples: Samples) -> Samples:
+    """Without those whose inputs stand far above the rest, which would swamp any sum of squares. Runs no model."""
+    if samples.stateful:
+        return samples
+    peaks = _InputPeaks(len(samples))
+    for index, sample in enumerate(samples):
+        peaks.add(index, sample)
+    kept = np.flatnonzero(~peaks.stand_out())
+    return samples if 2 * len(kept) < len(samples) else samples.select(kept.tolist())
+
+
+class _InputPeaks:
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._peaks: dict[str, Array] = defaultdict(partial(np.zeros, count))
+
+    def add(self, index: int, sample: Sample) -> None:
+        for name, values in sample.feeds.items():
+            if values.dtype.kind == "f":
+                self._peaks[name][index] = np.abs(values).max(initial=0, where=np.isfinite(values))
+
+    def stand_out(self) -> Array:
+        return np.asarray(_stands_out(np.reshape([*self._peaks.values()], (len(self._peaks), self._count))).any(0))
+
+
 class _Survey:
     def __init__(self, labels: Collection[str], count: int) -> None:
         self.seen: dict[str, Histogram] = defaultdict(Histogram)
         self.names: list[str] = []
         self._rows = {label: row for row, label in enumerate(dict.fromkeys(labels))}
         self._peaks = np.zeros((len(self._rows), count), np.float32)
-        self._input_peaks: dict[str, Array] = defaultdict(partial(np.zeros, count))
+        self._inputs = _InputPeaks(count)
 
     def run(self, runner: Runner, samples: Samples, skipped: Container[int], progress: Progress, task: str) -> None:
         progress(task, 0, len(samples))
@@ -52,9 +77,7 @@ class _Survey:
                 runner.reset()
             if index not in skipped:
                 runner.run(sample.feeds, self._rows.keys(), partial(self._tap, index))
-            for name, values in sample.feeds.items():
-                if values.dtype.kind == "f":
-                    self._input_peaks[name][index] = np.abs(values).max(initial=0, where=np.isfinite(values))
+            self._inputs.add(index, sample)
             progress(task, index + 1, len(samples))
         runner.reset()
 
@@ -68,17 +91,15 @@ class _Survey:
 
         One that stands out in a few tensors only is a rare event that the model is there to find, and counts.
         """
-        if len(self.names) < _FEWEST_TO_JUDGE:
-            return []
-        is_outlier = 2 * _stands_out(self._peaks).sum(0) > len(self.seen)
-        for peaks in self._input_peaks.values():
-            is_outlier |= _stands_out(peaks[None])[0]
+        is_outlier = (2 * _stands_out(self._peaks).sum(0) > len(self.seen)) | self._inputs.stand_out()
         return [] if 2 * is_outlier.sum() > len(is_outlier) else np.flatnonzero(is_outlier).tolist()
 
 
 def _stands_out(peaks: Array) -> Array:
     """For each tensor and sample. The bar rises with the spread of the other samples, as among loud and quiet clips."""
     count = peaks.shape[1]
+    if count < _FEWEST_TO_JUDGE:
+        return np.zeros(peaks.shape, bool)
     ranked = np.sort(peaks).astype(np.float64)
     usual, middle = ranked[:, -1 - max(1, count // _OUTLIER_SHARE), None], ranked[:, (count - 1) // 2, None]
     spread = np.divide(usual, middle, out=np.full_like(usual, np.inf), where=middle > 0)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from quantizer.accuracy.distributions import collect_distributions
+from quantizer.accuracy.distributions import collect_distributions, without_outliers
 from quantizer.accuracy.samples import load_samples
 from quantizer.formats import open_model
 from quantizer.numerics.ranges import Distribution, Grid, Histogram
@@ -57,6 +57,14 @@ def test_a_mask_is_told_from_large_values():
     assert Distribution.of(np.array([-1e9, -2, 3])).is_masked
     assert Distribution.of(np.array([-np.inf, 3])).is_masked
     assert not Distribution.of(np.linspace(-20_000, 0, 100)).is_masked
+
+
+def test_outliers_are_told_from_samples_that_simply_vary():
+    b = Builder()
+    inputs = open_model(b.build(b.op(Op.ABS, [b.input((1,))], (1,))), ()).entry_points[0].inputs
+    steady, varied = np.linspace(1, 2, 40), np.geomspace(1e-3, 1, 40)
+    for values, kept in (([*steady, 9], 40), ([*varied, 9], 41), ([*varied, 900], 40), ([1, 900], 2), ([0] * 9, 9)):
+        assert len(without_outliers(load_samples(np.float32(values)[:, None], inputs))) == kept
 
 
 def test_a_rare_event_in_one_tensor_is_not_an_outlier():

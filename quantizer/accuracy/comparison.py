@@ -57,7 +57,8 @@ def compare_documents(
     twin_entry = entry_point(quantized, entry.signature if entry.signature in keys else signature if keys[1:] else None)
     match = match_models(original, entry, quantized, twin_entry)
     outputs = judged_outputs(entry, output_name)
-    layers = [layer for layer in original.layers if layer.weights or _is_full_integer(match.layers.get(layer))]
+    integer = {layer.name for layer, twin in match.layers.items() if twin.encoding.is_full_integer}
+    layers = [layer for layer in original.layers if layer.weights or layer.name in integer]
     if not samples:
         return Comparison(entry, match, layers)
     with ExitStack() as stack:
@@ -76,7 +77,7 @@ def compare_documents(
                 reference,
                 entry,
                 original.layers,
-                [Candidate(candidate, [layer.name for layer in layers])],
+                [Candidate(candidate, [layer.name for layer in layers], integer)],
                 samples,
                 outputs,
                 count=count,
@@ -85,10 +86,6 @@ def compare_documents(
         except ModelError as error:  # the verdict stands without them
             found, count, warnings = {}, 0, (f"layers could not be measured one by one: {error}",)
     return Comparison(entry, match, layers, measurement, found, count, seconds, warnings)
-
-
-def _is_full_integer(layer: Layer | None) -> bool:
-    return layer is not None and layer.encoding.is_full_integer
 
 
 def _seconds(

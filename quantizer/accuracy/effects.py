@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantizer.accuracy.metrics import energies, relative_noise
+from quantizer.accuracy.readers import DEPTH, Readers
 from quantizer.accuracy.samples import Samples
 from quantizer.adapter import EntryPoint, Layer, Progress, Runner, silent
 from quantizer.numerics.encoded import Array
@@ -28,6 +29,8 @@ _MOST_SAMPLES = 128
 _NEIGHBOURS = 3
 # Two engines differ by this much in float32 rounding alone.
 _ROUNDING_NOISE = 1e-12
+# Noise that falls this many times in a tensor's readers was clipping that they do not see.
+_UNSEEN = 10
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -36,6 +39,7 @@ class Candidate:
 
     runner: Runner
     layers: Collection[str]
+    clipping: Collection[str] = frozenset()  # those of them whose outputs may be clipped for their readers
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +80,7 @@ def layer_effects(
         study.add_local(known)
         if cumulative:
             study.add_cumulative(feeds, known)
-    local = {job: _beyond_rounding(relative_noise(*sums)) for job, sums in study.local.items()}
+    local = _noises(study.local)
     jobs, affordable = study.choose(local, len(samples), runs)
     if jobs:
         for _, known, expected in study.float_runs(samples.spread(affordable), progress, "Ranking layers"):
@@ -94,10 +98,6 @@ def affordable_count(reference: Runner, layers: Sequence[Layer], feeds: Mapping[
     return int(np.clip(_SMALL_WORK / max(resumed, 1), SAMPLES, _MOST_SAMPLES))
 
 
-def _beyond_rounding(noise: float) -> float:
-    return 0.0 if noise < _ROUNDING_NOISE else noise
-
-
 class _Sums(defaultdict[_Job, list[float]]):
     def __init__(self) -> None:
         super().__init__(lambda: [0.0, 0.0])
@@ -106,6 +106,17 @@ class _Sums(defaultdict[_Job, list[float]]):
         sums = self[job]
         sums[0] += signal
         sums[1] += noise
+
+
+def _noises(depths: Sequence[_Sums]) -> dict[_Job, float]:
+    """From the sums at each layer's output, and then after each of its readers."""
+    found = {}
+    for job, sums in depths[0].items():
+        own = relative_noise(*sums)
+        seen = min((relative_noise(*later[job]) for later in depths[1:] if job in later), default=own)
+        noise = seen if seen * _UNSEEN < own < np.inf else own
+        found[job] = 0.0 if noise < _ROUNDING_NOISE else noise
+    return found
 
 
 class _Study:
@@ -123,7 +134,9 @@ class _Study:
         self.labels |= {port.label for port in (*entry.inputs, *entry.outputs)}
         wanted = [set(candidate.layers) for candidate in candidates]
         self.jobs = [(c, n) for c, names in enumerate(wanted) for n, layer in enumerate(layers) if layer.name in names]
-        self.local, self.cumulative, self.injected = _Sums(), _Sums(), _Sums()
+        self.readers = Readers(reference, layers, {port.label for port in entry.outputs})
+        self.local, self.cumulative = ([_Sums() for _ in range(1 + DEPTH)] for _ in range(2))
+        self.injected = _Sums()
         self.resumed = {name: _Sums() for name in outputs}
         self.work = np.zeros(len(layers))
 
@@ -152,16 +165,23 @@ class _Study:
             if value is not None:
                 yield label, value
 
+    def compared(self, job: _Job, label: str, value: Array, known: Mapping[str, Array]) -> list[tuple[float, float]]:
+        layer = self.layers[job[1]]
+        may_clip = len(layer.outputs) == 1 and layer.name in self.candidates[job[0]].clipping
+        return [energies(known[label], value), *(self.readers.energies(label, value, known) if may_clip else ())]
+
     def add_local(self, known: Mapping[str, Array]) -> None:
         for job in self.jobs:
             for label, value in self.alone(job, known):
-                self.local.add(job, *energies(known[label], value))
+                for sums, pair in zip(self.local, self.compared(job, label, value, known), strict=False):
+                    sums.add(job, *pair)
 
     def add_cumulative(self, feeds: Mapping[str, Array], known: Mapping[str, Array]) -> None:
-        last: dict[str, tuple[float, float]] = {}
+        owners: dict[str, _Job] = {}
+        last: dict[str, list[tuple[float, float]]] = {}
 
         def compare(label: str, value: Array) -> None:
-            last[label] = energies(known[label], value)
+            last[label] = self.compared(owners[label], label, value, known)
 
         for position, candidate in enumerate(self.candidates):
             owners = {
@@ -174,8 +194,9 @@ class _Study:
             last.clear()
             candidate.runner.reset()
             candidate.runner.run(feeds, owners.keys(), compare)
-            for label, pair in last.items():
-                self.cumulative.add(owners[label], *pair)
+            for label, pairs in last.items():
+                for sums, pair in zip(self.cumulative, pairs, strict=False):
+                    sums.add(owners[label], *pair)
 
     def choose(self, local: Mapping[_Job, float], samples: int, runs: float) -> tuple[list[_Job], int]:
         """The jobs to resume from, and on how many samples: fewer samples first, and only then fewer layers."""
@@ -213,9 +234,9 @@ class _Study:
         for name, sums in self.resumed.items():
             for job, pair in sums.items():
                 # Fewer samples may have been resumed than `local` saw, so scale up to those.
-                injected = relative_noise(*self.injected[job])
-                is_finite = 0 < injected < np.inf and local[job] < np.inf
-                measured[job][name] = relative_noise(*pair) * (local[job] / injected if is_finite else 1)
+                injected, whole = relative_noise(*self.injected[job]), relative_noise(*self.local[0][job])
+                is_finite = 0 < injected < np.inf and whole < np.inf
+                measured[job][name] = relative_noise(*pair) * (whole / injected if is_finite else 1)
         # A gain is how much of a layer's own noise reaches an output. That of its mildest candidate is kept.
         gains = {
             job[1]: {name: noise / local[job] for name, noise in measured[job].items()}
@@ -230,10 +251,10 @@ class _Study:
             near = [position] if position in gains else places[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS]
             return statistics.median([gains[place][output] for place in near] or [1.0])
 
+        gathered = _noises(self.cumulative)
         found: list[dict[str, Effect]] = [{} for _ in self.candidates]
         for job in self.jobs:
-            own, outputs = local.get(job), measured.get(job)
-            cumulative = _beyond_rounding(relative_noise(*self.cumulative[job])) if job in self.cumulative else None
+            own, cumulative, outputs = local.get(job), gathered.get(job), measured.get(job)
             if outputs is None and own is not None:
                 outputs = {name: own * gain(job[1], name) if 0 < own < np.inf else own for name in self.outputs}
             if own is not None or cumulative is not None:

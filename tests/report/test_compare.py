@@ -123,6 +123,21 @@ def test_a_full_integer_model_lists_layers_without_weights():
     assert layer.local_snr_db == pytest.approx(report.snr_db)
 
 
+@pytest.mark.parametrize(("reader", "is_harmless"), [(Op.RELU, True), (Op.ABS, False)])
+def test_clipping_counts_only_if_the_reader_sees_it(reader, is_harmless):
+    def model(dtype):
+        b = Builder()
+        signed, positive = (quantization(0.01), quantization(0.01, -128)) if dtype == np.int8 else (None, None)
+        x = b.input((1, 64), dtype, name="x", quantization=signed)
+        total = b.op(Op.ADD, [x, x], b.tensor((1, 64), dtype, "sum", quantization=positive), "Add")
+        return b.build(b.op(reader, [total], b.tensor((1, 64), dtype, "y", quantization=positive)))
+
+    report = quantizer.compare(model(np.float32), model(np.int8), data=np.linspace(-1, 1, 64)[None])
+    layer = next(layer for layer in report.layers if layer.name == "sum")
+    for figure in (layer.local_snr_db, layer.cumulative_snr_db, layer.output_snr_db):
+        assert figure > 40 if is_harmless else figure == pytest.approx(3, abs=0.1)
+
+
 def test_transposed_weights_are_compared_the_right_way_round():
     weights = np.random.default_rng(0).standard_normal((64, 64)).astype(np.float32)
     first, second = Builder(), Builder()

@@ -36,7 +36,7 @@ class Window:
             strides, direction = (1,) * len(strides), -1
         if any(map(any, pads)):
             x = np.pad(x, [(0, 0), *pads, (0, 0)])
-        windows = sliding_window_view(x, reach, tuple(spatial))  # type: ignore[call-overload]
+        windows = sliding_window_view(x, reach, tuple(spatial))
         every = (slice(None, None, step) for step in (1, *strides, 1, *(direction * d for d in self.dilations)))
         windows = windows[tuple(every)]
         places = windows.shape[: x.ndim - 1]

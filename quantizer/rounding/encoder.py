@@ -66,7 +66,8 @@ class Encoder:
             return job, (scales, shift)
 
         forms: dict[Weight, list[Form]] = {}
-        small, large = [], []
+        small: list[Job] = []
+        large: list[Job] = []
         for weight, form in jobs:
             if form.method == "calibrated":
                 forms.setdefault(weight, []).append(form)

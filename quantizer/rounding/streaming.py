@@ -55,7 +55,8 @@ def encode(weight: Weight, form: Form, emit: Emit) -> grid.Scales | None:
     values = weight.load().reshape(weight.shape)
     try:
         if form.bits == 16:
-            return _halve(values, emit)
+            _halve(values, emit)
+            return None
         if weight.channel_axis == 0 and form.granularity != "tensor":
             return _by_rows(values, weight, form, emit)
         if form.method == "nearest" and form.granularity != "block":

@@ -197,11 +197,12 @@ class Model:
         for g in self.subgraphs:
             edges = [(twin[first], twin[second]) for first, second in g.control_edges]
             twin[g] = Subgraph(twins(g.tensors), twins(g.inputs), twins(g.outputs), twins(g.operators), edges, g.rest)
+
+        def named(end: list[tuple[str, Tensor]]) -> list[tuple[str, Tensor]]:
+            return [(name, twin[tensor]) for name, tensor in end]
+
         signatures = [
-            Signature(
-                s.key, twin[s.subgraph], *([(n, twin[t]) for n, t in end] for end in (s.inputs, s.outputs)), s.rest
-            )
-            for s in self.signatures
+            Signature(s.key, twin[s.subgraph], named(s.inputs), named(s.outputs), s.rest) for s in self.signatures
         ]
         return replace(self, subgraphs=twins(self.subgraphs), signatures=signatures, metadata=list(self.metadata)), twin
 

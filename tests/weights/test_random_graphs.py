@@ -1,0 +1,119 @@
+"""Random graphs under random options: the result loads on LiteRT, and agrees with the interpreter there."""
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import quantizer
+from support import litert
+from support.builder import Builder
+from tflite_schema.enums import Activation, Op
+
+WIDTH, SIDE = 32, 4
+SHAPE, ROWS = (1, SIDE, SIDE, WIDTH), (SIDE * SIDE, WIDTH)
+
+
+class Growth:
+    """Adds operators that each take and give tensors of one shape, so that any can follow any."""
+
+    def __init__(self, seed):
+        self.b = Builder(seed)
+        self.rng = self.b.rng
+        self.values = [self.b.input(SHAPE)]
+        self.stored = {}
+
+    def pick(self, items):
+        return items[self.rng.integers(len(items))]
+
+    def weights(self, shape, fan_in):
+        """New or shared, and stored as float32, as float16 or transposed."""
+        b, earlier = self.b, self.stored.setdefault(shape, [])
+        if earlier and self.rng.random() < 0.4:
+            return self.pick(earlier)
+        values = self.rng.standard_normal(shape) * fan_in**-0.5
+        match self.pick(["float32", "float32", "float16", "transposed"]):
+            case "float16":
+                tensor = b.op(Op.DEQUANTIZE, [b.constant(values.astype(np.float16))], shape, version=3)
+            case "transposed":
+                tensor = b.op(Op.TRANSPOSE, [b.constant(values.T, np.float32), list(range(len(shape)))[::-1]], shape)
+            case _:
+                tensor = b.constant(values, np.float32)
+        earlier.append(tensor)
+        return tensor
+
+    def reshaped(self, x, shape):
+        return self.b.op(Op.RESHAPE, [x, list(shape)], shape)
+
+    def grow(self, kind):
+        b, x, other = self.b, self.values[-1], self.pick(self.values)
+        fused = {"fused_activation_function": self.pick([Activation.NONE, Activation.RELU, Activation.RELU6])}
+        size = self.pick([1, 3])
+        match kind:
+            case "conv" | "grouped conv":
+                depth = WIDTH // (1 if kind == "conv" else 2)
+                y = b.conv(x, self.weights((WIDTH, size, size, depth), size * size * depth), **fused)
+            case "depthwise":
+                y = b.depthwise(x, self.weights((1, 3, 3, WIDTH), 9), **fused)
+            case "dense":
+                bias = self.pick([True, None])
+                y = self.reshaped(b.dense(x, self.weights((WIDTH, WIDTH), WIDTH), bias=bias, **fused), SHAPE)
+            case "matmul":
+                inputs = [self.reshaped(x, ROWS), self.weights((WIDTH, WIDTH), WIDTH)]
+                y = self.reshaped(b.op(Op.BATCH_MATMUL, inputs, ROWS, "BatchMatMul", adj_y=size == 1), SHAPE)
+            case "gather":
+                ids = self.rng.integers(0, WIDTH, SHAPE[:3], np.int32)
+                rows = b.op(Op.GATHER, [self.weights((WIDTH, WIDTH), WIDTH), ids], SHAPE, "Gather")
+                y = b.op(Op.ADD, [x, rows], SHAPE, "Add")
+            case "add":
+                y = b.op(Op.ADD, [x, other], SHAPE, "Add", **fused)
+            case "gate":
+                y = b.op(Op.MUL, [x, b.op(Op.LOGISTIC, [other], SHAPE)], SHAPE, "Mul")
+            case "pool":
+                window = {"stride_w": 1, "stride_h": 1, "filter_width": 2, "filter_height": 2}
+                y = b.op(self.pick([Op.MAX_POOL_2D, Op.AVERAGE_POOL_2D]), [x], SHAPE, "Pool2D", **window)
+            case _:
+                y = b.op(self.pick([Op.TANH, Op.HARD_SWISH, Op.ABS, Op.ELU]), [x], SHAPE)
+        self.values.append(y)
+
+
+KINDS = ["conv", "grouped conv", "depthwise", "dense", "matmul", "gather", "add", "gate", "pool", "curve"]
+INTEGER = {
+    "bits": st.sampled_from([8, 4]),
+    "granularity": st.sampled_from(["channel", "tensor"]),
+    "rounding": st.sampled_from(["auto", "nearest", "balanced"]),
+    "runtime_version": st.sampled_from(["2.14", "2.19"]),
+}
+OPTIONS = st.one_of(
+    st.fixed_dictionaries({"scheme": st.sampled_from(["hybrid", "weight-only"])}, optional=INTEGER),
+    st.fixed_dictionaries({"scheme": st.sampled_from(["int8", "int16x8"])}, optional=INTEGER),
+    st.sampled_from([{"scheme": "float16"}, {"bits": 4, "granularity": "block"}]),
+)
+RULE_SCHEMES = st.lists(st.sampled_from(["hybrid", "weight-only", "float16", "unchanged"]), max_size=2)
+
+
+@settings(max_examples=150)
+@given(
+    st.integers(0, 1 << 30),
+    st.lists(st.sampled_from(KINDS), min_size=1, max_size=6),
+    OPTIONS,
+    RULE_SCHEMES,
+    st.booleans(),
+)
+def test_the_result_loads_and_agrees_with_the_interpreter(seed, kinds, options, rule_schemes, with_data):
+    growth = Growth(seed)
+    for kind in kinds:
+        growth.grow(kind)
+    model = growth.b.build(*dict.fromkeys([growth.values[-1], growth.pick(growth.values[1:])]))
+    names = [layer["name"] for layer in quantizer.inspect(model)["layers"]]
+    rules = [{"match": growth.pick(names), "scheme": scheme} for scheme in rule_schemes if names]
+    samples = growth.rng.standard_normal((25, *SHAPE)).astype(np.float32)
+    data = samples[1:] if with_data or options.get("scheme") in ("int8", "int16x8") else None
+    result = quantizer.quantize(model, recipe={"min_elements": 0, "rules": rules}, data=data, **options).to_bytes()
+
+    inputs = [samples[0]]
+    assert litert.agreement(model, result, inputs) > (6 if options.get("bits") == 4 else 20)
+    # An activation on the edge of a step may round either way, so the two agree to about 8-bit rounding.
+    for expected, actual in zip(
+        litert.run(result, inputs), quantizer.Interpreter(result).run(inputs).values(), strict=True
+    ):
+        assert litert.snr(expected, actual) > 28

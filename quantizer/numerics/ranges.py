@@ -163,8 +163,8 @@ class Distribution:
 
     def _errors(self, lows: Array, highs: Array, steps: Array) -> Array:
         """For each pair of ends. Rounding costs a twelfth of a step squared, or less for values next to zero."""
-        below = (np.minimum(self.values - lows[:, None], 0) ** 2 * self.counts).sum(1)
-        above = (np.maximum(self.values - highs[:, None], 0) ** 2 * self.counts).sum(1)
+        below = _clipping(self.values, self.counts, lows)
+        above = _clipping(-self.values[::-1], self.counts[::-1], -highs)
         order = np.argsort(np.abs(self.values), kind="stable")
         squares, counts = self.values[order] ** 2, self.counts[order]
         small_count, small_energy = (np.append(0, np.cumsum(each)) for each in (counts, counts * squares))
@@ -172,6 +172,13 @@ class Distribution:
         small = np.searchsorted(squares, noise)
         errors: Array = below[:, None] + above + small_energy[small] + (small_count[-1] - small_count[small]) * noise
         return errors
+
+
+def _clipping(values: Array, counts: Array, bounds: Array) -> Array:
+    """For each bound, the sum of squared distances to it from the ascending values that lie below."""
+    under = np.searchsorted(values, bounds)
+    count, total, squares = (np.append(0, np.cumsum(counts * values**power))[under] for power in range(3))
+    return np.asarray(np.maximum(squares - 2 * bounds * total + bounds**2 * count, 0))
 
 
 class Histogram:

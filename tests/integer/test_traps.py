@@ -190,6 +190,16 @@ def test_one_outlier_sample_changes_no_range_and_is_named(factor):
     assert any("leave out samples" in warning for warning in result.warnings)
 
 
+@pytest.mark.parametrize("padding", Padding)
+def test_an_average_over_the_whole_image_gets_a_scale_of_its_own(padding):
+    b = Builder()
+    window = {"filter_width": 12, "filter_height": 10, "stride_w": 12, "stride_h": 10, "padding": padding}
+    model = b.build(b.op(Op.AVERAGE_POOL_2D, [b.input((2, 10, 12, 16))], (2, 1, 1, 16), "Pool2D", **window))
+    result = quantize(model)
+    assert kinds(result) == ["QUANTIZE", "MEAN", "DEQUANTIZE"]
+    assert worst_snr(model, result, kernel_sets=EVERYWHERE) > 34
+
+
 def test_sizes_that_are_computed_in_float_stay_exact():
     b = Builder()
     x = b.input((1, 301, 2, 1))

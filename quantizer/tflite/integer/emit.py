@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from quantizer.numerics.encoded import Encoded
 from quantizer.tflite import versions
 from quantizer.tflite.draft import Draft
@@ -107,6 +109,10 @@ class Emitter:
             twin.options = (twin.options or Record(_SHIFTING_OPTIONS[twin.code])).replace(pot_scale_int16=False)
         elif twin.code == Op.SQUARE:
             twin.code, twin.inputs, twin.options = Op.MUL, twin.inputs[:1] * 2, Record("MulOptions")
+        elif operator in self._graph.means:
+            axes = Tensor.constant(self._draft.name("axes"), np.array([1, 2], np.int32))
+            twin.code, twin.options = Op.MEAN, Record("ReducerOptions", keep_dims=True)
+            twin.inputs = [twin.inputs[0], self._draft.twin(self._graph.subgraph).add(axes)]
         elif twin.code == Op.DIV and operator.inputs[1] not in self._graph.constants and (divisor := twin.inputs[1]):
             # The kernel stops the whole run on a divisor that rounds to zero.
             step, version = stored_grid(divisor), integer_facts(Operator(Op.MAXIMUM, [], [])).version(width)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from quantizer.numerics.ranges import Distribution
 from quantizer.plan import Target
 from quantizer.tflite.constants import Constant
-from quantizer.tflite.operators import FLOAT, Integer, facts_for
+from quantizer.tflite.operators import FLOAT, Integer, Rule, facts_for
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Model, Operator, Subgraph, Tensor
 
@@ -43,6 +43,7 @@ class Graph:
     widths: dict[Operator, int]  # of the operators that become integer
     input_width: int = FLOAT
     output_width: int = FLOAT
+    means: set[Operator] = field(default_factory=set)  # average pools that are written as a MEAN
     inputs: set[Tensor] = field(init=False)
     outputs: set[Tensor] = field(init=False)
 
@@ -80,9 +81,12 @@ class Graph:
     def seen(self, tensor: Tensor) -> Distribution:
         return self.distributions[tensor.label]
 
+    def rule(self, operator: Operator) -> Rule | None:
+        facts = facts_for(Op.MEAN if operator in self.means else operator.code).integer
+        return facts.rule if facts else None
+
     def shares_grid(self, operator: Operator) -> bool:
-        facts = facts_for(operator.code).integer
-        return facts is not None and facts.rule in ("selects", "shares")
+        return self.rule(operator) in ("selects", "shares")
 
 
 def integer_facts(operator: Operator) -> Integer:

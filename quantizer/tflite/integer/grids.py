@@ -195,7 +195,7 @@ class Grids:
         )
 
     def _limit_gain(self, operator: Operator) -> bool:
-        graph, rule = self._graph, integer_facts(operator).rule
+        graph, rule = self._graph, self._graph.rule(operator)
         if rule == "fixed":
             return any([self._widen(operator, t, _FINEST_EXPONENT_STEP) for t in graph.sources(operator)])  # noqa: C419
         if rule not in ("rescales", "multiplies"):

@@ -6,8 +6,7 @@ import numpy as np
 
 from quantizer.numerics.encoded import Array
 from quantizer.numerics.ranges import MASK_LEVEL, Distribution
-from quantizer.tflite.integer.graph import Graph, integer_facts
-from quantizer.tflite.operators import facts_for
+from quantizer.tflite.integer.graph import Graph
 from tflite_schema.enums import Op
 from tflite_schema.graph import Operator, Tensor
 
@@ -65,13 +64,12 @@ def stray_mask_readers(graph: Graph, masks: Masks) -> list[Operator]:
 
     dropped: set[Tensor] = set()  # whose masked values can saturate, since a later operator passes them over
     for operator in reversed(graph.subgraph.operators):
-        facts, results = facts_for(operator.code).integer, graph.results(operator)
-        if facts and facts.rule == "selects" and all(t in dropped or not is_masked(t) for t in results):
+        if graph.rule(operator) == "selects" and all(t in dropped or not is_masked(t) for t in graph.results(operator)):
             dropped.update(tensor for tensor in graph.sources(operator) if graph.only_reader(tensor))
     stray = []
     for operator in graph.integer_operators():
         masked = set(filter(is_masked, (*graph.sources(operator), *graph.results(operator))))
-        if masked and not (integer_facts(operator).rule == "selects" and masked <= dropped):
+        if masked and not (graph.rule(operator) == "selects" and masked <= dropped):
             stray.append(operator)
     return stray
 

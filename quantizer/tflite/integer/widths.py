@@ -15,6 +15,7 @@ from tflite_schema.graph import Operator, Tensor
 # An input of a concatenation is flattened if the shared grid is this much coarser than its own, and leaves it this
 # share of its energy as noise, which is 20 dB.
 _COARSER, _NOISE = 16, 0.01
+_WORTH_A_MEAN = 2
 _PORT = 24  # a float input or output ranks above any integer operator, and below a float one
 _SEPARATING = (Op.SLICE, Op.STRIDED_SLICE, Op.SPLIT, Op.SPLIT_V, Op.UNPACK, Op.GATHER)
 
@@ -39,6 +40,7 @@ def settle_widths(graph: Graph, masks: Masks, overrulings: Overrulings) -> None:
         is_join = operator.code in (Op.CONCATENATION, Op.PACK) and operator in graph.widths
         if is_join and operator.outputs[0] not in masks.distributions:
             _spare_flattened_input(graph, operator, overrulings)
+    graph.means = {operator for operator in graph.integer_operators() if _gains_as_mean(graph, operator)}
     _follow_neighbours(graph, overrulings)
 
 
@@ -104,6 +106,17 @@ def _carriers(graph: Graph, join: Operator) -> tuple[list[Operator], str]:
                 if reader.code not in _SEPARATING and integer_facts(reader).rule != "fixed":
                     pending.append(reader)
     return list(found), ""
+
+
+def _gains_as_mean(graph: Graph, pool: Operator) -> bool:
+    """Averages over a whole image are far smaller than its peaks, and only MEAN can give them a scale of their own."""
+    if pool.code != Op.AVERAGE_POOL_2D or graph.width(pool) != 8 or pool.option("fused_activation_function"):
+        return False
+    image, window = pool.inputs[0], (pool.option("filter_height"), pool.option("filter_width"))
+    if image is None or image in graph.constants or pool.outputs[0].shape[1:3] != (1, 1):
+        return False
+    is_whole = (image.shape_signature or image.shape)[1:3] == window
+    return is_whole and graph.seen(image).grid().scale > _WORTH_A_MEAN * graph.seen(pool.outputs[0]).grid().scale
 
 
 def _follow_neighbours(graph: Graph, overrulings: Overrulings) -> None:

@@ -5,8 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from quantize_model.run import command
-from quantizer.api.compare import compare
-from quantizer.api.interpreter import Interpreter, register_kernel
+from quantizer import Interpreter, compare, quantize, register_kernel
 from quantizer.errors import DataError, ModelError, OptionError, OutputError
 from support import graphs, litert
 from support.builder import Builder
@@ -85,6 +84,14 @@ def test_a_registered_kernel_works_in_run_and_compare(scaled):
     register_kernel("Scale", lambda x, *, options: x * options[0])
     assert_same(3 * X, Interpreter(scaled).run(X)["y"])
     assert compare(scaled, scaled, data=X).snr_db == 200
+
+
+def test_a_registered_kernel_works_in_calibration(scaled):
+    register_kernel("Scale", lambda x: 3 * x)
+    b = Builder()
+    model = b.build(b.dense(b.op("Scale", [b.input((1, 64))], (1, 64)), 32))
+    samples = normal(16, 64)
+    assert compare(model, quantize(model, scheme="int8", data=samples).to_bytes(), data=samples).snr_db > 30
 
 
 def test_a_registered_kernel_cannot_change_its_inputs(scaled):

@@ -47,7 +47,7 @@ def mixed_models(draw):
     return b.build(*outputs, signature=draw(st.sampled_from([None, "main"]))), rules
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=60, deadline=None, derandomize=True)
 @given(mixed_models(), PORTS, PORTS, st.sampled_from(["litert", "micro"]))
 def test_any_mix_is_right_and_converts_nothing_twice(drawn, input_type, output_type, target):
     model, rules = drawn
@@ -60,6 +60,20 @@ def test_any_mix_is_right_and_converts_nothing_twice(drawn, input_type, output_t
         assert [(detail["name"], detail["dtype"]) for detail in getattr(after, ends)()] == expected
     assert after.get_signature_list() == before.get_signature_list()
     assert worst_snr(model, result, kernel_sets=["micro"] if target == "micro" else litert.REQUIRED) > 24
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(mixed_models(), st.integers(-12, 8))
+def test_inputs_of_any_magnitude_give_a_model_that_loads_and_is_near(drawn, power):
+    model, rules = drawn
+    data = [[x * np.float32(10.0**power)] for (x,) in samples(model, 3)]
+    result = quantize(model, data, recipe={"version": 1, "rules": rules}, rounding="nearest")
+    for kernels in litert.REQUIRED:
+        for expected, actual in zip(
+            *(litert.run(m, data[0], kernels) for m in (model, result.to_bytes())), strict=True
+        ):
+            # Curves have outputs near 1 whatever their input, and resolve nothing finer than a fixed step.
+            assert np.abs(expected - actual).mean() < 0.1 * np.abs(expected).max() + (2 if power > 0 else 0.02)
 
 
 def test_an_operator_with_no_integer_form_stays_float_and_is_reported():

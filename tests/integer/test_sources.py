@@ -92,6 +92,16 @@ def test_a_weight_that_is_read_along_two_axes():
     assert worst_snr(model, quantize(model)) > 30
 
 
+def test_a_weight_that_two_kinds_of_product_share_is_stored_once():
+    b = Builder()
+    shared = b.random((64, 64), 1 / 8)
+    y = b.op(Op.BATCH_MATMUL, [b.dense(b.input((4, 64)), shared), shared], (4, 64), "BatchMatMul", adj_y=True)
+    model = b.build(y)
+    result = quantize(model)
+    assert len(result.to_bytes()) < 1.5 * shared.size
+    assert worst_snr(model, result) > 30
+
+
 def test_a_branch_that_no_sample_takes_stays_float():
     b = Builder()
     for branch in (b.subgraph(), b.subgraph()):

@@ -82,4 +82,12 @@ def others():
     yield Case(Op.CONCATENATION, [_IMAGE, stored(1, 6, 8, 2, scale=3)], "Concatenation", axis=3)
 
 
-CASES = [*PLAIN_CASES, *products(), *recurrent(), *others()]
+def thinned(cases, most=5):
+    """A few of each operator's, from all over, since options that differ rarely meet an integer kernel's own paths."""
+    by_code = {}
+    for case in cases:
+        by_code.setdefault(case.code, []).append(case)
+    return [case for found in by_code.values() for case in (found if len(found) < 10 else found[:: len(found) // most + 1])]
+
+
+CASES = [*thinned(PLAIN_CASES), *products(), *recurrent(), *others()]

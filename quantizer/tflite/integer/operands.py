@@ -21,7 +21,7 @@ from tflite_schema.graph import Operator, Tensor
 class Operands:
     def __init__(self, draft: Draft, graph: Graph, codes: dict[Use, Encoded], operators: list[Operator]) -> None:
         self._draft, self._graph, self._codes, self._operators = draft, graph, codes, operators
-        self._weights: dict[Encoded, Tensor] = {}
+        self._weights: dict[tuple[Encoded, int], Tensor] = {}
         self._constants: dict[tuple[Tensor, Grid], Tensor] = {}
         self._named: set[Tensor] = set()
 
@@ -112,7 +112,9 @@ class Operands:
         return values
 
     def _weight(self, use: Use, encoded: Encoded) -> Tensor:
-        if encoded not in self._weights:
+        # XNNPACK rewrites the scales of a FULLY_CONNECTED's weights in place, so other operators share only the bytes.
+        key = encoded, use.operator.code
+        if key not in self._weights:
             root, tensor = use.constant.root, weight_tensor("", encoded)
             is_sparse = root.sparsity is not None and not use.constant.moves and encoded.bits == 8
             if is_sparse and self._graph.target.runtime == "litert" and not self._graph.target.runtime_version:
@@ -121,8 +123,8 @@ class Operands:
                 self._operators.append(Operator(Op.DENSIFY, [stored], [tensor]))
             else:
                 self._in_place_of(use.tensor, tensor)
-            self._weights[encoded] = tensor
-        return self._weights[encoded]
+            self._weights[key] = tensor
+        return self._weights[key]
 
     def _in_place_of(self, old: Tensor | None, new: Tensor) -> Tensor:
         """The first tensor to stand for a stored one takes its name and its place."""

@@ -32,6 +32,12 @@ def operands_by_weight(layers: Sequence[Layer]) -> dict[Weight, list[Operand]]:
     }
 
 
+def thinned(rows: Array, samples: int, generator: np.random.Generator) -> Array | slice:
+    """Which positions of one sample's unfolded input to keep."""
+    wanted = math.ceil(max(_ROWS_PER_COLUMN * rows.shape[2], _FEWEST_ROWS) / samples)
+    return np.sort(generator.choice(rows.shape[1], wanted, replace=False)) if rows.shape[1] > wanted else slice(None)
+
+
 @dataclass(frozen=True)
 class InputStatistics:
     runner: Runner
@@ -69,10 +75,7 @@ class InputStatistics:
         def on_tap(label: str, value: Array) -> None:
             for weight, operand, generator in readers[label] if value.size else ():
                 rows = operand.unfold(value)
-                wanted = math.ceil(max(_ROWS_PER_COLUMN * rows.shape[2], _FEWEST_ROWS) / len(self.samples))
-                if rows.shape[1] > wanted:
-                    rows = rows[:, np.sort(generator.choice(rows.shape[1], wanted, replace=False))]
-                accumulators[weight].add(rows)
+                accumulators[weight].add(rows[:, thinned(rows, len(self.samples), generator)])
 
         with np.errstate(all="ignore"):  # statistics that are not finite are dropped afterwards
             for done, sample in enumerate(self.samples):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from quantizer import planning
 from quantizer.adapter import Changes, Document, EntryPoint, Layer, Operand, Progress, Rewritten, Runner, Weight
 from quantizer.errors import OptionError
+from quantizer.numerics.encoded import Encoded
 from quantizer.plan import FLOAT16, UNCHANGED, Choice, Encoding, Engine, LayerPlan
 from quantizer.planning import Choices
 from quantizer.recipe.rules import Recipe
@@ -27,6 +28,7 @@ class Built:
     plan: tuple[LayerPlan, ...]
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
+    is_sequential: bool
 
 
 class Job(ExitStack):
@@ -122,22 +124,24 @@ class Job(ExitStack):
 
     def prepare(self, plans: Iterable[Choices]) -> None:
         """Encode the weights of several plans together, so that statistics are gathered once."""
-        self.encoder.encode(job for choices in plans for job in self._forms(choices).items())
+        self.encoder.encode(job for choices in plans for job in self.forms(choices).items())
 
-    def _forms(self, choices: Choices) -> dict[Weight, Form]:
+    def forms(self, choices: Choices) -> dict[Weight, Form]:
         changed = ((layer, choice.encoding) for layer, choice in choices.items() if choice.encoding != UNCHANGED)
         return {weight: self.form(weight, encoding) for layer, encoding in changed for weight in layer.weights}
 
-    def build(self, choices: Choices) -> Built:
-        forms = self._forms(choices)
-        self.encoder.encode(forms.items())
-        refusals = {weight: why for weight, form in forms.items() if (why := self.encoder.refused.get((weight, form)))}
+    def build(self, choices: Choices, ready: Mapping[Weight, Encoded] | None = None) -> Built:
+        """`ready` holds weights that were calibrated for this plan alone."""
+        forms, ready = self.forms(choices), ready or {}
+        jobs = [(weight, form) for weight, form in forms.items() if weight not in ready]
+        self.encoder.encode(jobs)
+        refusals = {job[0]: self.encoder.refused[job] for job in jobs if job in self.encoder.refused}
         if refusals:
             choices = self._without(choices, refusals)
-            forms = self._forms(choices)
+            forms = self.forms(choices)
         encodings = {layer: choice.encoding for layer, choice in choices.items()}
         is_integer = self.target.has_integer_ends or any(encoding.is_full_integer for encoding in encodings.values())
-        weights = {weight: self.encoder.encoded[weight, form] for weight, form in forms.items()}
+        weights = {weight: ready.get(weight) or self.encoder.encoded[weight, form] for weight, form in forms.items()}
         rewritten = self.document.rewrite(
             Changes(encodings, weights, self.target, self._distributions if is_integer else {})
         )
@@ -151,7 +155,7 @@ class Job(ExitStack):
             _layer_plan(layer, rewritten.overruled.get(layer, choice), forms, counted)
             for layer, choice in choices.items()
         )
-        return Built(rewritten.document, choices, plan, (*warnings, *rewritten.warnings), rewritten.notes)
+        return Built(rewritten.document, choices, plan, (*warnings, *rewritten.warnings), rewritten.notes, bool(ready))
 
     def _without(self, choices: Choices, refusals: Mapping[Weight, str]) -> Choices:
         choices = dict(choices)

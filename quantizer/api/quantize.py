@@ -127,12 +127,22 @@ def _run(
         built, measurement, curve, miss = found.built, found.measurement, found.curve, found.miss
         warnings += found.warnings
     else:
-        built = job.build(job.default_plan())
+        built = _build(job)
         if baseline:
             with closing(job.open_runner(built.document)) as runner:
                 measurement = measure(baseline, runner, job.progress)
     told = tuple(dict.fromkeys([*warnings, *built.warnings, *_warnings(job, built, budget, measurement)]))
     return _result(job, built, evaluation, output_name, measurement, curve, told, inputs), miss
+
+
+def _build(job: Job) -> Built:
+    choices = job.default_plan()
+    if job.calibration:
+        from quantizer.api import sequential
+
+        if sequential.applies(job, choices):
+            return sequential.build_sequentially(job, choices)
+    return job.build(choices)
 
 
 def _warnings(job: Job, built: Built, budget: Budget, measurement: "Measurement | None") -> Iterator[str]:

@@ -150,4 +150,6 @@ def _exact_recipe(job: Job, built: Built) -> Recipe:
         if encoding != UNCHANGED or rounding != "auto":
             settings = replace(settings, rounding=rounding)
         rules.append(Rule(settings, tuple(layers)))
-    return replace(job.recipe, settings=Settings(job.recipe.settings.scheme, min_elements=0), rules=tuple(rules))
+    defaults = Settings(job.recipe.settings.scheme, min_elements=0)
+    statistics = "sequential" if built.is_sequential else "float"
+    return replace(job.recipe, settings=defaults, rules=tuple(rules), statistics=statistics)

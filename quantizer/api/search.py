@@ -9,9 +9,11 @@ from quantizer.accuracy.allocation import Allocator, Picks
 from quantizer.accuracy.budget import Budget, assured_snr, top1_drop
 from quantizer.accuracy.measure import Baseline, Measurement, measure
 from quantizer.accuracy.metrics import decibels
+from quantizer.api import sequential
 from quantizer.api.candidates import make_menu
 from quantizer.api.job import Built, Job
 from quantizer.errors import OptionError
+from quantizer.planning import Choices
 from quantizer.report.model import Curve, CurvePoint
 
 _TRIALS = 8
@@ -19,6 +21,7 @@ _TRIALS = 8
 _CLOSE_DB = 0.25
 #: Where to start, and the first stride, when the budget is not in decibels.
 _START_DB, _STRIDE_DB = 24.0, 6.0
+_WORTH_A_TRY = 0.98  # of the size
 _CURVE_POINTS = 40
 _FEW_SAMPLES = 16
 
@@ -65,6 +68,8 @@ def search(job: Job, budget: Budget, baseline: Baseline | None) -> Found:
                 f"and the accuracy asked for needs {accurate.size:,} bytes"
             )
     assert trial is not None
+    if not miss:
+        trial = searcher.improved(trial)
     return Found(trial.built, trial.measurement, searcher.curve(trial), list(searcher.warnings()), miss)
 
 
@@ -78,25 +83,50 @@ class _Search:
         self._menu = make_menu(job, baseline)
         self._allocator = Allocator(self._menu.options)
         self._trials: dict[Picks, _Trial] = {}
+        self._sequential: list[_Trial] = []
+
+    def _choices(self, picks: Picks) -> Choices:
+        groups = zip(self._menu.choices, picks, strict=True)
+        chosen = {layer: choice for options, pick in groups for layer, choice in options[pick].items()}
+        return {layer: chosen[layer] for layer in self._job.requests}
 
     def _build(self, picks: Picks) -> Built:
-        chosen = {
-            x: c for options, pick in zip(self._menu.choices, picks, strict=True) for x, c in options[pick].items()
-        }
-        return self._job.build({layer: chosen[layer] for layer in self._job.requests})
+        return self._job.build(self._choices(picks))
 
     def _try(self, picks: Picks) -> _Trial:
         if picks not in self._trials:
-            built, measurement = self._build(picks), None
-            if self._baseline:
-                with closing(self._job.open_runner(built.document)) as runner:
-                    task = f"Verifying candidate {len(self._trials) + 1}"
-                    measurement = measure(self._baseline, runner, self._job.progress, task)
-            least = self._budget.min_snr
-            spare = assured_snr(measurement) - least if measurement and least is not None else None
-            shortfall = next(self._shortfalls(built, measurement, spare), "")
-            self._trials[picks] = _Trial(picks, built, measurement, spare, shortfall)
+            self._trials[picks] = self._verify(picks, self._build(picks))
         return self._trials[picks]
+
+    def _verify(self, picks: Picks, built: Built) -> _Trial:
+        measurement, least = None, self._budget.min_snr
+        if self._baseline:
+            with closing(self._job.open_runner(built.document)) as runner:
+                task = f"Verifying candidate {len(self._trials) + len(self._sequential) + 1}"
+                measurement = measure(self._baseline, runner, self._job.progress, task)
+        spare = assured_snr(measurement) - least if measurement and least is not None else None
+        return _Trial(picks, built, measurement, spare, next(self._shortfalls(built, measurement, spare), ""))
+
+    def _try_sequentially(self, picks: Picks) -> _Trial | None:
+        """None unless it meets the budget."""
+        choices = self._choices(picks)
+        if not self._baseline or not sequential.applies(self._job, choices):
+            return None
+        self._sequential.append(trial := self._verify(picks, sequential.build_sequentially(self._job, choices)))
+        return None if trial.shortfall or trial.size > (self._budget.max_size or math.inf) else trial
+
+    def improved(self, trial: _Trial) -> _Trial:
+        """Sequential calibration is too slow for every candidate. Try it on the winner, and spend what it gains."""
+        better = self._try_sequentially(trial.picks)
+        if not (better and better.measurement and trial.measurement):
+            return trial
+        if better.measurement.snr_db <= trial.measurement.snr_db:
+            return trial
+        if better.spare_db is not None and better.spare_db > 2 * _CLOSE_DB:
+            picks = self._at(self._predicted(trial.picks) - better.spare_db + _CLOSE_DB)
+            if self._allocator.cost(picks) < _WORTH_A_TRY * self._allocator.cost(trial.picks):
+                return self._try_sequentially(picks) or better
+        return better
 
     def _shortfalls(self, built: Built, measurement: Measurement | None, spare: float | None) -> Iterator[str]:
         budget = self._budget
@@ -172,15 +202,22 @@ class _Search:
         if not chosen.measurement:
             return None
         allocator = self._allocator
-        measured = {p: CurvePoint(t.size, t.measurement.snr_db, True) for p, t in self._trials.items() if t.measurement}
+        trials = [*self._trials.values(), *self._sequential]
+        measured = [CurvePoint(t.size, t.measurement.snr_db, True) for t in trials if t.measurement]
         offset = chosen.size - allocator.cost(chosen.picks)
         estimated = (
             CurvePoint(round(allocator.cost(picks) + offset), self._predicted(picks))
             for picks in allocator.frontier(_CURVE_POINTS)
-            if picks not in measured
+            if picks not in self._trials
         )
-        points = tuple(sorted((*estimated, *measured.values()), key=lambda point: point.bytes))
-        return Curve("SNR (dB)", points, measured[chosen.picks], self._budget.min_snr, self._budget.max_size)
+        points = tuple(sorted((*estimated, *measured), key=lambda point: point.bytes))
+        return Curve(
+            "SNR (dB)",
+            points,
+            CurvePoint(chosen.size, chosen.measurement.snr_db, True),
+            self._budget.min_snr,
+            self._budget.max_size,
+        )
 
     def warnings(self) -> Iterator[str]:
         count = len(self._baseline.samples) if self._baseline else 0

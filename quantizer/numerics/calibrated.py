@@ -14,7 +14,7 @@ from quantizer.numerics.encoded import Array, largest_code
 from quantizer.numerics.moments import Moments
 
 #: Added to the covariance's diagonal, as shares of its mean and of itself, so that few samples are not overfitted.
-_DAMPING = 0.003
+_DAMPING = 0.01
 _SHRINKAGE = 0.1  # when there are as many columns as rows of samples
 _BATCH = 64
 _PIECE_ELEMENTS = 1 << 24
@@ -39,7 +39,7 @@ def factorize(moments: Moments, about_mean: bool) -> Factor | None:
     diagonal = np.einsum("gii->gi", covariance).clip(0)
     level = np.maximum(diagonal.mean(1, keepdims=True), max(1e-6 * diagonal.mean(), 1e-30))
     shrinkage = _SHRINKAGE * diagonal.shape[1] / moments.rows
-    importance = (diagonal * (1 + shrinkage) / level + _DAMPING * (1 + 10 * shrinkage)).astype(np.float32)
+    importance = (diagonal * (1 + shrinkage) / level + _DAMPING * (1 + 3 * shrinkage)).astype(np.float32)
     # Cholesky's factor of the matrix in reverse order, reversed again, is upper triangular.
     rising = np.argsort(importance, axis=1, kind="stable")
     matrix = np.stack([each.take(order, 0).take(order, 1) for each, order in zip(covariance, rising, strict=True)])

@@ -67,13 +67,14 @@ def _recipe(content: Any, where: str) -> Recipe:
     )
     if stated and (version := whole_number(stated[0], f"{where}: version", 1)) > VERSION:
         raise OptionError(f"{where} has format version {version}; upgrade quantize-model, which reads up to {VERSION}")
-    entries = table(content, ("version", *SETTINGS, *TARGET_KEYS, "rules", "custom_operators"), where)
+    entries = table(content, ("version", *SETTINGS, *TARGET_KEYS, "statistics", "rules", "custom_operators"), where)
     rules, customs = (enumerate(listed(entries.get(key, [])), 1) for key in ("rules", "custom_operators"))
     return Recipe(
         _settings(entries, where),
         tuple(_rule(rule, f"{where}, rule {number}") for number, rule in rules),
         tuple(_custom_operator(custom, f"{where}, custom operator {number}") for number, custom in customs),
         {key: checked(key, entries[key], f"{where}: {key}") for key in TARGET_KEYS if key in entries},
+        checked("statistics", entries["statistics"], f"{where}: statistics") if "statistics" in entries else None,
     )
 
 
@@ -116,7 +117,7 @@ def recipe_content(recipe: Recipe) -> dict[str, Any]:
     ]
     rules = [{**rule.settings.said(), "match": list(rule.patterns)} for rule in recipe.rules]
     tables = {key: value for key, value in (("custom_operators", customs), ("rules", rules)) if value}
-    return {"version": VERSION, **recipe.settings.said(), **targeting, **tables}
+    return {"version": VERSION, **recipe.settings.said(), **targeting, "statistics": recipe.statistics, **tables}
 
 
 def as_toml(content: Mapping[str, Any]) -> str:

@@ -22,6 +22,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "target": ("litert", "micro"),
     "input_type": END_TYPES,
     "output_type": END_TYPES,
+    "statistics": ("sequential", "float"),
     "engine": ("reference", "litert"),
 }
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -73,6 +74,7 @@ class Recipe:
     rules: tuple[Rule, ...] = ()
     custom_operators: tuple[CustomOperator, ...] = ()
     targeting: Mapping[str, Any] = field(default_factory=dict)  # whichever of TARGET_KEYS were given
+    statistics: str | None = None  # "float" keeps int4 calibration to the float model's activations
 
     @property
     def target(self) -> Target:
@@ -90,7 +92,7 @@ class Recipe:
         if "block_size" in given and given.get("granularity", "block") != "block":
             raise OptionError("--block-size needs --granularity block")
         skips = (Rule(Settings("unchanged"), (str(pattern),), origin="--skip") for pattern in skip)
-        return Recipe(settings, (*self.rules, *skips), self.custom_operators, targeting)
+        return replace(self, settings=settings, rules=(*self.rules, *skips), targeting=targeting)
 
 
 def flag(key: str) -> str:

@@ -9,6 +9,7 @@ from quantizer.numerics import grid
 from quantizer.numerics.calibrated import Factor, bias_shift, calibrated, factorize
 from quantizer.numerics.encoded import Array, Encoded
 from quantizer.numerics.moments import Moments
+from quantizer.numerics.refit import refit
 from quantizer.rounding import streaming
 from quantizer.rounding.store import Store
 from quantizer.rounding.streaming import Form
@@ -58,12 +59,9 @@ class Encoder:
     ) -> Iterator[tuple[Job, _Rounded | str]]:
         def attempt(job: Job, rounding: Callable[..., _Rounded] = _without_data) -> tuple[Job, _Rounded | str]:
             try:
-                scales, shift = rounding(*job, writer(job))
-                if scales is not None and job[1].granularity == "block":
-                    grid.check_block_scales(scales)
+                return job, rounding(*job, writer(job))
             except grid.Unencodable as refusal:
                 return job, str(refusal)
-            return job, (scales, shift)
 
         forms: dict[Weight, list[Form]] = {}
         small: list[Job] = []
@@ -89,27 +87,53 @@ class Encoder:
 
 
 def _without_data(weight: Weight, form: Form, emit: streaming.Emit) -> _Rounded:
-    return streaming.encode(weight, form, emit), None
+    scales = streaming.encode(weight, form, emit)
+    if scales is not None and form.granularity == "block":
+        grid.check_block_scales(scales)
+    return scales, None
 
 
 def _with_data(
     factor: Factor | None, moments: Moments | None, weight: Weight, form: Form, emit: streaming.Emit
 ) -> _Rounded:
-    """Balanced rounding stands in where there is no `factor`. The bias is corrected if there are `moments`."""
     values = weight.load().reshape(weight.shape)
-    matrix = streaming.matrix_view(values, weight)
+    rounded = _round_matrix(streaming.matrix_view(values, weight), factor, moments, weight, form, emit)
+    release(values)
+    return rounded
+
+
+def _round_matrix(
+    matrix: Array, factor: Factor | None, moments: Moments | None, weight: Weight, form: Form, emit: streaming.Emit
+) -> _Rounded:
+    """Balanced rounding stands in where there is no `factor`. The bias is corrected if there are `moments`."""
     if factor is None:
         codes, scales = streaming.round_rows(matrix, weight, form)
     else:
-        run = form.block_size or matrix.shape[1]
-        codes, scales = calibrated(matrix, factor, form.bits, run, form.granularity)
+        codes, scales = calibrated(matrix, factor, form.bits, form.block_size or matrix.shape[1], form.granularity)
         scales = scales if form.granularity == "block" else scales[: 1 if form.granularity == "tensor" else None, 0]
+    if form.granularity == "block":
+        grid.check_block_scales(scales)
     emit(streaming.as_bytes(streaming.from_matrix_view(codes, weight), form.bits))
-    shift = None
-    if moments is not None:
-        steps = scales.reshape(len(scales), -1, 1)
-        shift = bias_shift(
-            matrix - (codes.reshape(len(codes), steps.shape[1], -1) * steps).reshape(matrix.shape), moments
-        )
-    release(values)
-    return scales, shift
+    if moments is None:
+        return scales, None
+    steps = scales.reshape(len(scales), -1, 1)
+    rounded = (codes.reshape(len(codes), steps.shape[1], -1) * steps).reshape(matrix.shape)
+    return scales, bias_shift(matrix - rounded, moments)
+
+
+def encode_refitted(
+    weight: Weight, form: Form, inputs: Iterable[tuple[Array, Array]], corrects_bias: bool
+) -> Encoded | None:
+    """From a layer's unfolded inputs in the float model and in the quantized one. None where they say too little."""
+    matrix = streaming.matrix_view(weight.load().reshape(weight.shape), weight)
+    found = refit(matrix, inputs, corrects_bias)
+    factor = factorize(found.moments, corrects_bias) if found and found.moments.rows >= _FEWEST_ROWS else None
+    if found is None or factor is None:
+        return None
+    data: list[Array] = []
+    try:
+        scales, shift = _round_matrix(found.matrix, factor, found.moments, weight, form, data.append)
+    except grid.Unencodable:
+        return None
+    shift = shift + found.offset if corrects_bias and shift is not None else None
+    return Encoded(weight.shape, weight.channel_axis, form.bits, data[0], scales, shift)

@@ -83,6 +83,8 @@ def _objection(node: Node, encoding: Encoding) -> Choice | None:
         return Choice(weight_only, "hybrid grouped convolution needs a scale for each channel")
     if operator.option("diagonal_recurrent_tensors"):
         return Choice(weight_only, "diagonal recurrent weights are safe only in float")
+    if operator.code == Op.BIDIRECTIONAL_SEQUENCE_RNN and operator.option("time_major"):
+        return Choice(weight_only, "the hybrid kernel is wrong for time-major sequences")
     if encoding.granularity == "channel" and "channel" not in facts.hybrid:
         return Choice(per_tensor, "")
     if encoding.bits == 4 and not facts.hybrid_int4:

@@ -4,6 +4,7 @@ import pytest
 import quantizer
 from quantizer.accuracy import statistics
 from quantizer.numerics import moments
+from support.builder import Builder
 from support.networks import FASHION_MODEL, FASHION_SAMPLES, WIDTH, perceptron, snr_on, vectors
 
 MODEL, FRESH = perceptron(), vectors(300, seed=1)
@@ -13,14 +14,29 @@ def snr(**options):
     return snr_on(MODEL, quantizer.quantize(MODEL, bits=4, **options).to_bytes(), FRESH)
 
 
-def test_each_rounding_beats_the_one_before_on_a_trained_model():
+def test_calibrating_on_quantized_inputs_beats_the_float_models_statistics():
+    model, data = perceptron([f"layer{n}" for n in range(8)]), vectors(1000)
+    results = (quantizer.quantize(model, bits=4, data=data, recipe={"statistics": x}) for x in ("float", "sequential"))
+    plain, sequential = (snr_on(model, result.to_bytes(), FRESH) for result in results)
+    assert sequential > plain + 0.3
+
+
+def test_balanced_rounding_beats_nearest_on_images():
+    b = Builder()
+    model = b.build(b.conv(b.input((1, 8, 8, 32)), 32))
+    # Like real activations: positive, and alike in neighbouring pixels.
+    images = (b.rng.random((10, 1, 1, 1, 32)) + 0.2 * b.rng.random((10, 1, 8, 8, 32))).astype(np.float32)
+    nearest, auto = (quantizer.quantize(model, scheme="weight-only", rounding=x) for x in ("nearest", "auto"))
+    assert auto.plan[0].rounding == "balanced"
+    assert snr_on(model, auto.to_bytes(), images) > snr_on(model, nearest.to_bytes(), images) + 6
+
+
+def test_samples_improve_a_trained_model():
     images = np.load(FASHION_SAMPLES)["image"].astype(np.float32).reshape(-1, 1, 28, 28, 1)
-    found = []
-    for options in ({"rounding": "nearest"}, {}, {"data": images[:100]}):
-        result = quantizer.quantize(FASHION_MODEL, bits=4, **options)
-        found.append((result.plan[1].rounding, snr_on(FASHION_MODEL, result.to_bytes(), images[100:])))
-    assert [name for name, _ in found] == ["nearest", "balanced", "calibrated"]
-    assert found[0][1] + 2 < found[1][1] < found[2][1] - 2
+    without, with_data = (quantizer.quantize(FASHION_MODEL, bits=4, data=x) for x in (None, images[:100]))
+    assert with_data.plan[1].rounding == "calibrated"
+    before, after = (snr_on(FASHION_MODEL, result.to_bytes(), images[100:]) for result in (without, with_data))
+    assert after > before + 2
 
 
 @pytest.mark.parametrize(

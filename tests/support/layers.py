@@ -6,6 +6,7 @@ from support.builder import Builder
 from tflite_schema.enums import Activation, Op, Padding
 
 WIDTH, UNITS, STEPS, BATCH = 32, 24, 3, 2
+_TANH = {"fused_activation_function": Activation.TANH}
 
 
 def _uneven(b, shape, axis):
@@ -65,18 +66,22 @@ def _rnn_cell(b):
 
 def rnn(b):
     inputs = [b.input((BATCH, WIDTH)), *_rnn_cell(b)]
-    return b.op(Op.RNN, inputs, (BATCH, UNITS), "RNN", fused_activation_function=Activation.TANH)
+    return b.op(Op.RNN, inputs, (BATCH, UNITS), "RNN", **_TANH)
 
 
-def sequence_rnn(b):
-    inputs, shape = [b.input((BATCH, STEPS, WIDTH)), *_rnn_cell(b)], (BATCH, STEPS, UNITS)
-    return b.op(Op.UNIDIRECTIONAL_SEQUENCE_RNN, inputs, shape, "SequenceRNN", fused_activation_function=Activation.TANH)
+def _sequence(width, time_major):
+    return (STEPS, BATCH, width) if time_major else (BATCH, STEPS, width)
 
 
-def bidirectional_rnn(b):
-    inputs = [b.input((BATCH, STEPS, WIDTH)), *_rnn_cell(b), *_rnn_cell(b), None, None, None]
-    options = {"merge_outputs": True, "fused_activation_function": Activation.TANH}
-    return b.op(Op.BIDIRECTIONAL_SEQUENCE_RNN, inputs, (BATCH, STEPS, 2 * UNITS), "BidirectionalSequenceRNN", **options)
+def sequence_rnn(b, time_major=False):
+    inputs, shape = [b.input(_sequence(WIDTH, time_major)), *_rnn_cell(b)], _sequence(UNITS, time_major)
+    return b.op(Op.UNIDIRECTIONAL_SEQUENCE_RNN, inputs, shape, "SequenceRNN", time_major=time_major, **_TANH)
+
+
+def bidirectional_rnn(b, time_major=False):
+    inputs = [b.input(_sequence(WIDTH, time_major)), *_rnn_cell(b), *_rnn_cell(b), None, None, None]
+    options, shape = {"merge_outputs": True, "time_major": time_major, **_TANH}, _sequence(2 * UNITS, time_major)
+    return b.op(Op.BIDIRECTIONAL_SEQUENCE_RNN, inputs, shape, "BidirectionalSequenceRNN", **options)
 
 
 def svdf(b):
@@ -91,19 +96,24 @@ def _lstm_cell(b, extras):
     return [shape and b.random(shape, 0.2) for shape in shapes]
 
 
-def lstm(b, sequence=False, extras=False):
-    steps = (STEPS,) * sequence
-    inputs = [b.input((BATCH, *steps, WIDTH)), *_lstm_cell(b, extras), _state(b, UNITS), _state(b, UNITS), *[None] * 4]
-    code, table = (Op.UNIDIRECTIONAL_SEQUENCE_LSTM, "UnidirectionalSequenceLSTM") if sequence else (Op.LSTM, "LSTM")
-    return b.op(code, inputs, (BATCH, *steps, UNITS), table, fused_activation_function=Activation.TANH)
+def lstm(b, sequence=False, extras=False, time_major=False):
+    cell = [*_lstm_cell(b, extras), _state(b, UNITS), _state(b, UNITS), *[None] * 4]
+    if not sequence:
+        return b.op(Op.LSTM, [b.input((BATCH, WIDTH)), *cell], (BATCH, UNITS), "LSTM", **_TANH)
+    inputs, shape = [b.input(_sequence(WIDTH, time_major)), *cell], _sequence(UNITS, time_major)
+    options = {"time_major": time_major, **_TANH}
+    return b.op(Op.UNIDIRECTIONAL_SEQUENCE_LSTM, inputs, shape, "UnidirectionalSequenceLSTM", **options)
 
 
-def bidirectional_lstm(b, extras=False):
-    inputs = [b.input((BATCH, STEPS, WIDTH)), *_lstm_cell(b, extras), *_lstm_cell(b, extras)]
+def bidirectional_lstm(b, extras=False, time_major=True):
+    inputs = [b.input(_sequence(WIDTH, time_major)), *_lstm_cell(b, extras), *_lstm_cell(b, extras)]
     inputs += [*(_state(b, UNITS) for _ in range(4)), *[None] * 9]
-    options = {"merge_outputs": True, "time_major": False, "fused_activation_function": Activation.TANH}
-    shape = (BATCH, STEPS, 2 * UNITS)
-    return b.op(Op.BIDIRECTIONAL_SEQUENCE_LSTM, inputs, shape, "BidirectionalSequenceLSTM", **options)
+    # Batch-major, LiteRT writes outside its state if it merges the outputs.
+    outputs = (
+        [b.tensor(_sequence(2 * UNITS, True))] if time_major else [b.tensor(_sequence(UNITS, False)) for _ in "ab"]
+    )
+    options = {"merge_outputs": time_major, "time_major": time_major, **_TANH}
+    return b.op(Op.BIDIRECTIONAL_SEQUENCE_LSTM, inputs, outputs, "BidirectionalSequenceLSTM", **options)[-1]
 
 
 LAYERS = {
@@ -138,6 +148,10 @@ LAYERS = {
     "rnn": rnn,
     "sequence rnn": sequence_rnn,
     "bidirectional rnn": bidirectional_rnn,
+    "sequence rnn with time first": lambda b: sequence_rnn(b, True),
+    "bidirectional rnn with time first": lambda b: bidirectional_rnn(b, True),
+    "sequence lstm with time first": lambda b: lstm(b, sequence=True, time_major=True),
+    "bidirectional lstm with batch first": lambda b: bidirectional_lstm(b, time_major=False),
     "svdf": svdf,
     "lstm": lstm,
     "lstm with peepholes and projection": lambda b: lstm(b, extras=True),

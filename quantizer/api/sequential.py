@@ -1,0 +1,75 @@
+"""Calibrating each layer on what the quantized layers before it really give, so that it makes up for their error.
+
+It costs about twice the time of calibrating on the float model, and is worth that only where weights have 4 bits.
+"""
+
+from contextlib import closing
+
+import numpy as np
+
+from quantizer import planning
+from quantizer.accuracy.walk import Walk
+from quantizer.adapter import Changes, Layer, Weight
+from quantizer.api.job import Built, Job
+from quantizer.numerics import moments
+from quantizer.numerics.encoded import Encoded
+from quantizer.plan import UNCHANGED
+from quantizer.planning import Choices
+from quantizer.rounding.encoder import encode_refitted
+
+#: Each layer takes a rewrite of the model, which is quadratic, and the whole is held in memory.
+MAX_LAYERS = 1500
+MAX_ELEMENTS = 1 << 28
+
+
+def applies(job: Job, choices: Choices) -> bool:
+    layers = job.document.layers
+    return (
+        job.calibration is not None
+        and not job.calibration.stateful
+        and job.recipe.statistics != "float"
+        and len(layers) <= MAX_LAYERS
+        and sum(layer.elements for layer in layers) <= MAX_ELEMENTS
+        and not any(choice.encoding.is_full_integer for choice in choices.values())
+        and any(form.bits == 4 and form.method == "calibrated" for form in job.forms(choices).values())
+    )
+
+
+def build_sequentially(job: Job, choices: Choices) -> Built:
+    """Layers that cannot be calibrated this way, such as those inside loops, get the float model's statistics."""
+    assert job.calibration is not None
+    layers, forms = job.document.layers, job.forms(choices)
+    groups = {layer: group for group in planning.sharing_groups(choices) for layer in group}
+    ready: dict[Weight, Encoded] = {}
+    with np.errstate(all="ignore"):
+        walk = Walk(job.runner, job.entry, layers, job.calibration)
+        for done, layer in enumerate(layers):
+            job.progress("Calibrating layer by layer", done, len(layers))
+            if layer not in choices or choices[layer].encoding == UNCHANGED or not walk.reaches(layer):
+                walk.step(layer, job.runner)
+                continue
+            if len(groups[layer]) == 1 and layer.operand and _can_refit(layer, job, choices):
+                weight, inputs = layer.weights[0], walk.unfolded(layer.operand)
+                if encoded := encode_refitted(weight, forms[weight], inputs, layer.operand.corrects_bias):
+                    ready[weight] = encoded
+            _step_quantized(job, walk, layer, {member: choices[member] for member in groups[layer]}, ready)
+    return job.build(choices, ready)
+
+
+def _can_refit(layer: Layer, job: Job, choices: Choices) -> bool:
+    weight = layer.weights[0]
+    is_calibrated = job.form(weight, choices[layer].encoding).method == "calibrated"
+    return is_calibrated and weight.size // weight.channels <= moments.MAX_COLUMNS
+
+
+def _step_quantized(job: Job, walk: Walk, layer: Layer, group: Choices, ready: dict[Weight, Encoded]) -> None:
+    # A layer that needs a pass of its own over the samples is stepped in float, and calibrated with the rest after.
+    forms = {weight: form for weight, form in job.forms(group).items() if weight not in ready}
+    job.encoder.encode(item for item in forms.items() if item[1].method != "calibrated")
+    if any(form.method == "calibrated" or (weight, form) in job.encoder.refused for weight, form in forms.items()):
+        walk.step(layer, job.runner)
+        return
+    weights = {w: ready.get(w) or job.encoder.encoded[w, forms[w]] for member in group for w in member.weights}
+    changes = Changes({member: choice.encoding for member, choice in group.items()}, weights, job.target)
+    with closing(job.open_runner(job.document.rewrite(changes).document)) as runner:
+        walk.step(layer, runner)

@@ -56,6 +56,8 @@ class Job(ExitStack):
         base = self.recipe.settings.encoding()
         wanted = {base, *(rule.settings.over(self.recipe.settings).encoding() for rule in self.recipe.rules)}
         self.document.check(wanted - {UNCHANGED}, self.target)
+        if self.engine == "litert" and self.document.format != "tflite":
+            raise OptionError("--engine litert runs .tflite models; ONNX models run on ONNX Runtime")
         integer = next((encoding.scheme for encoding in wanted if encoding.is_full_integer), None)
         if integer and not self.calibration:
             raise OptionError(f"--scheme {integer} needs --data: samples from which to take the activations' ranges")
@@ -86,12 +88,19 @@ class Job(ExitStack):
 
         return operands_by_weight(self.document.layers)
 
+    @cached_property
+    def typical_samples(self) -> "Samples":
+        """Those to take statistics from: one wild sample would outweigh the rest in a covariance."""
+        from quantizer.accuracy.distributions import without_outliers
+
+        assert self.calibration is not None
+        return without_outliers(self.calibration)
+
     @property
     def _statistics(self) -> Statistics:
         from quantizer.accuracy.statistics import InputStatistics
 
-        assert self.calibration is not None
-        return InputStatistics(self.runner, self.calibration, self._operands, self.progress)
+        return InputStatistics(self.runner, self.typical_samples, self._operands, self.progress)
 
     @cached_property
     def _distributions(self) -> Mapping[str, "Distribution"]:
@@ -145,7 +154,8 @@ class Job(ExitStack):
         rewritten = self.document.rewrite(
             Changes(encodings, weights, self.target, self._distributions if is_integer else {})
         )
-        if not is_integer and rewritten.document is not self.document and rewritten.document.size >= self.document.size:
+        must_shrink = not is_integer and self.target.runtime != "micro" and rewritten.document is not self.document
+        if must_shrink and rewritten.document.size >= self.document.size:
             # Each layer's cost is an estimate, and a tiny model's savings can be less than its error.
             choices = {x: c if c.encoding == UNCHANGED else planning.NO_GAIN for x, c in choices.items()}
             rewritten = Rewritten(self.document)

@@ -37,12 +37,11 @@ def applies(job: Job, choices: Choices) -> bool:
 
 def build_sequentially(job: Job, choices: Choices) -> Built:
     """Layers that cannot be calibrated this way, such as those inside loops, get the float model's statistics."""
-    assert job.calibration is not None
     layers, forms = job.document.layers, job.forms(choices)
     groups = {layer: group for group in planning.sharing_groups(choices) for layer in group}
     ready: dict[Weight, Encoded] = {}
     with np.errstate(all="ignore"):
-        walk = Walk(job.runner, job.entry, layers, job.calibration)
+        walk = Walk(job.runner, job.entry, layers, job.typical_samples)
         for done, layer in enumerate(layers):
             job.progress("Calibrating layer by layer", done, len(layers))
             if layer not in choices or choices[layer].encoding == UNCHANGED or not walk.reaches(layer):

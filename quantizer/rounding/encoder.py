@@ -13,7 +13,7 @@ from quantizer.numerics.refit import refit
 from quantizer.rounding import streaming
 from quantizer.rounding.store import Store
 from quantizer.rounding.streaming import Form
-from tflite_schema.pages import release
+from tflite_schema.pages import Glances, release
 
 Job = tuple[Weight, Form]
 #: Gives each weight its inputs' statistics, a few at a time; None where the samples did not reach it.
@@ -57,11 +57,17 @@ class Encoder:
     def _outcomes(
         self, jobs: list[Job], writer: Callable[[Job], streaming.Emit]
     ) -> Iterator[tuple[Job, _Rounded | str]]:
+        glances = Glances()
+
         def attempt(job: Job, rounding: Callable[..., _Rounded] = _without_data) -> tuple[Job, _Rounded | str]:
+            weight = job[0]
+            values = weight.load().reshape(weight.shape)
             try:
-                return job, rounding(*job, writer(job))
+                return job, rounding(values, *job, writer(job))
             except grid.Unencodable as refusal:
                 return job, str(refusal)
+            finally:
+                (release if weight.size >= _THREADED_ELEMENTS else glances.add)(values)
 
         forms: dict[Weight, list[Form]] = {}
         small: list[Job] = []
@@ -86,20 +92,17 @@ class Encoder:
                 yield from (attempt((weight, form), rounding) for form in forms[weight])
 
 
-def _without_data(weight: Weight, form: Form, emit: streaming.Emit) -> _Rounded:
-    scales = streaming.encode(weight, form, emit)
+def _without_data(values: Array, weight: Weight, form: Form, emit: streaming.Emit) -> _Rounded:
+    scales = streaming.encode(values, weight, form, emit)
     if scales is not None and form.granularity == "block":
         grid.check_block_scales(scales)
     return scales, None
 
 
 def _with_data(
-    factor: Factor | None, moments: Moments | None, weight: Weight, form: Form, emit: streaming.Emit
+    factor: Factor | None, moments: Moments | None, values: Array, weight: Weight, form: Form, emit: streaming.Emit
 ) -> _Rounded:
-    values = weight.load().reshape(weight.shape)
-    rounded = _round_matrix(streaming.matrix_view(values, weight), factor, moments, weight, form, emit)
-    release(values)
-    return rounded
+    return _round_matrix(streaming.matrix_view(values, weight), factor, moments, weight, form, emit)
 
 
 def _round_matrix(

@@ -29,7 +29,7 @@ class Store:
     """Reserve every run of bytes first, then fill them from any thread, then read them."""
 
     def __init__(self) -> None:
-        self._size = 0
+        self._size = self._position = 0
         self._lock = threading.Lock()
         self._memory: NDArray[np.uint8] | None = None
         self._file: IO[bytes] | None = None
@@ -42,14 +42,14 @@ class Store:
     def open(self, spill: bool = False) -> None:
         if self._size > MEMORY_BYTES or (spill and self._size):
             with _spilling():
-                self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `finish`)
+                self._file = tempfile.TemporaryFile(buffering=1 << 16)  # noqa: SIM115 (closed by `finish`)
         else:
             self._memory = np.empty(self._size, np.uint8)
 
     def writer(self, start: int) -> Callable[[NDArray[np.uint8]], None]:
         """Takes a run's pieces in order."""
 
-        def write(piece: NDArray[np.uint8]) -> None:
+        def write(piece: "NDArray[np.uint8]") -> None:
             nonlocal start
             self._write(start, piece)
             start += len(piece)
@@ -59,8 +59,9 @@ class Store:
     def _write(self, start: int, data: NDArray[np.uint8]) -> None:
         if self._file is not None:
             with self._lock, _spilling():
-                self._file.seek(start)
-                self._file.write(data.data)
+                if start != self._position:  # a seek would flush what small weights have buffered
+                    self._file.seek(start)
+                self._position = start + self._file.write(data.data)
         elif self._memory is not None:
             self._memory[start : start + len(data)] = data
 

@@ -50,22 +50,18 @@ def from_matrix_view(matrix: Array, weight: Weight) -> Array:
     return np.moveaxis(matrix.reshape(shape[axis], *shape[:axis], *shape[axis + 1 :]), 0, axis)
 
 
-def encode(weight: Weight, form: Form, emit: Emit) -> grid.Scales | None:
+def encode(values: Array, weight: Weight, form: Form, emit: Emit) -> grid.Scales | None:
     """Emit the stored bytes in order, and return the scales. Raises Unencodable."""
-    values = weight.load().reshape(weight.shape)
-    try:
-        if form.bits == 16:
-            _halve(values, emit)
-            return None
-        if weight.channel_axis == 0 and form.granularity != "tensor":
-            return _by_rows(values, weight, form, emit)
-        if form.method == "nearest" and form.granularity != "block":
-            return _in_two_passes(values, weight, form, emit)
-        codes, scales = round_rows(matrix_view(values, weight), weight, form)
-        emit(as_bytes(from_matrix_view(codes, weight), form.bits))
-        return scales
-    finally:
-        release(values)
+    if form.bits == 16:
+        _halve(values, emit)
+        return None
+    if weight.channel_axis == 0 and form.granularity != "tensor":
+        return _by_rows(values, weight, form, emit)
+    if form.method == "nearest" and form.granularity != "block":
+        return _in_two_passes(values, weight, form, emit)
+    codes, scales = round_rows(matrix_view(values, weight), weight, form)
+    emit(as_bytes(from_matrix_view(codes, weight), form.bits))
+    return scales
 
 
 def _pieces(values: Array) -> Iterator[Array]:
@@ -75,7 +71,7 @@ def _pieces(values: Array) -> Iterator[Array]:
     for start in range(0, len(values), step):
         yield values[start : start + step].astype(np.float32, copy=False)
         done = values[released : start + step]
-        if done.nbytes >= PIECE_BYTES and values.flags.c_contiguous:
+        if done.nbytes >= 4 * PIECE_BYTES and values.flags.c_contiguous:
             release(done)
             released = start + step
 

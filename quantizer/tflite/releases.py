@@ -1,5 +1,7 @@
 """The first runtime release that has each version of each operator."""
 
+from functools import cache
+
 from quantizer.plan import Version
 from tflite_schema.enums import Op
 
@@ -60,6 +62,7 @@ _RELEASES = {
 _NEWEST_VERSION = max(version for _, version in _RELEASES)
 
 
+@cache
 def first_release(code: int, version: int) -> Version:
     return max(_RELEASES.get((code, earlier), OLDEST) for earlier in range(1 + min(max(version, 0), _NEWEST_VERSION)))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
 
 from quantizer.adapter import Layer, Weight
 from quantizer.plan import FLOAT16, UNCHANGED, Choice, Encoding, Target, Version
@@ -45,13 +46,17 @@ def halves_bias(node: Node) -> bool:
     return bias is not None and bias.data is not None
 
 
+@cache
+def _fallbacks(encoding: Encoding) -> tuple[Encoding, Encoding, Encoding]:
+    scheme, bits = encoding.scheme, encoding.bits
+    return replace(encoding, scheme="weight-only"), Encoding(scheme, bits, "channel"), Encoding(scheme, bits, "tensor")
+
+
 def _objection(node: Node, encoding: Encoding) -> Choice | None:
     if not encoding.has_integer_weights or node.facts is None:
         return None
     operator, facts, use = node.operator, node.facts, node.uses[0]
-    weight_only = replace(encoding, scheme="weight-only")
-    per_channel = replace(encoding, granularity="channel", block_size=0)
-    per_tensor = replace(encoding, granularity="tensor", block_size=0)
+    weight_only, per_channel, per_tensor = _fallbacks(encoding)
     columns = use.tensor.size // use.tensor.shape[use.channel_axis]
 
     if encoding.granularity == "block":

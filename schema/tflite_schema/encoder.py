@@ -2,19 +2,20 @@
 
 import hashlib
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Reversible
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tflite_schema.pages import pieces, release
+from tflite_schema.pages import PIECE_BYTES, Glances, pieces, release
 from tflite_schema.tables import SCALARS, TABLES, UNIONS, Field, Record, defaults, fields
 
 IDENTIFIER = b"TFL3"
 ALIGNMENT = 16
 _SMALL_BYTES = 1024
 _SAMPLE_BYTES = 128
+_UNIQUE_TABLES = ("Tensor", "Operator", "Buffer")  # not worth remembering
 _UNION_TAGS = {member: tag for members in UNIONS.values() for tag, member in enumerate(members, 1)}
 
 Chunk = bytes | NDArray[np.uint8]
@@ -28,6 +29,7 @@ class Contents:
         self._by_sample: dict[tuple[int, bytes], NDArray[np.uint8]] = {}
         self._by_digest: dict[bytes, NDArray[np.uint8]] = {}
         self._digested: set[int] = set()
+        self._glances = Glances()
 
     def first_like(self, data: NDArray[np.uint8]) -> NDArray[np.uint8]:
         if id(data) not in self._by_identity:
@@ -39,8 +41,10 @@ class Contents:
             return self._by_sample.setdefault((len(data), data.tobytes()), data)
         sample = data[len(data) // 2 :][:_SAMPLE_BYTES]
         first = self._by_sample.setdefault((len(data), sample.tobytes()), data)
-        if len(data) > 1 << 16 or not len(self._by_identity) % 256:
+        if len(data) >= PIECE_BYTES:
             release(sample)
+        else:
+            self._glances.add(data)
         if first is data:
             return data
         if id(first) not in self._digested:
@@ -81,7 +85,7 @@ class _Layout:
         self.packer = struct.Struct("<i" + "".join(letter for letter, _, _ in cells))
         self.alignment = 8 if cells and struct.calcsize(cells[0][0]) == 8 else 4
         self.vtable = struct.pack(f"<{len(slots) + 2}H", 2 * len(slots) + 4, at, *slots)
-        self.written: dict[tuple[Any, ...], int] = {}
+        self.written: dict[tuple[Any, ...] | None, int] = {}
 
 
 class Encoder:
@@ -90,6 +94,7 @@ class Encoder:
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
         self._chunks: list[Chunk] = []
+        self._loose: list[bytes] = []  # small ones, to be joined
         self._size = 0
         self._layouts: dict[tuple[str, tuple[str, ...]], _Layout] = {}
         self._places: dict[Any, int] = {}
@@ -99,12 +104,23 @@ class Encoder:
         root = self._table(model)
         self._pad(8, ALIGNMENT)
         self._put(struct.pack("<I", self._size + 8 - root) + IDENTIFIER)
+        self._join_loose()
         return self._chunks[::-1]
 
     def _put(self, chunk: Chunk) -> int:
-        self._chunks.append(chunk)
+        if isinstance(chunk, bytes):
+            self._loose.append(chunk)
+        else:
+            self._join_loose()
+            self._chunks.append(chunk)
+        if len(self._loose) > _SMALL_BYTES:
+            self._join_loose()
         self._size += len(chunk)
         return self._size
+
+    def _join_loose(self) -> None:
+        self._chunks.append(b"".join(reversed(self._loose)))
+        self._loose.clear()
 
     def _pad(self, coming: int, alignment: int) -> None:
         if gap := -(self._size + coming) % alignment:
@@ -117,7 +133,7 @@ class Encoder:
         if layout is None:
             layout = self._layouts[record.table, names] = _Layout(record.table, names, self._writer)
         values = [write(record[name]) if write else record[name] for name, write in layout.sources]
-        key = tuple(values)
+        key = tuple(values) if record.table not in _UNIQUE_TABLES else None
         if key in layout.written:
             return layout.written[key]
         vtable = self._places.get(layout.vtable)
@@ -128,7 +144,8 @@ class Encoder:
         place = self._size + layout.packer.size
         for index, at in layout.offsets:
             values[index] = place - at - values[index]
-        layout.written[key] = place
+        if key is not None:
+            layout.written[key] = place
         return self._put(layout.packer.pack(vtable - place, *values))
 
     def _writer(self, field: Field) -> Callable[[Any], int]:
@@ -148,7 +165,7 @@ class Encoder:
         self._put(body)
         return self._put(struct.pack("<I", count))
 
-    def _table_vector(self, records: list[Record]) -> int:
+    def _table_vector(self, records: Reversible[Record]) -> int:
         places = [self._table(record) for record in reversed(records)][::-1]
         key = ("tables", *places)
         if key not in self._places:

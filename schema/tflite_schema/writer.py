@@ -1,8 +1,9 @@
 """A graph to a .tflite file, streamed."""
 
 import io
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import BinaryIO, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,7 @@ from tflite_schema import container, control_edges
 from tflite_schema.encoder import ALIGNMENT, Chunk, Contents, Encoder
 from tflite_schema.enums import Op
 from tflite_schema.graph import Model, Operator, Signature, Subgraph, Tensor
-from tflite_schema.pages import PIECE_BYTES, pieces, release
+from tflite_schema.pages import PIECE_BYTES, Glances, pieces
 from tflite_schema.tables import UNIONS, Record
 
 #: A flatbuffer cannot pass 2 GiB. With more data than this, the data follows it instead.
@@ -19,6 +20,7 @@ MAX_INLINE_BYTES = (2 << 30) - (256 << 20)
 _SECOND_OPTIONS = frozenset(UNIONS["BuiltinOptions2"])
 _LARGEST_OLD_CODE = Op.PLACEHOLDER_FOR_GREATER_OP_CODES.value
 
+T = TypeVar("T")
 Data = NDArray[np.uint8]
 
 
@@ -30,33 +32,20 @@ class Image:
     size: int
 
     def write(self, file: BinaryIO) -> None:
-        pending: list[Chunk] = []
-        pending_bytes = 0
+        glances = Glances()
         for chunk in self.chunks:
-            for piece in pieces(chunk) if len(chunk) > PIECE_BYTES and not isinstance(chunk, bytes) else (chunk,):
-                pending.append(piece)
-                pending_bytes += len(piece)
-                if pending_bytes >= PIECE_BYTES:
-                    _flush(pending, file)
-                    pending_bytes = 0
-        _flush(pending, file)
+            if isinstance(chunk, bytes):
+                file.write(chunk)
+            elif len(chunk) < PIECE_BYTES:
+                file.write(chunk.data)
+                glances.add(chunk)
+            else:
+                file.writelines(piece.data for piece in pieces(chunk))
 
     def to_bytes(self) -> bytes:
         file = io.BytesIO()
         self.write(file)
         return file.getvalue()
-
-
-def _flush(pending: list[Chunk], file: BinaryIO) -> None:
-    file.writelines(pending)  # type: ignore[arg-type]
-    for chunk in pending:
-        if len(chunk) > 4096 and not isinstance(chunk, bytes):
-            release(chunk)
-    pending.clear()
-
-
-def write_model(model: Model, file: BinaryIO) -> None:
-    lay_out(model).write(file)
 
 
 def to_bytes(model: Model) -> bytes:
@@ -96,6 +85,20 @@ def _with_data_outside(tables: "_Tables", contents: Contents) -> list[Chunk]:
 
     # The flatbuffer's length does not depend on the offsets that it holds, so a first try measures it.
     return flatbuffer(sum(map(len, flatbuffer(ALIGNMENT)))) + outside
+
+
+@dataclass(frozen=True)
+class _Deferred(Generic[T]):
+    """Records that are made only as they are written, since a large graph's would double its memory."""
+
+    items: list[T]
+    record: Callable[[T], Record]
+
+    def __iter__(self) -> Iterator[Record]:
+        return map(self.record, self.items)
+
+    def __reversed__(self) -> Iterator[Record]:
+        return map(self.record, reversed(self.items))
 
 
 class _Tables:
@@ -151,8 +154,10 @@ class _Tables:
 
     def _subgraph(self, graph: Subgraph) -> Record:
         self._indices |= {tensor: index for index, tensor in enumerate(graph.tensors)}
+        for tensor in graph.tensors:
+            self._buffer(tensor.data)
         return graph.rest.replace(
-            tensors=[self._tensor(tensor) for tensor in graph.tensors],
+            tensors=_Deferred(graph.tensors, self._tensor),
             inputs=self._numbered(graph.inputs),
             outputs=self._numbered(graph.outputs),
             operators=[self._operator(operator) for operator in graph.operators],

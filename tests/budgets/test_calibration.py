@@ -55,6 +55,13 @@ def test_poor_samples_are_no_worse_than_nearest_rounding(data):
     assert snr(data=data) > snr(rounding="nearest")
 
 
+def test_one_wild_sample_does_not_throw_the_calibration():
+    data = vectors(100)
+    clean = snr(data=data, eval_data=FRESH[:4])
+    data[7] *= 1e6
+    assert snr(data=data, eval_data=FRESH[:4]) > clean - 0.5
+
+
 def test_the_memory_cap_costs_passes_and_not_accuracy(monkeypatch):
     whole = quantizer.quantize(MODEL, data=vectors(60)).to_bytes()
     monkeypatch.setattr(statistics, "MAX_BYTES", 1)

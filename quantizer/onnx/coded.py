@@ -78,9 +78,9 @@ def _integer_product(node: Node, constants: Constants) -> Coded | None:
         return None
     factor = multiply.reads[multiply.reads[0] is cast.outputs[0]]
     helpers = [value.producer for value in node.reads if value.producer and value.comes_from("DynamicQuantizeLinear")]
-    if factor not in constants and factor.producer and factor.comes_from("Mul"):  # by the activations' scale
+    if not constants.get(factor) and factor.producer and factor.comes_from("Mul"):  # the activations' scale by its own
         helpers.append(factor.producer)
-        factor = next((value for value in factor.producer.reads if value in constants), factor)
+        factor = next((value for value in factor.producer.reads[::-1] if value in constants), factor)
     scale, axis = constants.get(factor), 0 if node.operator == "ConvInteger" else position - 2
     if scale is None:
         return None
@@ -95,11 +95,12 @@ def _lookup(node: Node, constants: Constants) -> Coded | None:
     def operand(read: Value | None) -> Constant | None:
         if read is value:
             return table
-        if read and read.producer and read.comes_from("Gather") and read not in constants:
+        if read and read.producer and read.comes_from("Gather") and read.producer.input(1) is node.input(1):
             return _constant(read.producer, 0, constants)
         return constants.get(read) if read else None
 
-    while table and (reader := value.only_reader):
+    while table and value.consumers:
+        reader = min(value.consumers, key=lambda each: each.operator != "DequantizeLinear")
         if not value.name.startswith(ADDED) and not (table.is_codes and reader.operator == "DequantizeLinear"):
             break
         if reader.operator == "Reshape" and (shape := reader.reads[1].producer):
@@ -143,7 +144,8 @@ def _blockwise(node: Node, constants: Constants) -> Coded | None:
         return values.reshape(rows, -1)[:, :columns].T
 
     stored = scale.source.origin.tensor
-    distinct = scales.reshape(-1)[:: max(scales.size // int(np.prod(stored.dims if stored else 1)), 1)]
+    count = int(np.prod(stored.dims)) if stored else 0  # one stored scale may stand for many blocks
+    distinct = (scales[:1, :1] if count == 1 else scales[:, :1] if count == rows else scales).squeeze()
     size = sum(part.source.stored_bytes for part in (codes, scale, zero) if part)
     source = replace(codes.source, shape=(columns, rows), load=load, stored_bytes=size, bits=bits, scales=distinct)
     scheme: Scheme = "hybrid" if node.attribute("accuracy_level", 0) == INT8_ACTIVATIONS else "weight-only"

@@ -30,7 +30,7 @@ class Source:
     load: Callable[[], Array]
     stored_bytes: int
     bits: int = 0  # of its codes, if it is made of any
-    scales: Array | None = None  # once they are applied
+    scales: Array | None = None  # once they are applied; blocks give them more than one axis
     is_replaceable: bool = True  # whether dropping `value` would drop the stored tensor too
     steps: int = 0
 
@@ -105,7 +105,7 @@ def _stored(model: Model, value: Value) -> Constant | None:
 def _is_lookup(node: Node, operands: Operands) -> bool:
     """A table is worth quantizing even where the rows to take are fixed, as positions often are."""
     table = operands[0]
-    return node.operator == "Gather" and table is not None and len(table.shape) > 1 and table.size > NIBBLES.size
+    return node.operator == "Gather" and table is not None and len(table.shape) > 1 and table.shape != NIBBLES.shape
 
 
 def _invariants(node: Node) -> list[tuple[Value, Value]]:
@@ -225,14 +225,13 @@ def scaled(node: Node, x: Constant, scale: Constant, zero: Constant | None, axis
         values: Array = x.load().astype(np.float32)
         values -= _along(node, x, zero, axis) if zero else 0
         values *= _along(node, x, scale, axis)
-        return values
+        return values.transpose(np.argsort(x.order))  # in the layout in which the codes are stored
 
     scales = scale.load().astype(np.float32)
     if node.attribute("block_size", 0):
         scales = np.moveaxis(scales, axis or 0, -1)
-    source = _made(node, x, x.shape, load, scale, zero if zero and zero.size > 1 else None)
-    source = replace(source, scales=scales.reshape(-1), bits=source.bits or 32)
-    return replace(Constant.of(source), type=scale.type)
+    source = _made(node, x, x.source.shape, load, scale, zero if zero and zero.size > 1 else None)
+    return Constant(replace(source, scales=scales.squeeze(), bits=source.bits or 32), x.order, scale.type)
 
 
 def _dequantize(node: Node, x: Constant, scale: Constant, zero: Constant | None = None) -> Constant:

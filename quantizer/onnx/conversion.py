@@ -4,8 +4,10 @@ import functools
 from collections import Counter
 from collections.abc import Sequence
 
-from quantizer.onnx.protos import Damaged, all_nodes, attribute, copied_without, opset_of, pb, set_attributes
+from quantizer.onnx.graph import Model, Node
+from quantizer.onnx.protos import Damaged, all_nodes, attribute, pb, set_attributes
 from quantizer.onnx.stored import Stored, blob_index, is_reference
+from quantizer.onnx.wire import copied_without
 
 MAX_INLINED_NODES = 2_000_000
 _IR_VERSIONS = {10: 5, 13: 7}
@@ -66,16 +68,12 @@ def _share_constants(proto: pb.ModelProto) -> None:
             node.ClearField("attribute")
 
 
-def upgraded(stored: Stored, opset: int) -> Stored | None:
+def upgraded(model: Model, opset: int) -> Stored | None:
     """The same model in a later opset. None if the converter cannot keep its meaning."""
     from onnx.version_converter import convert_version
 
-    original = stored.proto
-    nodes = list(all_nodes(original.graph.node))
-    # Hardmax flattened its input until opset 13, and the converter only relabels it.
-    if original.functions or (
-        opset >= 13 and any(n.op_type == "Hardmax" and attribute(n, "axis") != -1 for n in nodes)
-    ):
+    stored, original = model.stored, model.stored.proto
+    if original.functions or any(_would_change(node, model, opset) for node in model.nodes):
         return None
     try:
         converted = convert_version(original, opset).graph
@@ -92,13 +90,23 @@ def upgraded(stored: Stored, opset: int) -> Stored | None:
             entry.version = opset
     if original.ir_version >= 4:  # an older one is raised when its initializers leave its inputs
         proto.ir_version = max(proto.ir_version, _IR_VERSIONS[opset])
-    annotated = {tuple(node.output): node.metadata_props for node in nodes if node.metadata_props}
+    annotated = {tuple(node.output): node.metadata_props for node in all_nodes(original.graph.node)}
     for node in all_nodes(proto.graph.node):
         if not node.metadata_props:
             node.metadata_props.extend(annotated.get(tuple(node.output), ()))
-        if node.op_type == "Resize" and opset_of(original) < _RESIZE_MODES_SINCE <= opset:
+        if node.op_type == "Resize" and model.opset < _RESIZE_MODES_SINCE <= opset:
             _keep_old_sampling(node)
     return Stored(proto, stored.blobs, stored.data_files)
+
+
+def _would_change(node: Node, model: Model, opset: int) -> bool:
+    """Whether the converter would give the node another meaning, which no attribute can take back."""
+    if node.operator == "Hardmax":  # it flattened its input until opset 13
+        return opset >= 13 and node.attribute("axis") != -1
+    if node.operator == "Resize" and model.opset < _RESIZE_MODES_SINCE and node.attribute("mode") != b"linear":
+        scales = node.input(1)  # it rounded down on axes that grow, and up on those that shrink
+        return not scales or scales.tensor is None or bool((model.stored.values(scales.tensor) < 1).any())
+    return False
 
 
 def _keep_old_sampling(node: pb.NodeProto) -> None:

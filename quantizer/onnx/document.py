@@ -179,7 +179,7 @@ class OnnxDocument:
 
 
 def _upgrade(layers: Layers, opset: int) -> tuple[Layers, dict[Layer, Place]] | None:
-    stored = conversion.upgraded(layers.model.stored, opset)
+    stored = conversion.upgraded(layers.model, opset)
     try:
         later = Layers(Model(stored)) if stored else None
     except Damaged:

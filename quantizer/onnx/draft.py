@@ -10,8 +10,9 @@ import numpy as np
 
 from quantizer.numerics.encoded import Array
 from quantizer.onnx.graph import ADDED, Graph, Model, Node, Value
-from quantizer.onnx.protos import MICROSOFT, TYPES, Type, copied_without, pb, set_attributes, subgraphs
+from quantizer.onnx.protos import MICROSOFT, TYPES, Type, pb, set_attributes, subgraphs
 from quantizer.onnx.stored import BLOB_BYTES, Blob, Stored, refer
+from quantizer.onnx.wire import copied_without
 
 #: Before this IR version, every initializer had to be an input as well.
 _FREE_INITIALIZERS_SINCE = 4

@@ -117,7 +117,7 @@ def _encoding(use: Use, scheme: Scheme) -> Encoding:
     count = source.scales.size
     if count == 1 and use.constant.shape[use.channel_axis] > 1:
         return Encoding(scheme, source.bits, "tensor")
-    if count <= use.site.weight.channels or count in source.shape:
+    if source.scales.ndim < 2 or use.node.operator.endswith("QuantizeLSTM"):  # which has scales for each direction
         return Encoding(scheme, source.bits)
     return Encoding(scheme, source.bits, "block", use.node.attribute("block_size", use.constant.size // count))
 

@@ -83,11 +83,6 @@ def all_nodes(nodes: Sequence[pb.NodeProto]) -> Iterator[pb.NodeProto]:
             yield from all_nodes(graph.node)
 
 
-def copied_without(message: Any, *fields: str) -> Any:
-    """A copy that never holds those fields, which may be large."""
-    return type(message)(**{field.name: value for field, value in message.ListFields() if field.name not in fields})
-
-
 def opset_of(model: pb.ModelProto) -> int:
     """0 for a model that uses no standard operator."""
     return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from quantizer.files import map_file
 from quantizer.numerics.encoded import Array
 from quantizer.onnx import wire
-from quantizer.onnx.protos import BITS, Damaged, Type, copied_without, pb
+from quantizer.onnx.protos import BITS, Damaged, Type, pb
 from quantizer.onnx.stored import (
     BLOB_BYTES,
     LOCATION,
@@ -23,6 +23,7 @@ from quantizer.onnx.stored import (
     is_reference,
     refer,
 )
+from quantizer.onnx.wire import copied_without
 from tflite_schema.graph import printable
 from tflite_schema.pages import release
 

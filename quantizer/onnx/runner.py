@@ -12,10 +12,11 @@ from quantizer.numerics.encoded import Array
 from quantizer.onnx.graph import ADDED, Model, Node, Value
 from quantizer.onnx.noise import with_fixed_noise
 from quantizer.onnx.operators import WEIGHTS
-from quantizer.onnx.protos import TYPES, Type, copied_without, pb
+from quantizer.onnx.protos import TYPES, Type, pb
 from quantizer.onnx.session import Session, runtime
 from quantizer.onnx.stored import Stored
 from quantizer.onnx.taps import tapped
+from quantizer.onnx.wire import copied_without
 
 _KEPT_SESSIONS = 2  # of the whole model, each with its own taps
 

@@ -98,7 +98,8 @@ def _site(source: Source, uses: list[Use]) -> Site:
     order = first.constant.order
     kernel_axes = tuple(sorted(order[2:])) if first.node.operator in CONVOLUTIONS else ()
     load = (lambda: source.load().astype(np.float32)) if source.type == Type.DOUBLE else source.load
-    weight = Weight(source.origin.label, source.shape, order[first.channel_axis], 0, load, kernel_axes, source.scales)
+    scales = None if source.scales is None else source.scales.reshape(-1)
+    weight = Weight(source.origin.label, source.shape, order[first.channel_axis], 0, load, kernel_axes, scales)
     return Site(weight, {}, [])
 
 

@@ -31,6 +31,16 @@ def header(number: int, length: int) -> bytes:
     return bytes(encoded)
 
 
+def copied_without(message: Any, *names: str) -> Any:
+    """A copy that never holds those fields, which may be large."""
+    fields = {field: value for field, value in message.ListFields() if field.name not in names}
+    copy = type(message)(**{field.name: value for field, value in fields.items() if not isinstance(value, bytes)})
+    for field, value in fields.items():
+        if isinstance(value, bytes):  # text that is not UTF-8 can be parsed, but not assigned
+            copy.MergeFromString(header(field.number, len(value)) + value)
+    return copy
+
+
 def delimited_fields(buffer: Any, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
     """Each one's number, where it starts, where its payload starts, and where it ends."""
     while position < end:

@@ -70,6 +70,7 @@ class Weight:
     load: Callable[[], Array]  # its real values; for float weights a view of the file where possible
     kernel_axes: tuple[int, ...] = ()  # a convolution's spatial axes
     scales: Array | None = None  # the steps of its grid, if it is already quantized
+    input_factors: Array | None = None  # what its layer's input is first multiplied by, for each column
 
     @property
     def size(self) -> int:
@@ -90,6 +91,7 @@ class Operand:
     unfold: Callable[[Array], Array]
     groups: int = 1
     corrects_bias: bool = False  # whether the rewrite applies `Encoded.bias_shift`
+    rescales_input: bool = False  # whether it applies `Encoded.input_factors`, if the layer is hybrid
 
 
 @dataclass(slots=True, eq=False)

@@ -31,7 +31,13 @@ def _rows(weight: Weight, values: Array | None = None) -> Array:
 
 
 def _aligned(original: Weight, stored: Weight) -> tuple[Array, Array] | None:
-    """Both as matrices with a row for each of the stored weight's channels, even if a converter transposed it."""
+    """Both as matrices with a row for each of the stored weight's channels, for the input that the stored one gets."""
+    pair = _as_rows(original, stored)
+    return pair if pair is None or stored.input_factors is None else (pair[0] / stored.input_factors, pair[1])
+
+
+def _as_rows(original: Weight, stored: Weight) -> tuple[Array, Array] | None:
+    """A converter may have transposed it."""
     if original.size != stored.size or not stored.size or not stored.shape:
         return None
     if original.shape == stored.shape and (original.channel_axis == stored.channel_axis or len(stored.shape) != 2):

@@ -125,7 +125,10 @@ class Job(ExitStack):
         else:
             # At 8 bits, balancing gains nothing on dense layers and tables, which are most of a large model.
             method = "balanced" if weight.kernel_axes or encoding.bits == 4 else "nearest"
-        return Form(encoding.bits, encoding.granularity, encoding.block_size, method)
+        operands = self._operands[weight] if method == "calibrated" else []
+        # Beside the noise of int4 weights, that of the activations does not count.
+        may_smooth = (encoding.scheme, encoding.bits, len(operands)) == ("hybrid", 8, 1) and operands[0].rescales_input
+        return Form(encoding.bits, encoding.granularity, encoding.block_size, method, may_smooth)
 
     def default_plan(self) -> Choices:
         wanted = {layer: request.choice for layer, request in self.requests.items()}
@@ -165,7 +168,12 @@ class Job(ExitStack):
             _layer_plan(layer, rewritten.overruled.get(layer, choice), forms, counted)
             for layer, choice in choices.items()
         )
-        return Built(rewritten.document, choices, plan, (*warnings, *rewritten.warnings), rewritten.notes, bool(ready))
+        smoothed = sum(encoded.input_factors is not None for encoded in weights.values())
+        notes = [f"{smoothed} layer(s) now scale down their input's outliers first, and their weights make up for it."]
+        return Built(
+            rewritten.document, choices, plan, (*warnings, *rewritten.warnings),
+            (*notes[: bool(smoothed)], *rewritten.notes), bool(ready),
+        )  # fmt: skip
 
     def _without(self, choices: Choices, refusals: Mapping[Weight, str]) -> Choices:
         choices = dict(choices)

@@ -28,6 +28,12 @@ class Factor:
     pivots: Array  # (groups, columns): D
     importance: Array  # (groups, columns): the diagonal, in the weights' own order
 
+    def rescaled(self, factors: Array) -> "Factor":
+        """For one group's inputs with each column multiplied by its factor."""
+        ordered = factors[self.order]
+        upper = self.upper * ordered[:, :, None] / ordered[:, None, :]
+        return Factor(self.order, upper, self.pivots * ordered**2, self.importance * factors**2)
+
 
 def factorize(moments: Moments, about_mean: bool) -> Factor | None:
     """None where the samples say nothing. Errors count `about_mean` if the bias will absorb the mean's."""

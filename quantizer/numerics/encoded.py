@@ -32,6 +32,7 @@ class Encoded:
     `data` holds int8 codes, packed int4 codes or, where `scales` is None, float16 values. `scales` is float32:
     (1,) for the tensor, (channels,) along `channel_axis`, or (channels, blocks) over each row of the matrix view.
     `bias_shift`, added to the layer's bias, cancels the mean error that rounding leaves in each output channel.
+    With `input_factors`, the layer's input must first be multiplied by them along its last axis.
     """
 
     shape: tuple[int, ...]
@@ -40,6 +41,7 @@ class Encoded:
     data: NDArray[np.uint8]
     scales: NDArray[np.float32] | None
     bias_shift: NDArray[np.float32] | None = None
+    input_factors: NDArray[np.float32] | None = None
 
     def codes(self) -> Array:
         if self.bits == 4:

@@ -9,6 +9,7 @@ from quantizer.numerics.encoded import Array
 #: Wider inputs get only a mean and a variance for each column.
 MAX_COLUMNS = 8192
 _BATCH_ROWS = 1024
+_EXAMPLES = 128
 
 
 @dataclass(frozen=True)
@@ -16,10 +17,11 @@ class Moments:
     rows: int
     mean: Array  # (groups, columns)
     covariance: Array  # (groups, columns, columns) about the mean, or (groups, columns): only its diagonal
+    examples: Array  # (groups, a few rows, columns)
 
 
 def bytes_needed(groups: int, columns: int) -> int:
-    return 4 * groups * columns * (_BATCH_ROWS + (columns if columns <= MAX_COLUMNS else 1))
+    return 4 * groups * columns * (_BATCH_ROWS + _EXAMPLES + (columns if columns <= MAX_COLUMNS else 1))
 
 
 class Accumulator:
@@ -27,6 +29,7 @@ class Accumulator:
         self._pending: list[Array] = []
         self._pending_rows = self._rows = 0
         self._origin: Array = np.zeros(0)
+        self._examples: Array = np.zeros(0)
         self._sum: Array = np.zeros(0)
         self._products: Array = np.zeros(0)
 
@@ -44,6 +47,7 @@ class Accumulator:
         if is_first:
             # Sums are taken about the first batch's mean, so that float32 keeps a small variance on a large mean.
             self._origin = rows.mean(1, keepdims=True)
+            self._examples = rows[:, :: -(-rows.shape[1] // _EXAMPLES)].copy()
         rows -= self._origin
         total = rows.sum(1, dtype=np.float64)
         products = rows.mT @ rows if rows.shape[2] <= MAX_COLUMNS else np.einsum("gij,gij->gj", rows, rows)
@@ -64,4 +68,4 @@ class Accumulator:
         covariance = self._products
         covariance /= np.float32(self._rows)
         covariance -= shift[:, :, None] * shift[:, None, :] if covariance.ndim == 3 else shift * shift
-        return Moments(self._rows, self._origin[:, 0] + shift, covariance)
+        return Moments(self._rows, self._origin[:, 0] + shift, covariance, self._examples)

@@ -22,8 +22,6 @@ NAMES = {
     "dynamic_wi4b64_afp32": replace(_HYBRID_4, granularity="block", block_size=64),
     "weight_only_wi8_afp32": replace(_HYBRID_8, scheme="weight-only"),
     "weight_only_wi4_afp32": replace(_HYBRID_4, scheme="weight-only"),
-    "default_af32w8float": replace(_HYBRID_8, scheme="weight-only"),
-    "default_af32w4float": replace(_HYBRID_4, scheme="weight-only"),
     "static_wi8_ai8": Settings("int8"),
     "default_a8w8": Settings("int8"),
     "static_wi8_ai16": Settings("int16x8"),
@@ -33,6 +31,7 @@ _REFUSED_NAMES = {
     r"dynamic_wi2\w+": "2-bit weights",
     r"dynamic_wi8b\d+_afp32": "8-bit weights in blocks",
     r"dynamic_\w+_(hr_afp32|hadamard)": "Hadamard rotation",
+    r"default_af32w[48]float": "asymmetric weights (weight_only_wi8_afp32 and weight_only_wi4_afp32 are symmetric)",
     r"gemma\w+|\w+_litertlm": ".litertlm bundles",
 }
 # These only choose scales and roundings, which `--rounding` does here.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple
 
 from quantizer.adapter import Progress, Weight
 from quantizer.numerics import grid
@@ -10,6 +11,7 @@ from quantizer.numerics.calibrated import Factor, bias_shift, calibrated, factor
 from quantizer.numerics.encoded import Array, Encoded
 from quantizer.numerics.moments import Moments
 from quantizer.numerics.refit import refit
+from quantizer.numerics.smoothing import input_factors
 from quantizer.rounding import streaming
 from quantizer.rounding.store import Store
 from quantizer.rounding.streaming import Form
@@ -18,7 +20,13 @@ from tflite_schema.pages import Glances, release
 Job = tuple[Weight, Form]
 #: Gives each weight its inputs' statistics, a few at a time; None where the samples did not reach it.
 Statistics = Callable[[Sequence[Weight]], Iterator[tuple[Weight, Moments | None, bool]]]
-_Rounded = tuple[Array | None, Array | None]  # scales, and the bias's shift
+
+
+class _Rounded(NamedTuple):
+    scales: Array | None
+    bias_shift: Array | None = None
+    input_factors: Array | None = None
+
 
 #: Smaller weights are all interpreter overhead, which threads only fight over.
 _THREADED_ELEMENTS = 1 << 16
@@ -50,9 +58,9 @@ class Encoder:
             done += job[0].size
             self._progress("Encoding weights", done, total)
         data = store.finish()
-        for (weight, form), (scales, shift) in rounded.items():
+        for (weight, form), found in rounded.items():
             stored = data[starts[weight, form] :][: form.length(weight)]
-            self.encoded[weight, form] = Encoded(weight.shape, weight.channel_axis, form.bits, stored, scales, shift)
+            self.encoded[weight, form] = Encoded(weight.shape, weight.channel_axis, form.bits, stored, *found)
 
     def _outcomes(
         self, jobs: list[Job], writer: Callable[[Job], streaming.Emit]
@@ -88,7 +96,7 @@ class Encoder:
                 is_usable = moments is not None and moments.rows >= _FEWEST_ROWS
                 factor = factorize(moments, corrects_bias) if moments and is_usable else None
                 is_wide = is_usable and moments is not None and moments.covariance.ndim == 2
-                rounding = partial(_with_data, factor, moments if corrects_bias and (factor or is_wide) else None)
+                rounding = partial(_with_data, factor, moments if factor or is_wide else None, corrects_bias)
                 yield from (attempt((weight, form), rounding) for form in forms[weight])
 
 
@@ -96,32 +104,35 @@ def _without_data(values: Array, weight: Weight, form: Form, emit: streaming.Emi
     scales = streaming.encode(values, weight, form, emit)
     if scales is not None and form.granularity == "block":
         grid.check_block_scales(scales)
-    return scales, None
+    return _Rounded(scales)
 
 
 def _with_data(
-    factor: Factor | None, moments: Moments | None, values: Array, weight: Weight, form: Form, emit: streaming.Emit
+    factor: Factor | None,
+    moments: Moments | None,
+    corrects_bias: bool,
+    values: Array,
+    weight: Weight,
+    form: Form,
+    emit: streaming.Emit,
 ) -> _Rounded:
-    return _round_matrix(streaming.matrix_view(values, weight), factor, moments, weight, form, emit)
-
-
-def _round_matrix(
-    matrix: Array, factor: Factor | None, moments: Moments | None, weight: Weight, form: Form, emit: streaming.Emit
-) -> _Rounded:
-    """Balanced rounding stands in where there is no `factor`. The bias is corrected if there are `moments`."""
-    if factor is None:
+    """Balanced rounding stands in where there is no `factor`."""
+    matrix, factors = streaming.matrix_view(values, weight), None
+    if factor is None or moments is None:
         codes, scales = streaming.round_rows(matrix, weight, form)
     else:
-        codes, scales = calibrated(matrix, factor, form.bits, form.block_size or matrix.shape[1], form.granularity)
+        factors = input_factors(matrix, moments) if form.may_smooth else None
+        wanted, factor = (matrix, factor) if factors is None else (matrix / factors, factor.rescaled(factors))
+        codes, scales = calibrated(wanted, factor, form.bits, form.block_size or matrix.shape[1], form.granularity)
         scales = scales if form.granularity == "block" else scales[: 1 if form.granularity == "tensor" else None, 0]
     if form.granularity == "block":
         grid.check_block_scales(scales)
     emit(streaming.as_bytes(streaming.from_matrix_view(codes, weight), form.bits))
-    if moments is None:
-        return scales, None
+    if moments is None or not corrects_bias:
+        return _Rounded(scales, None, factors)
     steps = scales.reshape(len(scales), -1, 1)
     rounded = (codes.reshape(len(codes), steps.shape[1], -1) * steps).reshape(matrix.shape)
-    return scales, bias_shift(matrix - rounded, moments)
+    return _Rounded(scales, bias_shift(matrix - rounded * (1 if factors is None else factors), moments), factors)
 
 
 def encode_refitted(
@@ -134,9 +145,10 @@ def encode_refitted(
     if found is None or factor is None:
         return None
     data: list[Array] = []
+    values = streaming.from_matrix_view(found.matrix, weight)
     try:
-        scales, shift = _round_matrix(found.matrix, factor, found.moments, weight, form, data.append)
+        scales, shift, factors = _with_data(factor, found.moments, corrects_bias, values, weight, form, data.append)
     except grid.Unencodable:
         return None
-    shift = shift + found.offset if corrects_bias and shift is not None else None
-    return Encoded(weight.shape, weight.channel_axis, form.bits, data[0], scales, shift)
+    shift = None if shift is None else shift + found.offset
+    return Encoded(weight.shape, weight.channel_axis, form.bits, data[0], scales, shift, factors)

@@ -27,6 +27,7 @@ class Form:
     granularity: Granularity = "channel"
     block_size: int = 0
     method: Method = "nearest"
+    may_smooth: bool = False
 
     def length(self, weight: Weight) -> int:
         return -(-weight.size * self.bits // 8)

@@ -19,6 +19,8 @@ _INTEGER_SCHEMES: dict[int, Encoding] = {
     TensorType.UINT8: Encoding("int8"),
     TensorType.INT16: Encoding("int16x8"),
 }
+#: Names the constants that a rewrite multiplies hybrid layers' inputs by.
+SMOOTHING = "smoothing"
 _ADDED_AFTER = (Op.QUANTIZE, Op.DEQUANTIZE, Op.RELU, Op.RELU6, Op.RELU_N1_TO_1)
 _STAND_IN, _GENERATED = re.compile(r"(result|linear):\d+"), re.compile(r"[a-z0-9]+:\d+")
 
@@ -65,6 +67,7 @@ def _layer(node: Node, tail: list[Operator], constants: Mapping[Tensor, Constant
         layer.fixed = _why_fixed(node)
         layer.is_depthwise = operator.code == Op.DEPTHWISE_CONV_2D
         layer.operand = None if layer.fixed else _operand(node, constants)
+        _note_input_factors(node.uses[0], constants)
     if len(tail) == 3:
         layer.encoding = Encoding("weight-only", layer.encoding.bits)
         _apply_row_scales(node.uses[0], constants[tail[1].inputs[0] or results[0]])
@@ -135,6 +138,15 @@ def _gather_tail(use: Use, constants: Mapping[Tensor, Constant]) -> list[Operato
         if scales is not None and scales.data is not None and scales in constants and scales.shape == along:
             return [widen, lookup, multiply]
     return [widen]
+
+
+def _note_input_factors(use: Use, constants: Mapping[Tensor, Constant]) -> None:
+    source = use.operator.inputs[0]
+    factors = source.producer.input(1) if source and source.producer and source.producer.code == Op.MUL else None
+    if factors is not None and factors.name.startswith(f"{SMOOTHING}:") and factors.data is not None:
+        weight = use.site.weight
+        if factors in constants and factors.shape == (weight.size // weight.channels,):
+            weight.input_factors = constants[factors].values()
 
 
 def _only_reader(operator: Operator) -> Operator | None:

@@ -6,7 +6,7 @@ from quantizer.adapter import Operand
 from quantizer.numerics.patches import Window, dense_rows
 from quantizer.tflite.operators import Weights
 from tflite_schema.enums import Op, Padding
-from tflite_schema.graph import Operator
+from tflite_schema.graph import Operator, Tensor
 
 _CONVOLUTIONS = (Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.TRANSPOSE_CONV, Op.CONV_3D, Op.CONV_3D_TRANSPOSE)
 
@@ -16,10 +16,12 @@ def find_operand(operator: Operator, facts: Weights, shape: tuple[int, ...], cor
     if source is None:
         return None
     if operator.code == Op.FULLY_CONNECTED:
-        return Operand(source.label, partial(dense_rows, columns=shape[-1]), 1, corrects_bias)
+        rescales = source.shape[-1:] == shape[-1:] and _has_fixed_rows(source)
+        return Operand(source.label, partial(dense_rows, columns=shape[-1]), 1, corrects_bias, rescales)
     if operator.code == Op.BATCH_MATMUL and len(shape) >= 2 and set(shape[:-2]) <= {1}:
-        columns = shape[-1 if operator.option("adj_y") else -2]
-        return Operand(source.label, partial(dense_rows, columns=columns, transposed=operator.option("adj_x")))
+        columns, is_transposed = shape[-1 if operator.option("adj_y") else -2], operator.option("adj_x")
+        unfold = partial(dense_rows, columns=columns, transposed=is_transposed)
+        return Operand(source.label, unfold, rescales_input=not is_transposed and _has_fixed_rows(source))
     if operator.code in _CONVOLUTIONS and len(source.shape) == len(shape):
         groups = 1
         if operator.code in (Op.CONV_2D, Op.DEPTHWISE_CONV_2D):
@@ -36,3 +38,8 @@ def find_operand(operator: Operator, facts: Weights, shape: tuple[int, ...], cor
         if groups > 0 and shape[facts.channel_axis] % groups == 0:
             return Operand(source.label, window.unfold, groups, corrects_bias)
     return None
+
+
+def _has_fixed_rows(source: Tensor) -> bool:
+    """Whether a MUL can broadcast a vector along its last axis, on any runtime."""
+    return 0 < len(source.shape) <= 4 and (source.shape_signature or source.shape)[-1] > 0

@@ -11,7 +11,7 @@ from quantizer.plan import FLOAT16, UNCHANGED, Encoding
 from quantizer.tflite import targets, versions
 from quantizer.tflite.constants import Constant
 from quantizer.tflite.draft import Draft
-from quantizer.tflite.layers import Node, bias_of
+from quantizer.tflite.layers import SMOOTHING, Node, bias_of
 from quantizer.tflite.sites import Site, Use
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Blocks, Operator, Quantization, Subgraph, Tensor
@@ -154,6 +154,11 @@ class _Rewrite:
             if options.table == table:
                 operator.options = options.replace(**{_FLAG: encoding.granularity != "tensor"})
         operator.version = max(operator.version, versions.hybrid_version(operator, encoding))
+        source, factors = operator.inputs[0], self._encoded(node.uses[0]).input_factors
+        if source is not None and factors is not None:
+            constant = self._draft.twin(node.graph).add(Tensor.constant(self._draft.name(SMOOTHING), factors))
+            operator.inputs[0] = smooth = self._like(node.graph, source, "smooth")
+            self._draft.put_before(operator, Operator(Op.MUL, [source, constant], [smooth], Record("MulOptions")))
         fused = targets.FUSED_ACTIVATIONS.get(operator.option("fused_activation_function"))
         if encoding.granularity == "block" and fused is not None and operator.options is not None:
             operator.options = operator.options.replace(fused_activation_function=0)

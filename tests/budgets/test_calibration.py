@@ -4,8 +4,10 @@ import pytest
 import quantizer
 from quantizer.accuracy import statistics
 from quantizer.numerics import moments
+from support import litert, reading
 from support.builder import Builder
 from support.networks import FASHION_MODEL, FASHION_SAMPLES, WIDTH, perceptron, snr_on, vectors
+from tflite_schema.enums import Op
 
 MODEL, FRESH = perceptron(), vectors(300, seed=1)
 
@@ -53,6 +55,27 @@ def test_samples_improve_a_trained_model():
 )
 def test_poor_samples_are_no_worse_than_nearest_rounding(data):
     assert snr(data=data) > snr(rounding="nearest")
+
+
+@pytest.mark.parametrize("kind", ["dense", "matmul"])
+def test_outlying_input_columns_are_folded_into_the_weights(kind):
+    b = Builder()
+    x, weights = b.input((1, WIDTH)), b.rng.standard_normal((128, WIDTH)).astype(np.float32)
+    loudness = np.float32([60, 40, *[1] * (WIDTH - 2)])
+    weights /= loudness
+    matmul = kind == "matmul" and b.op(Op.BATCH_MATMUL, [x, weights.T], (1, 128), "BatchMatMul")
+    model = b.build(matmul or b.dense(x, b.constant(weights)))
+    samples = b.rng.standard_normal((400, 1, WIDTH)).astype(np.float32)
+    data, fresh = samples[:300] * loudness, samples[300:] * loudness
+    plain, smoothed = quantizer.quantize(model), quantizer.quantize(model, data=data)
+    assert reading.kinds(smoothed.to_bytes())[0] == "MUL"
+    assert snr_on(model, smoothed.to_bytes(), fresh) > snr_on(model, plain.to_bytes(), fresh) + 10
+    assert litert.agreement(model, smoothed.to_bytes(), [fresh[0]]) > 35
+    (layer,) = smoothed.report.layers
+    assert min(layer.weight_snr_db, layer.local_snr_db) > 35
+    # Neither even inputs nor float arithmetic have anything to gain.
+    for options in ({"data": samples}, {"data": data, "scheme": "weight-only"}):
+        assert "MUL" not in reading.kinds(quantizer.quantize(model, **options).to_bytes())
 
 
 def test_one_wild_sample_does_not_throw_the_calibration():

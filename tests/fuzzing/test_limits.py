@@ -37,8 +37,9 @@ def test_one_large_vector_cannot_be_pointed_at_many_times():
     refused(encoded(subgraphs=[graph], operator_codes=[Record("OperatorCode")]), "same contents")
 
 
-def test_one_subgraph_cannot_be_pointed_at_many_times():
-    refused(encoded(subgraphs=[Record("SubGraph", tensors=[Record("Tensor")] * 500)] * 500), "same contents")
+def test_one_table_cannot_be_pointed_at_many_times():
+    signature = Record("SignatureDef", inputs=[Record("TensorMap")] * 500)
+    refused(encoded(subgraphs=[Record("SubGraph")], signature_defs=[signature] * 500), "same contents")
 
 
 def test_buffers_cannot_overlap_to_more_than_the_file():

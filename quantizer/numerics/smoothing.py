@@ -1,0 +1,39 @@
+"""Moving a layer's activation outliers into its weights, after SmoothQuant (Xiao et al. 2022).
+
+A hybrid kernel gives each row of its input one scale, so a few large columns, as in transformers, coarsen all the
+others. Multiplying those columns by less than 1, and dividing the weights to match, shares the difficulty.
+"""
+
+import numpy as np
+
+from quantizer.numerics.encoded import Array
+from quantizer.numerics.moments import Moments
+
+#: It costs an operator and a float for each column, so it has to remove this share of the layer's noise,
+_LEAST_GAIN = 0.25
+#: and the layer must have this many channels, which holds the floats to about 3% of its codes.
+_FEWEST_CHANNELS = 128
+_SMALLEST_FACTOR = 1e-3
+
+
+def input_factors(matrix: Array, moments: Moments) -> Array | None:
+    """What to multiply each input column of an int8 hybrid dense layer by; None where that does not pay."""
+    if len(matrix) < _FEWEST_CHANNELS or moments.covariance.ndim != 3:
+        return None
+    weights, rows = matrix.astype(np.float64), moments.examples[0].astype(np.float64)
+    variance = moments.covariance[0].diagonal().clip(0).astype(np.float64)
+    power, weight_power = variance + moments.mean[0].astype(np.float64) ** 2, (weights**2).mean(0)
+    # A column that hardly matters must not look like an outlier for having tiny weights.
+    lopsidedness = (power / np.maximum(weight_power, 0.01 * weight_power.mean() + 1e-300)) ** 0.25
+    typical = np.median(lopsidedness)
+    if not 0 < typical < np.inf:
+        return None
+    factors = (typical / np.maximum(lopsidedness, typical)).clip(_SMALLEST_FACTOR)
+
+    def noise(factors: Array) -> float:
+        inputs, stored = rows * factors, weights / factors
+        input_steps = (inputs.max(1).clip(0) - inputs.min(1).clip(None, 0)) / 255
+        weight_steps = np.abs(stored).max(1) / 127
+        return float(np.mean(input_steps**2) * (stored**2).sum() + (weight_steps**2).sum() * (variance @ factors**2))
+
+    return factors.astype(np.float32) if noise(factors) < (1 - _LEAST_GAIN) * noise(np.ones_like(factors)) else None

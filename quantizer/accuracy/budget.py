@@ -7,17 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from quantizer.accuracy.metrics import snr_db
 from quantizer.errors import OptionError
+from quantizer.numerics.encoded import Array
 from quantizer.recipe.rules import byte_count, finite_number
 
 if TYPE_CHECKING:
-    from quantizer.accuracy.measure import Measurement, OutputMeasurement
+    from quantizer.accuracy.measure import Measurement
 
 #: Fresh samples may measure this much below `--min-snr`.
 TOLERANCE_DB = 1.0
-_RESAMPLES = 400
-_SNR_DEVIATIONS = 2.5
-_DROP_DEVIATIONS = 1.3
+_STANDARD_ERRORS = 3.0
+_STANDARD_ERRORS_ALONE = 1.0  # of the held-out samples, when all the samples together are bounded as well
+_DROP_STANDARD_ERRORS = 1.3
 
 
 @dataclass(frozen=True)
@@ -56,20 +58,32 @@ class Budget:
         return self.judges_accuracy or self.max_size is not None
 
 
-def assured_snr(measurement: "Measurement") -> float:
-    """The highest `--min-snr` that the measurement meets: less than its SNR where the samples are few or scattered."""
-    return min(output.snr_db - max(_snr_margin(output) - TOLERANCE_DB, 0) for output in measurement.outputs)
+def assured_snr(held_out: "Measurement", calibrating: "Measurement | None" = None) -> float:
+    """The highest `--min-snr` that a model meets: its held-out SNR, less where the samples are few or scattered.
+
+    The error of a softmax or a detector sits in rare samples, which a few dozen can miss. `calibrating`, the same
+    measurement on samples that calibrated, shows those. It flatters the model, so it is never the only witness.
+    """
+    bounds = [held_out.snr_db]
+    for position, output in enumerate(held_out.outputs):
+        errors = _STANDARD_ERRORS if calibrating is None else _STANDARD_ERRORS_ALONE
+        bounds.append(_lower_bound(output.signal, output.noise, errors) + TOLERANCE_DB)
+        if calibrating:
+            other = calibrating.outputs[position]
+            signal, noise = np.append(output.signal, other.signal), np.append(output.noise, other.noise)
+            bounds.append(_lower_bound(signal, noise, _STANDARD_ERRORS) + TOLERANCE_DB)
+    return min(bounds)
 
 
-def _snr_margin(output: "OutputMeasurement") -> float:
-    count = len(output.signal)
-    if not output.noise.any() or not output.signal.any() or output.broken:
-        return 0.0
-    picks = np.random.default_rng(0).integers(0, count, (_RESAMPLES, min(count, 4096)))
-    signal, noise = (np.maximum(x[picks].sum(1), 1e-3 * x.sum()) for x in (output.signal, output.noise))
-    deviation = float(np.std(10 * np.log10(signal / noise)))
+def _lower_bound(signal: Array, noise: Array, errors: float) -> float:
+    """The SNR of these energies, were the noise greater by so many standard errors of their ratio."""
+    count, total, total_noise = len(signal), float(signal.sum()), float(noise.sum())
+    if not (0 < total < math.inf and 0 < total_noise < math.inf):
+        return snr_db(total, total_noise)
+    scatter = float(np.linalg.norm(noise / total_noise - signal / total))
     # A handful of samples cannot show their own scatter.
-    return _SNR_DEVIATIONS * math.hypot(deviation * math.sqrt(1 + 8 / count), 2 / count)
+    relative_error = math.hypot(scatter * math.sqrt(1 + 8 / count), 1 / count)
+    return snr_db(total, total_noise * (1 + errors * relative_error))
 
 
 def top1_drop(measurement: "Measurement") -> tuple[float, float]:
@@ -83,5 +97,7 @@ def top1_drop(measurement: "Measurement") -> tuple[float, float]:
     for before, after in pairs:
         assert before is not None
         lost, won = int((before & ~after).sum()), int((after & ~before).sum())
-        drops.append((100 * (lost - won) / len(after), 100 * _DROP_DEVIATIONS * math.sqrt(lost + won) / len(after)))
+        drops.append(
+            (100 * (lost - won) / len(after), 100 * _DROP_STANDARD_ERRORS * math.sqrt(lost + won) / len(after))
+        )
     return max(drops, key=sum)

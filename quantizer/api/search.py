@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from quantizer.accuracy.allocation import Allocator, Picks
 from quantizer.accuracy.budget import Budget, assured_snr, top1_drop
-from quantizer.accuracy.measure import Baseline, Measurement, measure
+from quantizer.accuracy.measure import Baseline, Measurement, measure, record_baseline
 from quantizer.accuracy.metrics import decibels
 from quantizer.api import sequential
 from quantizer.api.candidates import make_menu
@@ -23,7 +24,7 @@ _CLOSE_DB = 0.25
 _START_DB, _STRIDE_DB = 24.0, 6.0
 _WORTH_A_TRY = 0.98  # of the size
 _CURVE_POINTS = 40
-_FEW_SAMPLES = 16
+_FEW_SAMPLES, _ENOUGH_SAMPLES = 16, 256
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ class _Search:
         self._allocator = Allocator(self._menu.options)
         self._trials: dict[Picks, _Trial] = {}
         self._sequential: list[_Trial] = []
+        self._margin = 0.0  # in dB, as last measured
 
     def _choices(self, picks: Picks) -> Choices:
         groups = zip(self._menu.choices, picks, strict=True)
@@ -99,13 +101,25 @@ class _Search:
         return self._trials[picks]
 
     def _verify(self, picks: Picks, built: Built) -> _Trial:
-        measurement, least = None, self._budget.min_snr
+        measurement, spare, least = None, None, self._budget.min_snr
         if self._baseline:
             with closing(self._job.open_runner(built.document)) as runner:
                 task = f"Verifying candidate {len(self._trials) + len(self._sequential) + 1}"
                 measurement = measure(self._baseline, runner, self._job.progress, task)
-        spare = assured_snr(measurement) - least if measurement and least is not None else None
+                if least is not None and measurement.snr_db >= least:  # otherwise it fails whatever the margin
+                    more = self._calibrating and measure(self._calibrating, runner, self._job.progress, task)
+                    self._margin = measurement.snr_db - assured_snr(measurement, more)
+            spare = None if least is None else measurement.snr_db - self._margin - least
         return _Trial(picks, built, measurement, spare, next(self._shortfalls(built, measurement, spare), ""))
+
+    @cached_property
+    def _calibrating(self) -> Baseline | None:
+        """Samples that calibrated, to show the scatter where few were held out."""
+        job, held_out = self._job, self._baseline
+        if not held_out or not job.calibration or len(held_out.samples) >= _ENOUGH_SAMPLES // 2:
+            return None
+        samples = job.calibration.spread(_ENOUGH_SAMPLES - len(held_out.samples))
+        return record_baseline(job.runner, samples, held_out.outputs, job.progress)
 
     def _try_sequentially(self, picks: Picks) -> _Trial | None:
         """None unless it meets the budget."""
@@ -131,7 +145,7 @@ class _Search:
     def _shortfalls(self, built: Built, measurement: Measurement | None, spare: float | None) -> Iterator[str]:
         budget = self._budget
         if measurement and spare is not None and spare < 0:
-            assured = assured_snr(measurement)
+            assured = measurement.snr_db - self._margin
             yield f"{measurement.snr_db:.1f} dB" + (
                 f" ({assured:.1f} with the margin for so few samples)" if assured < measurement.snr_db - 0.05 else ""
             )

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 import quantizer
 from quantizer.accuracy.allocation import Allocator, Options
+from quantizer.accuracy.budget import assured_snr
+from quantizer.accuracy.measure import Measurement, OutputMeasurement
 from support import litert
 from support.builder import Builder
 from support.networks import FASHION_MODEL, FASHION_SAMPLES, WIDTH, outputs_on, perceptron, snr_on, vectors
@@ -130,3 +132,19 @@ def test_allocation_keeps_its_limits_and_is_near_the_best(seed, outputs, share):
     assert allocator.noise(picks) <= limit
     assert allocator.cost(picks) <= 1.25 * min(allocator.cost(p) for p in every if allocator.noise(p) <= limit)
     assert allocator.cost(allocator.within_cost(allocator.cost(picks))) <= allocator.cost(picks) * (1 + 1e-12)
+
+
+def measurement(noise):
+    noise = np.asarray(noise, float)
+    return Measurement(
+        (OutputMeasurement("y", np.ones(len(noise)), noise, 1, 0, None, None, None, False, 0),), (), False
+    )
+
+
+def test_the_margin_grows_as_samples_get_fewer_or_more_scattered():
+    even, spiked = [1e-3] * 32, [0] * 31 + [32e-3]
+    assert assured_snr(measurement(even)) == pytest.approx(30)
+    assert assured_snr(measurement(even[:2])) < 28
+    assert assured_snr(measurement(spiked)) < 25
+    assert assured_snr(measurement(even), measurement(spiked * 3)) < 28
+    assert assured_snr(measurement(even), measurement([1e-6] * 96)) == pytest.approx(30)

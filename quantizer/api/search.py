@@ -23,6 +23,7 @@ _CLOSE_DB = 0.25
 #: Where to start, and the first stride, when the budget is not in decibels.
 _START_DB, _STRIDE_DB = 24.0, 6.0
 _WORTH_A_TRY = 0.98  # of the size
+_SMALL_ELEMENTS = 1 << 22
 _CURVE_POINTS = 40
 _FEW_SAMPLES, _ENOUGH_SAMPLES = 16, 256
 
@@ -122,25 +123,31 @@ class _Search:
         return record_baseline(job.runner, samples, held_out.outputs, job.progress)
 
     def _try_sequentially(self, picks: Picks) -> _Trial | None:
-        """None unless it meets the budget."""
         choices = self._choices(picks)
         if not self._baseline or not sequential.applies(self._job, choices):
             return None
-        self._sequential.append(trial := self._verify(picks, sequential.build_sequentially(self._job, choices)))
-        return None if trial.shortfall or trial.size > (self._budget.max_size or math.inf) else trial
+        self._sequential.append(self._verify(picks, sequential.build_sequentially(self._job, choices)))
+        return self._sequential[-1]
 
-    def improved(self, trial: _Trial) -> _Trial:
+    def _holds(self, trial: _Trial) -> bool:
+        return not trial.shortfall and trial.size <= (self._budget.max_size or math.inf)
+
+    def improved(self, best: _Trial) -> _Trial:
         """Sequential calibration is too slow for every candidate. Try it on the winner, and spend what it gains."""
-        better = self._try_sequentially(trial.picks)
-        if not (better and better.measurement and trial.measurement):
-            return trial
-        if better.measurement.snr_db <= trial.measurement.snr_db:
-            return trial
-        if better.spare_db is not None and better.spare_db > 2 * _CLOSE_DB:
-            picks = self._at(self._predicted(trial.picks) - better.spare_db + _CLOSE_DB)
-            if self._allocator.cost(picks) < _WORTH_A_TRY * self._allocator.cost(trial.picks):
-                return self._try_sequentially(picks) or better
-        return better
+        trial = self._try_sequentially(best.picks)
+        if not (trial and self._holds(trial) and trial.measurement and best.measurement):
+            return best
+        best = trial if trial.measurement.snr_db > best.measurement.snr_db else best
+        is_small = sum(layer.elements for layer in self._job.requests) < _SMALL_ELEMENTS
+        for _ in range(2 if is_small else 1):
+            if trial is None or trial.spare_db is None:
+                break
+            picks = self._at(self._predicted(trial.picks) - trial.spare_db + _CLOSE_DB)
+            if self._allocator.cost(picks) > _WORTH_A_TRY * self._allocator.cost(best.picks):
+                break
+            trial = self._try_sequentially(picks)
+            best = trial if trial and self._holds(trial) else best
+        return best
 
     def _shortfalls(self, built: Built, measurement: Measurement | None, spare: float | None) -> Iterator[str]:
         budget = self._budget

@@ -107,7 +107,7 @@ def test_the_users_own_metric_is_a_budget():
 @pytest.mark.parametrize("name", ["plan.toml", "plan.json"])
 def test_a_saved_recipe_gives_the_same_file_without_searching(tmp_path, name):
     model = perceptron(('a "b" [c]', "café*", "op:x", "d\\e"))
-    result = quantizer.quantize(model, data=DATA, min_snr=27)
+    result = quantizer.quantize(model, data=DATA, min_snr=33)
     assert len(set(encodings(result).values())) > 1
     result.save_recipe(tmp_path / name)
     assert quantizer.quantize(model, data=DATA, recipe=tmp_path / name).to_bytes() == result.to_bytes()

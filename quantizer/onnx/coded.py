@@ -117,7 +117,9 @@ def _lookup(node: Node, constants: Constants) -> Coded | None:
 def _in_rows(table: Constant, row_shape: Constant | None) -> Constant | None:
     if row_shape is None:
         return None
-    shape = (table.shape[0], *row_shape.load().tolist())
+    shape = (table.shape[0], *row_shape.load().reshape(-1).tolist())
+    if np.broadcast_to(0, shape).size != table.size:
+        return None
     return Constant.of(replace(table.source, shape=shape, load=lambda: table.load().reshape(shape)))
 
 

@@ -137,7 +137,7 @@ def derive(node: Node, operands: Operands) -> Constant | None:
         return None
     try:
         return rule(node, first, *operands[1:])
-    except (ValueError, TypeError, IndexError, AttributeError):  # inputs that the operator does not take
+    except (ValueError, TypeError, IndexError, AttributeError, OverflowError):  # inputs that the operator does not take
         return None
 
 

@@ -122,7 +122,7 @@ class OnnxDocument:
     def rewrite(self, changes: Changes) -> Rewritten:
         settled = rewriting.settle(self._layers, changes)
         if not settled.encodings:
-            return Rewritten(self, overruled=settled.overruled)
+            return Rewritten(self, self._warnings, overruled=settled.overruled)
         opset = max((targets.needed_opset(e) for layer, e in settled.encodings.items() if layer.weights), default=0)
         found = self._at_opset(opset)
         if found is None:
@@ -134,7 +134,16 @@ class OnnxDocument:
         if self.stored.proto.functions:
             notes.append("its local functions were inlined, so that each call has its own layers")
         document = OnnxDocument(stored, f"the quantized {self.name}")
-        return Rewritten(document, tuple(warnings), tuple(notes), settled.overruled)
+        return Rewritten(document, (*self._warnings, *warnings), tuple(notes), settled.overruled)
+
+    @cached_property
+    def _warnings(self) -> tuple[str, ...]:
+        if not (missed := self._layers.with_computed_weights()):
+            return ()
+        return (
+            f"{len(missed)} layer(s), such as {missed[0].name}, keep float weights that the graph computes from other "
+            "constants; export the model with constant folding",
+        )
 
     def _at_opset(self, opset: int) -> tuple[Layers, dict[Layer, Place]] | None:
         """The model in that opset or a later one, and where this one's layers are in it."""

@@ -68,8 +68,7 @@ class Edit:
     def nodes(self, node: Node) -> list[pb.NodeProto]:
         if self.is_removed:
             return []
-        if self.after.nodes:
-            self.after.nodes[-1].output[0] = node.proto.output[0]
+        (self.after.nodes or [self.core])[-1].output[0] = node.proto.output[0]
         return [*self.before.nodes, self.core, *self.after.nodes]
 
 
@@ -123,7 +122,7 @@ class Draft:
 
     def release(self, values: Iterable[Value]) -> None:
         """Drop those of these constants that nothing reads any more, and whatever computed them."""
-        pending = list(values)
+        pending = list(dict.fromkeys(values))
         while pending:
             value = pending.pop()
             if value in self.dropped or self._is_read(value):
@@ -136,8 +135,7 @@ class Draft:
             self.dropped.add(value)
 
     def _is_read(self, value: Value) -> bool:
-        # From the last, since a constant with many readers is asked about once for each that is edited.
-        for reader in reversed(value.consumers):
+        for reader in value.consumers:
             edit = self._edits.get(reader)
             if edit is None or any(value.name in node.input for node in edit.nodes(reader)):
                 return True

@@ -9,7 +9,7 @@ from quantizer.onnx.constants import Constant, Constants, find_constants
 from quantizer.onnx.graph import ADDED, Model, Node, Value
 from quantizer.onnx.operators import BIAS, CONVOLUTIONS, WEIGHTS, find_operand, is_depthwise
 from quantizer.onnx.protos import FLOATS, Type
-from quantizer.onnx.sites import Use, find_uses
+from quantizer.onnx.sites import REPORTED_ELEMENTS, Use, find_uses
 from quantizer.plan import FLOAT16, UNCHANGED, Encoding, Scheme
 from tflite_schema.graph import UniqueNames, printable
 
@@ -42,6 +42,21 @@ class Layers:
                 layer = _layer(place, coded.get(node), constants, scaffolding)
                 layer.name = names.claim(layer.name)
                 self.places[layer] = place
+
+    def with_computed_weights(self) -> list[Layer]:
+        """Those with a sizeable constant operand that only the runtime can work out, and so no weight to encode."""
+        large: set[Value] = set()
+        for node in self.model.nodes:
+            if node.outputs and node.outputs[0] in self.constants:
+                sizes = (constant.size for value in node.reads if (constant := self.constants.get(value)))
+                if max(sizes, default=0) >= REPORTED_ELEMENTS or not large.isdisjoint(node.reads):
+                    large.update(value for value in node.outputs if not self.constants[value])
+        return [
+            layer
+            for layer, place in self.places.items()
+            if place.node.operator in WEIGHTS
+            and any(place.node.input(at) in large for at in WEIGHTS[place.node.operator][0] or (0, 1))
+        ]
 
 
 def _layer(place: Place, coded: Coded | None, constants: Constants, scaffolding: Collection[Node]) -> Layer:

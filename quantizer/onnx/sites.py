@@ -11,12 +11,13 @@ from quantizer.numerics.encoded import Array
 from quantizer.onnx.coded import Coded
 from quantizer.onnx.constants import Constant, Constants, Source
 from quantizer.onnx.graph import Model, Node
-from quantizer.onnx.operators import CONVOLUTIONS, WEIGHTS
-from quantizer.onnx.protos import FLOATS, Type
+from quantizer.onnx.operators import CONVOLUTIONS, PRODUCTS, WEIGHTS
+from quantizer.onnx.protos import FLOATS, Damaged, Type
 from tflite_schema.pages import release
 
 Order = tuple[int, ...]
-_REPORTED_ELEMENTS = 1024
+REPORTED_ELEMENTS = 1024
+_RIVALS = 8  # weights with one fingerprint that a further one is compared with
 _TILE = 512
 
 
@@ -35,6 +36,11 @@ class Use:
     def shares_channels(self) -> bool:
         """Whether the weight's scales run along this node's output channels."""
         return self.order[self.channel_axis] == self.site.weight.channel_axis
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is a matrix on the right of a product, scaled along its output channels."""
+        return self.node.operator in PRODUCTS and self.position == 1 and len(self.order) == 2 and self.shares_channels
 
 
 @dataclass(slots=True, eq=False)
@@ -60,7 +66,7 @@ def find_uses(model: Model, constants: Constants, coded: Mapping[Node, Coded]) -
     for uses in sorted(by_source.values(), key=lambda uses: all(use.node.operator != "Gather" for use in uses)):
         source = uses[0].constant.source
         rivals = alike[_fingerprint(source)]
-        site, order = next(((s, o) for s in rivals if (o := _order_as_copy(source, s.weight))), (None, None))
+        site, order = next(((s, o) for s in rivals[:_RIVALS] if (o := _order_as_copy(source, s.weight))), (None, None))
         if site is None or order is None:
             site, order = _site(source, uses), tuple(range(len(source.shape)))
             rivals.append(site)
@@ -83,12 +89,16 @@ def _uses(node: Node, constants: Constants, coded: Mapping[Node, Coded]) -> Iter
     if node.operator not in WEIGHTS and "." not in node.operator:
         return
     positions, axis_of = WEIGHTS.get(node.operator, (None, None))
+    if positions and not (node.input(0) and node.input(1) and (node.proto.output[0] or len(positions) > 1)):
+        raise Damaged(f"a {node.operator} node lacks an input or its output")
     for position, value in enumerate(node.inputs):
         constant = constants.get(value) if value and (positions is None or position in positions) else None
         if constant and constant.type in FLOATS and len(constant.shape) > 1 and constant.size and not constant.is_codes:
+            if node.operator == "Gemm" and len(constant.shape) > 2:
+                raise Damaged(f"a Gemm node has weights of shape {list(constant.shape)}, which is not a matrix")
             if axis_of:
                 yield Use(node, position, constant, axis_of(node, position, constant.shape) % len(constant.shape))
-            elif constant.size >= _REPORTED_ELEMENTS:
+            elif constant.size >= REPORTED_ELEMENTS:
                 yield Use(node, position, constant, 0)
 
 

@@ -15,7 +15,7 @@ from quantizer.onnx.protos import Type
 from quantizer.onnx.sites import Order, Use
 from quantizer.onnx.stored import Blob
 
-#: The zero point of unsigned codes. Without VNNI, x86 kernels saturate on unsigned activations times signed weights.
+#: The zero point of unsigned codes. Signed ones need headroom to be multiplied in integers.
 MIDDLE = 128
 #: The block sizes that MatMulNBits has kernels for.
 KERNEL_BLOCKS = (16, 32, 64, 128, 256)
@@ -25,10 +25,12 @@ _SLICE_INPUTS_SINCE = 10
 class Plain:
     """8-bit codes with a scale for the tensor or for each channel, or float16 values."""
 
-    def __init__(self, draft: Draft, encoded: Encoded, is_unsigned: bool) -> None:
+    def __init__(self, draft: Draft, encoded: Encoded, is_unsigned: bool, codes: Blob | None = None) -> None:
+        """`codes` stand in for the encoded data."""
         self.draft, self.encoded = draft, encoded
         self.type = Type.FLOAT16 if encoded.scales is None else Type.UINT8 if is_unsigned else Type.INT8
-        self._name = draft.store(Blob.of(encoded.data, MIDDLE * (self.type == Type.UINT8)), self.type, encoded.shape)
+        codes = codes or Blob.of(encoded.data, MIDDLE * (self.type == Type.UINT8))
+        self._name = draft.store(codes, self.type, encoded.shape)
         self._identity = tuple(range(len(encoded.shape)))
         self.codes = functools.cache(lambda order: draft.shared.transpose(self._name, order))
         self.real = functools.cache(self._real)

@@ -14,6 +14,7 @@ from quantizer.plan import FLOAT16, UNCHANGED, Choice, Encoding, Target
 
 INTEGER_OPSET = 10
 PER_CHANNEL_OPSET = 13
+_LONGEST_SUM = 2**31 // (255 * 127)
 _NODE_BYTES = 45  # typical, with its names
 _TENSOR_BYTES = 20
 
@@ -57,9 +58,7 @@ def needed_opset(encoding: Encoding) -> int:
 
 def takes_blocks(use: Use, encoding: Encoding) -> bool:
     """Whether the layer becomes a MatMulNBits."""
-    is_dense = use.node.operator in PRODUCTS and use.position == 1 and len(use.order) == 2
-    fits = use.shares_channels and (encoding.granularity != "block" or encoding.block_size in KERNEL_BLOCKS)
-    return is_dense and fits and _is_in_rows(encoding) and (encoding.bits == 4 or encoding.scheme == "hybrid")
+    return use.is_dense and _is_in_rows(encoding) and (encoding.bits == 4 or encoding.scheme == "hybrid")
 
 
 def _is_in_rows(encoding: Encoding) -> bool:
@@ -96,6 +95,8 @@ def _why_float(place: Place, encoding: Encoding, facts: Facts) -> str | None:
         return "no integer kernel"
     if not use.shares_channels and encoding.granularity != "tensor":
         return "shares a weight that is scaled along another axis"
+    if use.constant.size // use.constant.shape[use.channel_axis] > _LONGEST_SUM:
+        return "its sums could overflow 32 bits"
     if encoding.scheme == "int8":
         return _why_not_paired(place)
     if _is_in_rows(encoding):
@@ -145,4 +146,4 @@ def _added_nodes(place: Place, encoding: Encoding) -> int:
         return len(place.uses)
     if takes_blocks(place.uses[0], encoding):
         return 4
-    return {"hybrid": 8, "int8": 6}.get(encoding.scheme, 5 if _is_in_rows(encoding) else 2) * len(place.uses)
+    return {"hybrid": 11, "int8": 6}.get(encoding.scheme, 5 if _is_in_rows(encoding) else 2) * len(place.uses)

@@ -7,10 +7,11 @@ import numpy as np
 from quantizer.numerics.encoded import Array, Encoded
 from quantizer.onnx.constants import Constants
 from quantizer.onnx.draft import Draft
+from quantizer.onnx.headroom import with_headroom
 from quantizer.onnx.layers import Place
 from quantizer.onnx.operators import BIAS
 from quantizer.onnx.products import Products
-from quantizer.onnx.sites import Site
+from quantizer.onnx.sites import Site, Use
 from quantizer.onnx.storage import Plain, Rows
 from quantizer.onnx.targets import takes_blocks
 from quantizer.plan import Encoding
@@ -32,9 +33,15 @@ class WeightsPass:
                 has_kernel = any(takes_blocks(use, self._encodings[use]) for use in uses)
                 self._stored[site] = Rows(self._draft, encoded, has_kernel)
             else:
-                is_multiplied = any(self._encodings[use].scheme in ("hybrid", "int8") for use in uses)
-                self._stored[site] = Plain(self._draft, encoded, is_multiplied)
+                self._stored[site] = self._plain(site, uses)
         return self._stored[site]
+
+    def _plain(self, site: Site, uses: list[Use]) -> Plain:
+        multiplied = [use for use in uses if self._encodings[use].scheme in ("hybrid", "int8")]
+        is_dense = all(self._encodings[use].scheme == "hybrid" and use.is_dense for use in multiplied)
+        if multiplied and is_dense and (found := with_headroom(site.weight, self.encoded[site])):
+            return Plain(self._draft, found[0], False, found[1])
+        return Plain(self._draft, self.encoded[site], is_unsigned=bool(multiplied))
 
     def bias(self, place: Place) -> Array | None:
         """With the correction that rounding asks for."""

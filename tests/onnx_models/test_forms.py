@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from quantizer.formats import open_model
 from support.onnx_graphs import (
@@ -214,6 +214,24 @@ def test_tied_weights_are_stored_once(form, bits):
     assert len([tensor for tensor in written.graph.initializer if len(tensor.raw_data) > 1024]) == 1
 
 
+def test_weights_that_the_graph_computes_get_a_warning():
+    original, _ = chain(node("Concat", ["a", "b"], ["w"], axis=1), product(), a=W, b=-W)
+    assert "such as y, keep float weights" in quantized(original)[0].warnings[0]
+
+
+def test_a_table_that_is_read_in_half_precision_can_be_stored_so():
+    narrow = node("Cast", ["w"], ["h"], to=TensorProto.FLOAT16)
+    original, feeds = chain(narrow, node("Gather", ["h", "x"], ["y"]), x=IDS, w=W)
+    written = quantized(original, scheme="float16")[1]
+    assert operators(written) == ["Gather"]
+    assert np.array_equal(run(written, feeds), run(original, feeds))
+
+
+def test_a_sum_that_could_overflow_stays_in_float():
+    original, feeds = one("MatMul", np.ones((1, 140_000), np.float32), np.ones((140_000, 2), np.float32))
+    assert worst_snr(original, quantized(original)[1], feeds) > 60
+
+
 def test_a_skipped_function_constant_is_not_repeated():
     original, _ = built("function")
     first = open_model(original).layers[0].name
@@ -247,7 +265,17 @@ def test_extreme_codes_do_not_saturate(options):
     original, feeds = one("MatMul", np.ones((8, 64), np.float32), np.ones((64, 64), np.float32))
     written = quantized(original, **options, data=[feeds], rounding="nearest")[1]
     assert worst_snr(original, written, feeds) > 40
-    assert TensorProto.INT8 not in {tensor.data_type for tensor in written.graph.initializer}
+
+
+@given(st.sampled_from([1, 2, 33]), st.integers(2, 300), st.booleans(), st.sampled_from(["channel", "tensor"]))
+def test_neighbouring_signed_codes_leave_headroom(rows, columns, is_transposed, granularity):
+    x, w = np.sign(normal(rows, columns) + 1), np.abs(normal(columns, 1200)) + 3
+    original, feeds = one("Gemm", x, w.T if is_transposed else w, transB=int(is_transposed))
+    written = quantized(original, granularity=granularity)[1]
+    (codes,) = (numpy_helper.to_array(each) for each in written.graph.initializer if len(each.dims) == 2)
+    codes = (codes.T if is_transposed else codes).astype(int)
+    assert codes.min() > 0 and (codes[:-1:2] + codes[1::2]).max() <= 128
+    assert worst_snr(original, written, feeds) > 25
 
 
 RULES = [

@@ -45,6 +45,14 @@ def test_the_runtime_fuses_the_pairs_into_integer_kernels(tmp_path, granularity)
     assert all(row.encoding.startswith("int8") and row.local_snr_db > 30 for row in result.report.layers)
 
 
+def test_the_runtimes_fusions_leave_a_hybrid_products_bias_right():
+    feeds = {"x": normal(2, 5, 64) * 100}
+    nodes = [node("MatMul", ["x", "w"], ["h"]), node("Add", ["h", "b"], ["y"])]
+    original = model(nodes, feeds, w=normal(64, 48), b=normal(48) * 1000)
+    written = quantized(original)[1]
+    assert worst_snr(original, written, feeds) > 33
+
+
 def test_a_skipped_layer_between_integer_ones_stays_float(tmp_path):
     _, written = quantized(residual_network(), scheme="int8", skip="middle", data=SAMPLES)
     kernels = as_run(written, tmp_path)

@@ -66,7 +66,7 @@ class Distribution:
     has_infinity: bool = False
     has_nan: bool = False
     ignored: tuple[str, ...] = ()  # the names of outlier samples, which are not counted
-    _grids: dict[tuple[int, bool], Grid] = field(default_factory=dict, init=False, repr=False)
+    _grids: dict[tuple[int, bool, float], Grid] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def of(cls, values: Array) -> "Distribution":
@@ -133,17 +133,18 @@ class Distribution:
         ends = np.array([self.low, self.high])
         return replace(self, values=ends, counts=np.full(2, max(self.counts.sum(), 1) / 2), is_whole=False)
 
-    def grid(self, bits: int = 8, symmetric: bool = False) -> Grid:
-        """The grid with the least squared error of rounding and clipping together."""
-        if (bits, symmetric) not in self._grids:
-            self._grids[bits, symmetric] = self._search(bits, symmetric)
-        return self._grids[bits, symmetric]
+    def grid(self, bits: int = 8, symmetric: bool = False, clip_cost: float = 1.0) -> Grid:
+        """The grid with the least squared error of rounding and clipping together, the latter times `clip_cost`."""
+        key = bits, symmetric, clip_cost
+        if key not in self._grids:
+            self._grids[key] = self._search(*key)
+        return self._grids[key]
 
     def error(self, grid: Grid) -> float:
         """About the sum of squared errors that a grid leaves in the average sample."""
         return float(self._errors(np.array([grid.low]), np.array([grid.high]), np.array([[grid.scale]]))[0, 0])
 
-    def _search(self, bits: int, symmetric: bool) -> Grid:
+    def _search(self, bits: int, symmetric: bool, clip_cost: float) -> Grid:
         low, high = min(self.low, 0.0), max(self.high, 0.0)
         if bits > 8:
             return Grid.spanning(low * _HEADROOM, high * _HEADROOM, bits, symmetric)
@@ -153,7 +154,7 @@ class Distribution:
         if symmetric:
             low, high = -self.peak, self.peak
         lows, highs = low * _SHARES[: None if low else 1], high * _SHARES[: None if high else 1]
-        errors = self._errors(lows, highs, (highs - lows[:, None]) / ((1 << bits) - 1))
+        errors = self._errors(lows, highs, (highs - lows[:, None]) / ((1 << bits) - 1), clip_cost)
         if symmetric:
             errors[~np.eye(len(lows), dtype=bool)] = np.inf
         row, column = np.unravel_index(errors.argmin(), errors.shape)
@@ -161,10 +162,10 @@ class Distribution:
             return full
         return Grid.spanning(float(lows[row]), float(highs[column]), bits, symmetric)
 
-    def _errors(self, lows: Array, highs: Array, steps: Array) -> Array:
+    def _errors(self, lows: Array, highs: Array, steps: Array, clip_cost: float = 1.0) -> Array:
         """For each pair of ends. Rounding costs a twelfth of a step squared, or less for values next to zero."""
-        below = _clipping(self.values, self.counts, lows)
-        above = _clipping(-self.values[::-1], self.counts[::-1], -highs)
+        below = clip_cost * _clipping(self.values, self.counts, lows)
+        above = clip_cost * _clipping(-self.values[::-1], self.counts[::-1], -highs)
         order = np.argsort(np.abs(self.values), kind="stable")
         squares, counts = self.values[order] ** 2, self.counts[order]
         small_count, small_energy = (np.append(0, np.cumsum(each)) for each in (counts, counts * squares))

@@ -19,6 +19,9 @@ _MAX_GAIN = 64
 #: A tensor with other readers joins a concatenation's grid if no step grows by more than this. Otherwise it is
 #: requantized for it.
 _MAX_COARSENING = 2
+#: Inside a network a clipped peak is still a peak, and later layers often saturate on it, while rounding blurs every
+#: quiet channel. So clipping counts for less there than at an output.
+_INNER_CLIP_COST = 0.5
 _FINEST_EXPONENT_STEP = 2.0**-20  # kernels with fixed outputs scale their input up, never down
 _INT16_UNIT = Grid(1 / 32768, 0, 16)
 _PASSES = 8
@@ -49,8 +52,8 @@ class _Group:
     merged_into: "_Group | None" = None
 
     @classmethod
-    def fitting(cls, demand: Distribution, width: int) -> "_Group":
-        return cls(demand.grid(width, symmetric=width > 8), demand)
+    def fitting(cls, demand: Distribution, width: int, is_output: bool) -> "_Group":
+        return cls(demand.grid(width, width > 8, 1.0 if is_output else _INNER_CLIP_COST), demand)
 
     @property
     def root(self) -> "_Group":
@@ -61,15 +64,16 @@ class _Group:
         return group
 
 
-def _gather(sources: list[_Group], demand: Distribution, width: int) -> _Group:
+def _gather(sources: list[_Group], demand: Distribution, width: int, is_output: bool = False) -> _Group:
     """A group for `demand`, with those of `sources` that lose little by joining it."""
-    group = _Group.fitting(demand, width)
+    group = _Group.fitting(demand, width, is_output)
+    own = group.grid
     for source in sources:
         if source.root is group or source.demand is None:
             continue
         if source.demand is not demand:
-            both = _Group.fitting(Distribution.merge([group.demand or demand, source.demand]), width)
-            if both.grid.scale > _MAX_COARSENING * min(demand.grid(width, width > 8).scale, source.grid.scale):
+            both = _Group.fitting(Distribution.merge([group.demand or demand, source.demand]), width, is_output)
+            if both.grid.scale > _MAX_COARSENING * min(own.scale, source.grid.scale):
                 continue
             group.grid, group.demand = both.grid, both.demand
         source.merged_into = group
@@ -84,6 +88,7 @@ class Grids:
         self._masks = masks
         self._demands: dict[Tensor, Distribution] = {}
         self._groups: dict[tuple[Tensor, int], _Group] = {}
+        self._outputs = {graph.distributions.get(tensor.label) for tensor in graph.outputs}
         self._compared: dict[Operator, _Group] = {}
         self._constants: dict[tuple[Operator, Tensor], Grid] = {}
         for operator in reversed(graph.subgraph.operators):
@@ -152,7 +157,8 @@ class Grids:
             if given and given.bits == width:
                 self._groups[tensor, width] = _Group(given)
             else:
-                self._groups[tensor, width] = _Group.fitting(self._demand(tensor), width)
+                demand = self._demand(tensor)
+                self._groups[tensor, width] = _Group.fitting(demand, width, demand in self._outputs)
         return self._groups[tensor, width].root
 
     def _place(self, operator: Operator) -> None:
@@ -179,7 +185,8 @@ class Grids:
         is_one_grid = len({source if source.demand else source.grid for source in sources}) == 1
         if is_one_grid and not graph.real_constants(operator):
             return sources[0]
-        return _gather(sources, Distribution.merge(map(self._demand, graph.results(operator))), width)
+        demand = Distribution.merge(map(self._demand, graph.results(operator)))
+        return _gather(sources, demand, width, demand in self._outputs)
 
     def _common(self, operator: Operator) -> _Group:
         """Values that are equal stay equal only on one grid."""

@@ -58,6 +58,8 @@ def _operator_bytes(operator: Operator) -> int:
         extra = _TABLE_BYTES
     elif operator.code == Op.BATCH_MATMUL:
         extra = sum(_bytes(tensor) + 64 for tensor in operator.inputs if tensor)  # transposed copies
+    elif operator.code == Op.READ_VARIABLE:
+        extra = sum(map(_bytes, operator.outputs))
     elif operator.code == Op.UNIDIRECTIONAL_SEQUENCE_LSTM:
         extra = 4 * _OPERATOR_BYTES
     return _OPERATOR_BYTES + extra

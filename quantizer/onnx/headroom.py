@@ -24,7 +24,7 @@ def with_headroom(weight: Weight, encoded: Encoded) -> tuple[Encoded, Blob] | No
     would undo a better method."""
     assert encoded.scales is not None
     rows, first = next(_pieces(weight))
-    if not np.array_equal(_codes(first, rows, encoded), encoded.codes()[rows]):
+    if encoded.input_factors is not None or not np.array_equal(_codes(first, rows, encoded), encoded.codes()[rows]):
         return None
     sums = np.zeros(weight.channels, np.float32)
     for rows, piece in _pieces(weight):

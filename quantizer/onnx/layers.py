@@ -1,9 +1,10 @@
 """A model's nodes as layers."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantizer.adapter import Layer, Operand
+from quantizer.numerics.encoded import Array
 from quantizer.onnx.coded import Coded, find_coded
 from quantizer.onnx.constants import Constant, Constants, find_constants
 from quantizer.onnx.graph import ADDED, Model, Node, Value
@@ -74,6 +75,8 @@ def _layer(place: Place, coded: Coded | None, constants: Constants, scaffolding:
         layer.fixed = _why_fixed(node, uses)
         layer.is_depthwise = is_depthwise(node, uses[0].constant.shape)
         layer.operand = None if layer.fixed else _operand(place)
+        if layer.encoding.scheme == "hybrid" and uses[0].position == 1:
+            layer.weights[0].input_factors = _input_factors(node, constants)
     elif _is_between_pairs(node):
         layer.encoding = INT8
     return layer
@@ -163,4 +166,16 @@ def _operand(place: Place) -> Operand | None:
     if len(place.uses) > 1 or not use.shares_channels or columns != sorted(columns):
         return None
     corrects_bias = len(use.site.uses) == 1 and place.bias is not None
-    return find_operand(place.node, use.position, use.constant.shape, corrects_bias)
+    operand = find_operand(place.node, use.position, use.constant.shape, corrects_bias)
+    return operand and replace(operand, rescales_input=use.is_dense and len(use.site.uses) == 1)
+
+
+def _input_factors(node: Node, constants: Constants) -> Array | None:
+    """What the added nodes multiply each column of a hybrid product's input by, if anything."""
+    value = node.reads[0]
+    while value.name.startswith(ADDED) and value.producer and value.producer.reads:
+        factors = constants.get(value.producer.reads[-1]) if value.comes_from("Mul") else None
+        if factors and len(factors.shape) == 1:
+            return factors.load()
+        value = value.producer.reads[0]
+    return None

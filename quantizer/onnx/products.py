@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from quantizer.numerics.encoded import Array
 from quantizer.onnx.coded import INT8_ACTIVATIONS
 from quantizer.onnx.draft import Draft, Edit
 from quantizer.onnx.operators import BIAS
@@ -23,15 +24,11 @@ class Products:
         draft, after = self._draft, edit.after
         # A grid from each row's least value is finer, but takes two more passes over the result, so not a wide one.
         has_offset = use.is_dense and use.site.weight.channels**2 <= use.site.weight.size
-        key = (
-            use.node.graph,
-            use.node.inputs[1 - use.position],
-            use.position,
-            _flips(use)[1 - use.position],
-            has_offset,
-        )
+        factors, other = weight.encoded.input_factors, 1 - use.position
+        key = (use.node.graph, use.node.inputs[other], other, _flips(use)[other], has_offset, id(factors))
         if key not in self._quantized:  # a query, a key and a value share their input
-            self._quantized[key] = self._quantize(edit, _activations(edit, use), -1 if use.position else -2, has_offset)
+            x = _activations(edit, use, factors)
+            self._quantized[key] = self._quantize(edit, x, -1 if use.position else -2, has_offset)
         codes, steps, offsets = self._quantized[key]
         weights = weight.codes(use.order[::-1] if _flips(use)[use.position] else use.order)
         zero = draft.constant(np.uint8(0 if has_offset else MIDDLE))
@@ -52,7 +49,7 @@ class Products:
         bias = _bias(edit)
         edit.become(
             "MatMulNBits",
-            _activations(edit, use),
+            _activations(edit, use, weight.encoded.input_factors),
             weight.codes,
             weight.kernel_scales,
             domain=MICROSOFT,
@@ -97,9 +94,10 @@ def _flips(use: Use) -> tuple[int, int]:
     return use.node.attribute("transA", 0), use.node.attribute("transB", 0)
 
 
-def _activations(edit: Edit, use: Use) -> str:
+def _activations(edit: Edit, use: Use, factors: Array | None) -> str:
     name = edit.before.cast(edit.core.input[1 - use.position], use.constant.type, Type.FLOAT)
-    return edit.before.transpose(name, (1, 0)) if _flips(use)[1 - use.position] else name
+    name = edit.before.transpose(name, (1, 0)) if _flips(use)[1 - use.position] else name
+    return name if factors is None else edit.before.add("Mul", name, edit.before.draft.constant(factors))
 
 
 def _bias(edit: Edit) -> str:

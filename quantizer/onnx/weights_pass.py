@@ -67,8 +67,8 @@ class WeightsPass:
     def drop_float_weights(self, constants: Constants) -> None:
         draft = self._draft
         draft.release(value for place in self._planned for value in place.node.reads if value in constants)
-        for site in self.encoded:
-            for source, order in site.copies.items():
+        for site, encoded in self.encoded.items():
+            for source, order in site.copies.items() if encoded.input_factors is None else ():
                 # What reads it as something other than a weight would keep the float tensor in the file.
                 is_spare = all(use in self._encodings for use in site.uses if use.constant.source is source)
                 if is_spare and source.value not in draft.dropped:

@@ -129,6 +129,18 @@ def test_calibration_corrects_the_bias():
     assert worst_snr(original, calibrated, samples[0]) > worst_snr(original, plain, samples[0]) + 15
 
 
+@pytest.mark.parametrize("granularity", ["channel", "block"])
+def test_calibration_moves_outliers_into_the_weights(granularity):
+    loudness = np.where(np.arange(64) % 32, 1, 300).astype(np.float32)
+    samples = [{"x": (normal(200, 64, seed=seed) * loudness).T.copy()} for seed in range(3)]
+    nodes = [node("Gemm", ["x", "w"], ["y"], transA=1), node("Neg", ["w"], ["z"])]
+    original = model(nodes, samples[0], "yz", w=normal(64, 128) / loudness[:, None])
+    plain = quantized(original, granularity=granularity)[1]
+    result, written = quantized(original, granularity=granularity, data=samples[1:])
+    assert worst_snr(original, written, samples[0]) > max(worst_snr(original, plain, samples[0]) + 10, 30)
+    assert result.report.layers[0].weight_snr_db > 30
+
+
 @pytest.mark.parametrize("least", [20, 45, 70])
 def test_a_budget_holds_on_the_runtime(least):
     original = sequence_model()

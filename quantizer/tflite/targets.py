@@ -150,13 +150,12 @@ class Costs:
             total += _OPERATOR_BYTES * (4 if encoding.has_integer_weights and encoding.granularity == "channel" else 1)
         elif encoding.scheme != "hybrid":
             total += _OPERATOR_BYTES * len(node.uses)
-        if encoding == FLOAT16 and halves_bias(node):
-            total += _OPERATOR_BYTES - 2 * node.uses[0].site.weight.channels
-        if encoding.scheme != "hybrid":
-            return round(total + self._dequantized_bias(node))
+        if encoding == FLOAT16:
+            halving = _OPERATOR_BYTES - 2 * node.uses[0].site.weight.channels if halves_bias(node) else 0
+            return round(total + halving + self._dequantized_bias(node))
         if node.facts and node.facts.bias is not None:
             bias, channels = node.operator.input(node.facts.bias), node.uses[0].site.weight.channels
-            if bias is None and node.facts.needs_bias:
+            if bias is None and node.facts.needs_bias and encoding.scheme == "hybrid":
                 total += 4 * channels + _CONSTANT_BYTES
             elif self._dequantized_bias(node):
                 total += 2 * channels

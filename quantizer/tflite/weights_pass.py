@@ -166,7 +166,10 @@ class _Rewrite:
             self._draft.put_after(operator, Operator(fused, [operator.outputs[0]], [result]))
 
     def _fix_bias(self, node: Node, encoding: Encoding) -> None:
-        """Correct the bias, and for a hybrid kernel make it a stored float32: XNNPACK takes no other."""
+        """Correct the bias, and beside integer weights make it a stored float32.
+
+        XNNPACK takes no other for a hybrid layer, nor in LiteRT 2.19 for a weight-only one.
+        """
         if node.facts is None or node.facts.bias is None:
             return
         operator, use = self._draft.twin(node.operator), node.uses[0]
@@ -177,7 +180,7 @@ class _Rewrite:
             halved = graph.add(Tensor.constant(self._draft.name("bias"), bias.values().astype(np.float16).reshape(-1)))
             tensor = self._like(node.graph, halved, "float")
             self._draft.put_before(operator, dequantize(halved, tensor))
-        elif bias is not None and (shift is not None or (is_hybrid and bias.steps)):
+        elif bias is not None and (shift is not None or (encoding.has_integer_weights and bias.steps)):
             values = bias.values().astype(np.float32).reshape(-1) + (np.float32(0) if shift is None else shift)
             name = bias.root.name if len(bias.root.consumers) == 1 else self._draft.name("bias")
             tensor = self._draft.succeed(self._draft.twin(bias.root), Tensor.constant(name, values))

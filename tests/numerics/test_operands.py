@@ -1,5 +1,7 @@
 """A layer's unfolded input, times its weights' matrix view, is what LiteRT computes."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -12,7 +14,9 @@ from tflite_schema.values import real_values
 KINDS = ("dense", "conv", "dilated", "grouped", "depthwise", "transpose", "batch")
 
 
-@pytest.mark.parametrize("name", [name for name in LAYERS if name.startswith(KINDS) and "batches" not in name])
+@pytest.mark.parametrize(
+    "name", [name for name in LAYERS if name.startswith(KINDS) and not re.search("batches|computed", name)]
+)
 def test_unfolding_reproduces_the_layer(name):
     model = layer_model(name)
     document = open_model(model)

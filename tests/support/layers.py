@@ -27,9 +27,15 @@ def depthwise(b, multiplier=1, **options):
     return b.depthwise(b.input((BATCH, 6, 6, 32)), _uneven(b, (1, 5, 5, 32 * multiplier), 3), **options)
 
 
-def transpose_conv(b, bias=True):
-    inputs = [[1, 8, 8, 16], _uneven(b, (16, 3, 3, 16), 0), b.input((1, 4, 4, 16)), *[b.random((16,))] * bias]
-    return b.op(Op.TRANSPOSE_CONV, inputs, (1, 8, 8, 16), "TransposeConv", stride_w=2, stride_h=2, version=3)
+def transpose_conv(b, bias=True, side=8, **options):
+    shape = (BATCH, side, side, 16)
+    inputs = [list(shape), _uneven(b, (16, 3, 3, 16), 0), b.input((BATCH, 4, 4, 16)), *[b.random((16,))] * bias]
+    return b.op(Op.TRANSPOSE_CONV, inputs, shape, "TransposeConv", stride_w=2, stride_h=2, version=3, **options)
+
+
+def dense_on_sequences(b):
+    inputs = [b.input((BATCH, STEPS, 64)), _uneven(b, (33, 64), 0), b.random((33,))]
+    return b.op(Op.FULLY_CONNECTED, inputs, (BATCH, STEPS, 33), "FullyConnected", keep_num_dims=True)
 
 
 def conv_3d(b, transposed=False):
@@ -105,6 +111,29 @@ def lstm(b, sequence=False, extras=False, time_major=False):
     return b.op(Op.UNIDIRECTIONAL_SEQUENCE_LSTM, inputs, shape, "UnidirectionalSequenceLSTM", **options)
 
 
+def normalized_lstm_without_input_gate(b):
+    cell = [None if position in (1, 5, 9, 12) else x for position, x in enumerate(_lstm_cell(b, True), 1)]
+    norms = [None, *(b.random((UNITS,), 0.5) for _ in range(3))]
+    inputs = [b.input((BATCH, WIDTH)), *cell, _state(b, UNITS), _state(b, UNITS), *norms]
+    return b.op(Op.LSTM, inputs, (BATCH, UNITS), "LSTM", cell_clip=0.5, proj_clip=0.8, **_TANH)
+
+
+def bidirectional_rnn_with_second_input(b):
+    x = b.input(_sequence(WIDTH, False))
+    extra = [b.op(Op.ABS, [x], x.shape), b.random((UNITS, WIDTH), 0.1), b.random((UNITS, WIDTH), 0.1)]
+    inputs, options = [x, *_rnn_cell(b), *_rnn_cell(b), *extra], {"merge_outputs": True, **_TANH}
+    shape = _sequence(2 * UNITS, False)
+    return b.op(Op.BIDIRECTIONAL_SEQUENCE_RNN, inputs, shape, "BidirectionalSequenceRNN", **options)
+
+
+def bidirectional_lstm_with_second_input(b):
+    x = b.input(_sequence(WIDTH, True))
+    inputs = [x, *_lstm_cell(b, False), *_lstm_cell(b, False), *(_state(b, UNITS) for _ in range(4))]
+    inputs += [b.op(Op.ABS, [x], x.shape), *(b.random((UNITS, WIDTH), 0.1) for _ in range(8))]
+    shape, options = _sequence(2 * UNITS, True), {"merge_outputs": True, **_TANH}
+    return b.op(Op.BIDIRECTIONAL_SEQUENCE_LSTM, inputs, shape, "BidirectionalSequenceLSTM", **options)
+
+
 def bidirectional_lstm(b, extras=False, time_major=True):
     inputs = [b.input(_sequence(WIDTH, time_major)), *_lstm_cell(b, extras), *_lstm_cell(b, extras)]
     inputs += [*(_state(b, UNITS) for _ in range(4)), *[None] * 9]
@@ -121,14 +150,21 @@ LAYERS = {
     "dense without bias": lambda b: dense(b, bias=None),
     "dense with relu6": lambda b: dense(b, fused_activation_function=Activation.RELU6),
     "dense with odd rows": lambda b: b.dense(b.input((BATCH, 67)), _uneven(b, (33, 67), 0)),
+    "dense with sequences": dense_on_sequences,
+    "dense with computed bias": lambda b: dense(b, bias=b.op(Op.NEG, [b.random((64,))], (64,))),
     "conv": conv,
+    "conv with computed bias": lambda b: conv(b, bias=b.op(Op.NEG, [b.random((16,))], (16,))),
     "conv with stride and relu": lambda b: conv(b, stride=2, fused_activation_function=Activation.RELU),
     "conv with odd rows": lambda b: b.conv(b.input((1, 6, 6, 15)), _uneven(b, (15, 3, 3, 15), 0)),
     "dilated conv": lambda b: conv(b, dilation_w_factor=2, dilation_h_factor=2),
     "grouped conv": lambda b: conv(b, groups=2),
     "depthwise": depthwise,
     "depthwise with multiplier": lambda b: depthwise(b, 2),
+    "depthwise with dilation": lambda b: depthwise(b, dilation_w_factor=2, dilation_h_factor=2),
     "transpose conv": transpose_conv,
+    "transpose conv with relu, unpadded": lambda b: transpose_conv(
+        b, side=9, padding=Padding.VALID, fused_activation_function=Activation.RELU
+    ),
     "transpose conv without bias": lambda b: transpose_conv(b, False),
     "conv 3d": conv_3d,
     "conv 3d transpose": lambda b: conv_3d(b, True),
@@ -152,6 +188,9 @@ LAYERS = {
     "bidirectional rnn with time first": lambda b: bidirectional_rnn(b, True),
     "sequence lstm with time first": lambda b: lstm(b, sequence=True, time_major=True),
     "bidirectional lstm with batch first": lambda b: bidirectional_lstm(b, time_major=False),
+    "bidirectional rnn with a second input": bidirectional_rnn_with_second_input,
+    "bidirectional lstm with a second input": bidirectional_lstm_with_second_input,
+    "lstm with layer norm and no input gate": normalized_lstm_without_input_gate,
     "svdf": svdf,
     "lstm": lstm,
     "lstm with peepholes and projection": lambda b: lstm(b, extras=True),

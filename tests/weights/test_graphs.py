@@ -106,12 +106,13 @@ def test_a_hidden_weight_is_folded_and_its_layer_is_hybrid():
     assert reading.kinds(quantizer.quantize(model).to_bytes()) == ["CONV_2D"]
 
 
-def test_a_float16_bias_becomes_float32_beside_hybrid_weights():
+@pytest.mark.parametrize("scheme", ["hybrid", "weight-only"])
+def test_a_float16_bias_becomes_float32_beside_integer_weights(scheme):
     b = Builder()
     bias = widened(b, b.constant(b.rng.standard_normal(N).astype(np.float16)))
     model = b.build(b.dense(b.input((1, N)), widened(b, uneven(b, np.float16)), bias=bias))
-    result = quantizer.quantize(model).to_bytes()
-    assert reading.kinds(result) == ["FULLY_CONNECTED"]
+    result = quantizer.quantize(model, scheme=scheme).to_bytes()
+    assert reading.only(result, "FULLY_CONNECTED").inputs[2].data.nbytes == 4 * N
     assert litert.agreement(model, result) > 35
 
 

@@ -209,7 +209,7 @@ def _along(node: Node, x: Constant, parameter: Constant, axis: int | None) -> Ar
     """A scale or zero point, shaped to broadcast against `x`."""
     values: Array = parameter.load().astype(np.float32)
     if block := node.attribute("block_size", 0):
-        return values.take(np.arange(x.shape[axis or 0]) // block, axis)
+        return np.asarray(values.take(np.arange(x.shape[axis or 0]) // block, axis))
     if values.ndim == 1 and values.size > 1 and axis is not None:
         return values.reshape([-1 if each == axis % len(x.shape) else 1 for each in range(len(x.shape))])
     return values.reshape([1] * len(x.shape)) if values.size == 1 else values

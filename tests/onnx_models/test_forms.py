@@ -313,3 +313,10 @@ def test_any_mix_of_encodings_is_right(rules, opset):
     assert {x.name: x.encoding for x in document.layers} == {step.name: step.encoding for step in result.plan}
     with closing(document.runner(document.entry_points[0])) as runner:
         assert np.array_equal(runner.run(feeds)["y"], run(written, feeds)[0])
+
+
+@pytest.mark.parametrize("options", [{}, {"bits": 4}])
+def test_an_empty_batch_gives_an_empty_result(options):
+    original, _ = tied(product("e", "u", "h"), product("h", "v"), u=W, v=normal(96, 32))
+    original.graph.input[0].CopyFrom(info("x", ["batch", "length"], np.int64))
+    assert run(quantized(original, **options)[1], {"x": IDS[:, :0]})[0].shape == (2, 0, 32)

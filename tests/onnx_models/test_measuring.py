@@ -88,6 +88,14 @@ def test_random_operators_draw_the_same_noise_in_both_models(operator):
         assert runner.run(feeds)["n"].std() == pytest.approx(1 if "Normal" in operator else 12**-0.5, rel=0.02)
 
 
+def test_a_large_model_reaches_the_runtime_in_files(monkeypatch):
+    expected = quantizer.quantize(sequence_model(), data=[FEEDS] * 2).snr_db
+    monkeypatch.setattr("quantizer.onnx.session._IN_MEMORY_BYTES", 0)
+    result = quantizer.quantize(sequence_model(), data=[FEEDS] * 2)
+    assert result.snr_db == pytest.approx(expected, abs=0.01)
+    assert all(row.local_snr_db for row in result.report.layers)
+
+
 def test_the_runtimes_complaints_are_model_errors():
     original, feeds = dense()
     original.graph.node.append(node("Unknown", ["y"], ["z"], domain="nobody"))

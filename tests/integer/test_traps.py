@@ -200,6 +200,14 @@ def test_an_average_over_the_whole_image_gets_a_scale_of_its_own(padding):
     assert worst_snr(model, result, kernel_sets=EVERYWHERE) > 34
 
 
+def test_a_leaky_relu_does_not_round_positive_values_again():
+    b = Builder()
+    x = b.input((64, 16))
+    model = b.build(b.op(Op.LEAKY_RELU, [x], x.shape, "LeakyRelu", alpha=0.7))
+    leaky = only(quantize(model), Op.LEAKY_RELU)
+    assert grid(leaky.inputs[0])[0] == grid(leaky.outputs[0])[0]
+
+
 def test_sizes_that_are_computed_in_float_stay_exact():
     b = Builder()
     x = b.input((1, 301, 2, 1))

@@ -177,8 +177,22 @@ class Grids:
         else:
             if facts.rule == "decides":
                 self._compared[operator] = self._common(operator)
+            elif (
+                operator.code in (Op.PRELU, Op.LEAKY_RELU)
+                and width == 8
+                and operator.inputs[0] in graph.sources(operator)
+            ):
+                self._align(graph.sources(operator)[0], results[0])
             return
         self._groups |= {(tensor, width): group for tensor in results}
+
+    def _align(self, source: Tensor, result: Tensor) -> None:
+        """A leaky RELU passes positive codes on without rounding them again if its step divides its input's."""
+        group, step, seen = self._group(result, 8), self.of(source, 8).scale, self._graph.seen(source)
+        own, parts = group.grid, int(step / group.grid.scale)
+        rounded = seen.counts[seen.values < 0].sum() / max(seen.counts.sum(), 1)
+        if parts and group.demand and rounded * (step / parts) ** 2 < own.scale**2:
+            group.grid = replace(own, scale=float(np.float32(step / parts)))
 
     def _shared(self, operator: Operator, sources: list[_Group]) -> _Group:
         graph, width = self._graph, self._graph.width(operator)

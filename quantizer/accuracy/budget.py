@@ -80,7 +80,8 @@ def _lower_bound(signal: Array, noise: Array, errors: float) -> float:
     count, total, total_noise = len(signal), float(signal.sum()), float(noise.sum())
     if not (0 < total < math.inf and 0 < total_noise < math.inf):
         return snr_db(total, total_noise)
-    scatter = float(np.linalg.norm(noise / total_noise - signal / total))
+    # Taken as independent: where one sample holds most of both, their ratio says nothing of the next such sample.
+    scatter = math.hypot(*(np.linalg.norm(share - 1 / count) for share in (noise / total_noise, signal / total)))
     # A handful of samples cannot show their own scatter.
     relative_error = math.hypot(scatter * math.sqrt(1 + 8 / count), 1 / count)
     return snr_db(total, total_noise * (1 + errors * relative_error))

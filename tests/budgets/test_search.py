@@ -134,10 +134,10 @@ def test_allocation_keeps_its_limits_and_is_near_the_best(seed, outputs, share):
     assert allocator.cost(allocator.within_cost(allocator.cost(picks))) <= allocator.cost(picks) * (1 + 1e-12)
 
 
-def measurement(noise):
+def measurement(noise, signal=1.0):
     noise = np.asarray(noise, float)
     return Measurement(
-        (OutputMeasurement("y", np.ones(len(noise)), noise, 1, 0, None, None, None, False, 0),), (), False
+        (OutputMeasurement("y", signal * np.ones(len(noise)), noise, 1, 0, None, None, None, False, 0),), (), False
     )
 
 
@@ -146,5 +146,6 @@ def test_the_margin_grows_as_samples_get_fewer_or_more_scattered():
     assert assured_snr(measurement(even)) == pytest.approx(30)
     assert assured_snr(measurement(even[:2])) < 28
     assert assured_snr(measurement(spiked)) < 25
+    assert assured_snr(measurement(spiked, signal=1000 * np.array(spiked))) < 25
     assert assured_snr(measurement(even), measurement(spiked * 3)) < 28
     assert assured_snr(measurement(even), measurement([1e-6] * 96)) == pytest.approx(30)

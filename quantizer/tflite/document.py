@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,18 +15,16 @@ from quantizer.plan import UNCHANGED, Choice, Encoding, Engine, Target
 from quantizer.tflite import targets, versions
 from quantizer.tflite.constants import Constant, find_constants
 from quantizer.tflite.draft import Draft
-from quantizer.tflite.integer.choices import Chooser, integer_cost
-from quantizer.tflite.integer.ports import describe_ports
-from quantizer.tflite.integer.rewrite import IntegerRewrite, activation_labels, needs_integer_rewrite
 from quantizer.tflite.layers import Node, find_layers
-from quantizer.tflite.micro import firmware
-from quantizer.tflite.micro import support as micro
 from quantizer.tflite.operators import Weights
 from quantizer.tflite.releases import spelled
 from quantizer.tflite.weights_pass import encode_weights
 from tflite_schema.graph import DTYPES, FormatError, Model, Signature, Subgraph, Tensor, UniqueNames, printable
 from tflite_schema.reader import read_model
 from tflite_schema.writer import Image, lay_out
+
+if TYPE_CHECKING:
+    from quantizer.tflite.integer.choices import Chooser
 
 
 @contextmanager
@@ -100,7 +98,9 @@ class TfliteDocument:
             raise OptionError("TFLite Micro runs neither hybrid nor float16 layers; use --scheme int8 or int16x8")
 
     @cached_property
-    def _choose_integer(self) -> Chooser:
+    def _choose_integer(self) -> "Chooser":
+        from quantizer.tflite.integer.choices import Chooser
+
         return Chooser(self.model, self.constants)
 
     def choose(self, layer: Layer, wanted: Encoding, target: Target) -> Choice:
@@ -108,39 +108,61 @@ class TfliteDocument:
         if wanted.is_full_integer:
             return self._choose_integer(node, layer, wanted, target)
         if target.runtime == "micro":
-            return micro.choose_float(node, wanted, target)
+            from quantizer.tflite.micro.support import choose_float
+
+            return choose_float(node, wanted, target)
         return targets.choose(node, wanted, target)
 
     def cost(self, layer: Layer, encoding: Encoding) -> int:
-        node = self.nodes[layer]
-        return integer_cost(node, encoding) if encoding.is_full_integer else self._costs(node, encoding)
+        if encoding.is_full_integer:
+            from quantizer.tflite.integer.choices import integer_cost
+
+            return integer_cost(self.nodes[layer], encoding)
+        return self._costs(self.nodes[layer], encoding)
 
     def activations(self) -> Collection[str]:
+        from quantizer.tflite.integer.rewrite import activation_labels
+
         return activation_labels(self.model, self.constants)
 
     def rewrite(self, changes: Changes) -> Rewritten:
-        target, is_integer = changes.target, needs_integer_rewrite(changes)
-        is_micro = target.runtime == "micro"
-        if not is_integer and not is_micro and all(encoding == UNCHANGED for encoding in changes.encodings.values()):
+        target, encodings = changes.target, changes.encodings.values()
+        is_integer = target.has_integer_ends or any(encoding.is_full_integer for encoding in encodings)
+        if not is_integer and target.runtime != "micro" and all(encoding == UNCHANGED for encoding in encodings):
             return Rewritten(self)
         with _reading(self.name):
-            draft = Draft(self.model)
-            integer = IntegerRewrite(self.model, self.nodes, self.constants, changes) if is_integer else None
-            changes = integer.changes if integer else changes
-            encode_weights(draft, self.nodes, self.constants, changes)
-            if integer:
-                integer.apply(draft)
-            if is_micro:
-                micro.store_constants(draft, self.nodes, self.constants, changes.encodings)
-            model = draft.finish()
+            model, warnings, overruled = self._run_passes(changes, is_integer)
         result = TfliteDocument(model, f"the quantized {self.name}", self._declared)
-        warnings, notes = describe_ports(self.entry_points, result.entry_points, model, target) if integer else ([], [])
-        if is_micro:
-            micro.refuse_obstacles(model, self.name, self._declared)
+        notes: list[str] = []
+        if target.has_integer_ends:
+            from quantizer.tflite.integer.ports import describe_ports
+
+            doubts, notes = describe_ports(self.entry_points, result.entry_points, model, target)
+            warnings += doubts
+        if target.runtime == "micro":
+            from quantizer.tflite.micro import firmware, support
+
+            support.refuse_obstacles(model, self.name, self._declared)
             notes += firmware.notes(model)
         elif target.runtime_version and (needed := versions.needed_release(model)) > target.runtime_version:
             warnings.append(f"the model already needs runtime {spelled(needed)}, not {spelled(target.runtime_version)}")
-        return Rewritten(result, (*draft.warnings, *warnings), tuple(notes), integer.overruled if integer else {})
+        return Rewritten(result, tuple(warnings), tuple(notes), overruled)
+
+    def _run_passes(self, changes: Changes, is_integer: bool) -> tuple[Model, list[str], Mapping[Layer, Choice]]:
+        draft, integer = Draft(self.model), None
+        if is_integer:
+            from quantizer.tflite.integer.rewrite import IntegerRewrite
+
+            integer = IntegerRewrite(self.model, self.nodes, self.constants, changes)
+            changes = integer.changes
+        encode_weights(draft, self.nodes, self.constants, changes)
+        if integer:
+            integer.apply(draft)
+        if changes.target.runtime == "micro":
+            from quantizer.tflite.micro.support import store_constants
+
+            store_constants(draft, self.nodes, self.constants, changes.encodings)
+        return draft.finish(), draft.warnings, integer.overruled if integer else {}
 
     def runner(self, entry: EntryPoint, engine: Engine = "reference", threads: int | None = None) -> Runner:
         from quantizer.tflite.runner import make_runner

@@ -101,7 +101,7 @@ OPERATORS: dict[int, Facts] = {
     Op.CONV_3D: Facts(weights=Weights((1,), 4, (0, 1, 2), bias=2)),
     Op.CONV_3D_TRANSPOSE: Facts(weights=Weights((1,), 3, (0, 1, 2), activation=2, bias=3)),
     Op.BATCH_MATMUL: Facts(
-        Integer("multiplies", 2, 3, int16_since=(2, 21)), _ALL, Weights((1,), -1, hybrid=_SCALES, channel_since=(2, 19))
+        Integer("multiplies", 2, 3, int16_since=(2, 21)), _ALL, Weights((1,), -1, hybrid=_SCALES, channel_since=(2, 20))
     ),
     Op.EMBEDDING_LOOKUP: Facts(Integer("shares"), _NARROW, Weights((1,), hybrid=_BLOCKS, hybrid_int4=True)),
     Op.GATHER: Facts(Integer("shares", 2, 4), _NARROW, Weights((0,), activation=1)),

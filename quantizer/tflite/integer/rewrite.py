@@ -29,11 +29,6 @@ def activation_labels(model: Model, constants: Mapping[Tensor, Constant]) -> Col
     return list(dict.fromkeys(tensor.label for tensor in ends if tensor and is_activation(tensor, constants)))
 
 
-def needs_integer_rewrite(changes: Changes) -> bool:
-    has_integer_ends = (changes.target.input_type, changes.target.output_type) != ("float32", "float32")
-    return has_integer_ends or any(encoding.is_full_integer for encoding in changes.encodings.values())
-
-
 @dataclass(frozen=True, slots=True)
 class _Part:
     graph: Graph

@@ -17,8 +17,9 @@ if TYPE_CHECKING:
 
 #: Fresh samples may measure this much below `--min-snr`.
 TOLERANCE_DB = 1.0
-_STANDARD_ERRORS = 3.0
-_STANDARD_ERRORS_ALONE = 1.0  # of the held-out samples, when all the samples together are bounded as well
+_SMALLEST_ROOT = 0.3  # caps the margin at about 16 dB
+_STANDARD_ERRORS = 2.0
+_STANDARD_ERRORS_ALONE = 0.5  # of the held-out samples, when all the samples together are bounded as well
 _DROP_STANDARD_ERRORS = 1.3
 
 
@@ -84,7 +85,9 @@ def _lower_bound(signal: Array, noise: Array, errors: float) -> float:
     scatter = math.hypot(*(np.linalg.norm(share - 1 / count) for share in (noise / total_noise, signal / total)))
     # A handful of samples cannot show their own scatter.
     relative_error = math.hypot(scatter * math.sqrt(1 + 8 / count), 1 / count)
-    return snr_db(total, total_noise * (1 + errors * relative_error))
+    # The noise is taken as chi-squared (in Wilson and Hilferty's form), since one rare sample is often a lucky one.
+    root = 1 - relative_error**2 / 9 - errors * relative_error / 3
+    return snr_db(total, total_noise / max(root, _SMALLEST_ROOT) ** 3)
 
 
 def top1_drop(measurement: "Measurement") -> tuple[float, float]:

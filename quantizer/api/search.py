@@ -23,6 +23,7 @@ _CLOSE_DB = 0.25
 #: Where to start, and the first stride, when the budget is not in decibels.
 _START_DB, _STRIDE_DB = 24.0, 6.0
 _WORTH_A_TRY = 0.98  # of the size
+_LEAST_NARROW = 0.25  # the share of weights in 4 bits that makes sequential calibration worth its time
 _SMALL_ELEMENTS = 1 << 22
 _CURVE_POINTS = 40
 _FEW_SAMPLES, _ENOUGH_SAMPLES = 16, 256
@@ -124,7 +125,9 @@ class _Search:
 
     def _try_sequentially(self, picks: Picks) -> _Trial | None:
         choices = self._choices(picks)
-        if not self._baseline or not sequential.applies(self._job, choices):
+        narrow = sum(layer.elements for layer, choice in choices.items() if choice.encoding.bits == 4)
+        is_worthwhile = narrow >= _LEAST_NARROW * sum(layer.elements for layer in choices)
+        if not self._baseline or not is_worthwhile or not sequential.applies(self._job, choices):
             return None
         self._sequential.append(self._verify(picks, sequential.build_sequentially(self._job, choices)))
         return self._sequential[-1]

@@ -1,6 +1,6 @@
 """Size and accuracy on stock LiteRT, as yardstick.py scores them.
 
-uv run python benchmarks/accuracy.py WORK_DIR [--peer] [int8] [int4] [budget] [full-integer]
+uv run python benchmarks/accuracy.py WORK_DIR [--peer] [int8] [int4] [snr30] [budgets] [full-integer]
 
 With --peer each table gets a column for litert-quantizer: the most accurate of its algorithms that works.
 """
@@ -33,18 +33,26 @@ TABLES = {
         ("--bits 4", f"--bits 4 {DATA}"),
         ("dynamic_wi4_afp32", "dynamic_wi4_afp32:OCTAV", "dynamic_wi4_afp32:GPTQ", "dynamic_wi4b32_afp32"),
     ),
-    "budget": Table(MODELS, (f"--min-snr 30 {DATA}",)),
+    "snr30": Table(MODELS, (f"--min-snr 30 {DATA}",)),
     "full-integer": Table(MODELS, (f"--scheme int8 {DATA}",), ("static_wi8_ai8", "static_wi8_ai8:OCTAV")),
 }
 
 
+#: One model each, at the edge of what it can give.
+BUDGETS = {
+    "anomaly": "--min-snr 35",
+    "resnet8": "--min-snr 20",
+    "vww": "--max-size 230kB",
+    "resnet18": "--min-snr 22",
+    "minilm": "--min-snr 28",
+}
+
+
 def score(shop: Workshop, name: str, command: Sequence[object]) -> dict[str, float] | None:
-    """`command` writes out.tflite. None if it fails, or if LiteRT does not run what it wrote."""
+    """`command` writes `shop.out`. None if it fails, or if LiteRT does not run what it wrote."""
     try:
         subprocess.run(list(map(str, command)), check=True, capture_output=True)
-        found: dict[str, float] = json.loads(
-            shop.yardstick("score", name, shop.model(name), shop.folder / "out.tflite")
-        )
+        found: dict[str, float] = json.loads(shop.yardstick("score", name, shop.model(name), shop.out))
     except subprocess.CalledProcessError:
         return None
     return found
@@ -59,7 +67,7 @@ def cell(found: dict[str, float] | None) -> str:
 
 
 def row(shop: Workshop, table: Table, name: str, with_peer: bool) -> Iterator[str]:
-    model, out = shop.model(name), shop.folder / "out.tflite"
+    model, out = shop.model(name), shop.out
     yield name
     if with_peer:
         script = [shop.peer / "python", HERE / "peer.py", model, out]
@@ -70,12 +78,22 @@ def row(shop: Workshop, table: Table, name: str, with_peer: bool) -> Iterator[st
         yield cell(score(shop, name, [shop.ours / "quantize-model", model, "-o", out, *options.split(), *data]))
 
 
+def print_budgets(shop: Workshop) -> None:
+    rows = (
+        (name, f"`{budget}`", list(row(shop, Table([name], [f"{budget} {DATA}"]), name, False))[1])
+        for name, budget in BUDGETS.items()
+    )
+    print_table(("model", "budget", "result"), rows)
+
+
 if __name__ == "__main__":
-    chosen = [word for word in sys.argv[2:] if word != "--peer"]
-    if len(sys.argv) < 2 or not set(chosen) <= set(TABLES):
+    chosen = [word for word in sys.argv[2:] if word != "--peer"] or [*TABLES, "budgets"]
+    if len(sys.argv) < 2 or not set(chosen) <= {*TABLES, "budgets"}:
         sys.exit(__doc__)
     workshop = Workshop(Path(sys.argv[1]))
-    for each in (TABLES[key] for key in chosen or TABLES):
+    for each in (TABLES[key] for key in chosen if key in TABLES):
         has_peer = "--peer" in sys.argv and bool(each.peer_recipes)
         titles = ("model", *["litert-quantizer"] * has_peer, *(f"`{x}`" if x else "default" for x in each.columns))
         print_table(titles, (list(row(workshop, each, model, has_peer)) for model in each.models))
+    if "budgets" in chosen:
+        print_budgets(workshop)

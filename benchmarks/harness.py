@@ -58,6 +58,7 @@ class Workshop:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
         self.folder.mkdir(parents=True, exist_ok=True)
+        self.out = self.folder / "out.tflite"
         self.ours = self._install("ours", "--reinstall-package", "quantize-model", f"{HERE.parent}[litert]")
         self.peer = self._install("peer", *PEER)
 

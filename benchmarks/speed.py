@@ -22,7 +22,7 @@ DEFAULT_JOBS = [
 
 
 def ours(shop: Workshop, name: str, *options: object, repeats: int = 1) -> Cost:
-    return timed([shop.ours / "quantize-model", shop.model(name), "-o", shop.folder / "out.tflite", *options], repeats)
+    return timed([shop.ours / "quantize-model", shop.model(name), "-o", shop.out, *options], repeats)
 
 
 def cached(path: Path) -> Path:
@@ -52,7 +52,7 @@ def growth(shop: Workshop) -> None:
         return (
             ours(shop, name),
             timed([tool, "inspect", model]),
-            timed([tool, "diff", model, shop.folder / "out.tflite"]),
+            timed([tool, "diff", model, shop.out]),
         )
 
     pairs = zip(("quantize", "inspect", "diff"), costs("deep"), costs("deep10"), strict=True)
@@ -63,7 +63,7 @@ def growth(shop: Workshop) -> None:
 def calibrated(shop: Workshop) -> None:
     def rows() -> Iterator[tuple[object, ...]]:
         data = shop.samples("minilm")
-        script = [shop.peer / "python", HERE / "peer.py", shop.model("minilm"), shop.folder / "out.tflite"]
+        script = [shop.peer / "python", HERE / "peer.py", shop.model("minilm"), shop.out]
         peer, cost = timed([*script, "dynamic_wi4_afp32:GPTQ", data]), ours(shop, "minilm", "--bits", 4, "--data", data)
         yield "minilm --bits 4 --data", cost, f"litert-quantizer's GPTQ: {peer}", f"{cost.seconds / peer.seconds:.2f}"
         data = shop.samples("resnet18")

@@ -63,7 +63,8 @@ def assured_snr(held_out: "Measurement", calibrating: "Measurement | None" = Non
     """The highest `--min-snr` that a model meets: its held-out SNR, less where the samples are few or scattered.
 
     The error of a softmax or a detector sits in rare samples, which a few dozen can miss. `calibrating`, the same
-    measurement on samples that calibrated, shows those. It flatters the model, so it is never the only witness.
+    measurement on samples that calibrated, shows those. It flatters the model, so it gets no tolerance, and is
+    never the only witness.
     """
     bounds = [held_out.snr_db]
     for position, output in enumerate(held_out.outputs):
@@ -72,7 +73,7 @@ def assured_snr(held_out: "Measurement", calibrating: "Measurement | None" = Non
         if calibrating:
             other = calibrating.outputs[position]
             signal, noise = np.append(output.signal, other.signal), np.append(output.noise, other.noise)
-            bounds.append(_lower_bound(signal, noise, _STANDARD_ERRORS) + TOLERANCE_DB)
+            bounds.append(_lower_bound(signal, noise, _STANDARD_ERRORS))
     return min(bounds)
 
 

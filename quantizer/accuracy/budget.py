@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 TOLERANCE_DB = 1.0
 _SMALLEST_ROOT = 0.3  # caps the margin at about 16 dB
 _STANDARD_ERRORS = 2.0
-_STANDARD_ERRORS_ALONE = 0.5  # of the held-out samples, when all the samples together are bounded as well
 _DROP_STANDARD_ERRORS = 1.3
 
 
@@ -63,22 +62,20 @@ def assured_snr(held_out: "Measurement", calibrating: "Measurement | None" = Non
     """The highest `--min-snr` that a model meets: its held-out SNR, less where the samples are few or scattered.
 
     The error of a softmax or a detector sits in rare samples, which a few dozen can miss. `calibrating`, the same
-    measurement on samples that calibrated, shows those. It flatters the model, so it gets no tolerance, and is
-    never the only witness.
+    measurement on samples that calibrated, shows those. It flatters the model, so it can only lower the result.
     """
     bounds = [held_out.snr_db]
     for position, output in enumerate(held_out.outputs):
-        errors = _STANDARD_ERRORS if calibrating is None else _STANDARD_ERRORS_ALONE
-        bounds.append(_lower_bound(output.signal, output.noise, errors) + TOLERANCE_DB)
+        bounds.append(_lower_bound(output.signal, output.noise) + TOLERANCE_DB)
         if calibrating:
             other = calibrating.outputs[position]
             signal, noise = np.append(output.signal, other.signal), np.append(output.noise, other.noise)
-            bounds.append(_lower_bound(signal, noise, _STANDARD_ERRORS))
+            bounds.append(_lower_bound(signal, noise))
     return min(bounds)
 
 
-def _lower_bound(signal: Array, noise: Array, errors: float) -> float:
-    """The SNR of these energies, were the noise greater by so many standard errors of their ratio."""
+def _lower_bound(signal: Array, noise: Array) -> float:
+    """The SNR of these energies, with the noise at the top of its confidence interval."""
     count, total, total_noise = len(signal), float(signal.sum()), float(noise.sum())
     if not (0 < total < math.inf and 0 < total_noise < math.inf):
         return snr_db(total, total_noise)
@@ -87,7 +84,7 @@ def _lower_bound(signal: Array, noise: Array, errors: float) -> float:
     # A handful of samples cannot show their own scatter.
     relative_error = math.hypot(scatter * math.sqrt(1 + 8 / count), 1 / count)
     # The noise is taken as chi-squared (in Wilson and Hilferty's form), since one rare sample is often a lucky one.
-    root = 1 - relative_error**2 / 9 - errors * relative_error / 3
+    root = 1 - relative_error**2 / 9 - _STANDARD_ERRORS * relative_error / 3
     return snr_db(total, total_noise / max(root, _SMALLEST_ROOT) ** 3)
 
 

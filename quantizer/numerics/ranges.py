@@ -108,19 +108,6 @@ class Distribution:
             return self.has_infinity
         return not ((self.values > MASK_LEVEL) & (self.values < MASK_LEVEL / 5)).any()
 
-    def unmasked(self) -> "Distribution":
-        """Without the values at or below MASK_LEVEL."""
-        kept = self.values > MASK_LEVEL
-        low = self.low if kept.all() else float(self.values[kept].min(initial=0)) * 1.02
-        return replace(
-            self,
-            values=self.values[kept],
-            counts=self.counts[kept],
-            low=low,
-            high=max(self.high, low),
-            has_infinity=False,
-        )
-
     def clamped(self, low: float = -math.inf, high: float = math.inf) -> "Distribution":
         """As seen by a reader to which all values beyond a bound are alike, such as RELU."""
         if low <= self.low and self.high <= high:

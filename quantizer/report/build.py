@@ -59,7 +59,7 @@ def build_report(
         outputs=output_reports(measurement) if measurement else (),
         layers=layers,
         signature=found.entry.signature,
-        engine=engine,
+        engine=engine if original.format == "tflite" else "onnxruntime",
         min_snr_db=min_snr,
         curve=curve and replace(curve, points=tuple(point for point in curve.points if math.isfinite(point.value))),
         warnings=tuple(dict.fromkeys(told)),

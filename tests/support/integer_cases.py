@@ -87,7 +87,9 @@ def thinned(cases, most=5):
     by_code = {}
     for case in cases:
         by_code.setdefault(case.code, []).append(case)
-    return [case for found in by_code.values() for case in (found if len(found) < 10 else found[:: len(found) // most + 1])]
+    return [
+        case for found in by_code.values() for case in (found if len(found) < 10 else found[:: len(found) // most + 1])
+    ]
 
 
 CASES = [*thinned(PLAIN_CASES), *products(), *recurrent(), *others()]

@@ -1,8 +1,7 @@
 """Random graphs under random options: the result loads on LiteRT, and agrees with the interpreter there."""
 
 import numpy as np
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import pytest
 
 import quantizer
 from support import litert
@@ -77,32 +76,32 @@ class Growth:
 
 
 KINDS = ["conv", "grouped conv", "depthwise", "dense", "matmul", "gather", "add", "gate", "pool", "curve"]
-INTEGER = {
-    "bits": st.sampled_from([8, 4]),
-    "granularity": st.sampled_from(["channel", "tensor"]),
-    "rounding": st.sampled_from(["auto", "nearest", "balanced"]),
-    "runtime_version": st.sampled_from(["2.14", "2.19"]),
+FOR_INTEGERS = {
+    "bits": [8, 4],
+    "granularity": ["channel", "tensor"],
+    "rounding": ["auto", "nearest", "balanced"],
+    "runtime_version": ["2.14", "2.19"],
 }
-OPTIONS = st.one_of(
-    st.fixed_dictionaries({"scheme": st.sampled_from(["hybrid", "weight-only"])}, optional=INTEGER),
-    st.fixed_dictionaries({"scheme": st.sampled_from(["int8", "int16x8"])}, optional=INTEGER),
-    st.sampled_from([{"scheme": "float16"}, {"bits": 4, "granularity": "block"}]),
-)
-RULE_SCHEMES = st.lists(st.sampled_from(["hybrid", "weight-only", "float16", "unchanged"]), max_size=2)
 
 
-@settings(max_examples=150)
-@given(
-    st.integers(0, 1 << 30),
-    st.lists(st.sampled_from(KINDS), min_size=1, max_size=6),
-    OPTIONS,
-    RULE_SCHEMES,
-    st.booleans(),
-)
-def test_the_result_loads_and_agrees_with_the_interpreter(seed, kinds, options, rule_schemes, with_data):
+def random_options(growth):
+    scheme = growth.pick(["hybrid", "hybrid", "weight-only", "int8", "int16x8", "float16", "blocks"])
+    if scheme in ("float16", "blocks"):
+        return {"scheme": scheme} if scheme == "float16" else {"bits": 4, "granularity": "block"}
+    return {"scheme": scheme} | {
+        key: growth.pick(values) for key, values in FOR_INTEGERS.items() if growth.pick([0, 1])
+    }
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_the_result_loads_and_agrees_with_the_interpreter(seed):
     growth = Growth(seed)
-    for kind in kinds:
-        growth.grow(kind)
+    for _ in range(1 + seed % 6):
+        growth.grow(growth.pick(KINDS))
+    options, with_data = random_options(growth), growth.pick([False, True])
+    rule_schemes = [
+        growth.pick(["hybrid", "weight-only", "float16", "unchanged"]) for _ in range(growth.pick([0, 1, 2]))
+    ]
     model = growth.b.build(*dict.fromkeys([growth.values[-1], growth.pick(growth.values[1:])]))
     names = [layer["name"] for layer in quantizer.inspect(model)["layers"]]
     rules = [{"match": growth.pick(names), "scheme": scheme} for scheme in rule_schemes if names]

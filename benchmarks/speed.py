@@ -11,12 +11,12 @@ from harness import HERE, Cost, Workshop, print_table, timed
 
 # A model, our options, and how many runs to take the median of.
 DEFAULT_JOBS = [
-    ("resnet8", [], 5),
-    ("resnet18", [], 5),
-    ("resnet18", ["--rounding", "nearest"], 5),
-    ("minilm", [], 5),
+    ("resnet8", [], 3),
+    ("resnet18", [], 3),
+    ("resnet18", ["--rounding", "nearest"], 3),
+    ("minilm", [], 3),
     ("wide", [], 3),
-    ("huge", [], 3),
+    ("huge", [], 1),
     ("deep10", [], 1),
 ]
 
@@ -49,12 +49,12 @@ def default(shop: Workshop) -> None:
 def growth(shop: Workshop) -> None:
     def costs(name: str) -> tuple[Cost, ...]:
         tool, model = shop.ours / "quantize-model", cached(shop.model(name))
-        return (
-            ours(shop, name),
-            timed([tool, "inspect", model]),
-            timed([tool, "diff", model, shop.out]),
-        )
+        diff = [tool, "diff", model, shop.out, "--data", samples]
+        return ours(shop, name), timed([tool, "inspect", model]), timed(diff)
 
+    samples = shop.folder / "deep.npy"
+    script = "import sys, numpy; numpy.save(sys.argv[1], numpy.random.default_rng(0).standard_normal((2, 64)))"
+    timed([shop.ours / "python", "-c", script, samples])
     pairs = zip(("quantize", "inspect", "diff"), costs("deep"), costs("deep10"), strict=True)
     rows = [(command, small, large, f"{large.seconds / small.seconds:.1f}") for command, small, large in pairs]
     print_table(("command", "3,000 operators", "30,000 operators", "times as long"), rows)

@@ -109,7 +109,7 @@ class _Search:
                 task = f"Verifying candidate {len(self._trials) + len(self._sequential) + 1}"
                 measurement = measure(self._baseline, runner, self._job.progress, task)
                 if least is not None and measurement.snr_db >= least:  # otherwise it fails whatever the margin
-                    more = self._calibrating and measure(self._calibrating, runner, self._job.progress, task)
+                    more = measure(self._calibrating, runner, self._job.progress, task) if self._calibrating else None
                     self._margin = measurement.snr_db - assured_snr(measurement, more)
             spare = None if least is None else measurement.snr_db - self._margin - least
         return _Trial(picks, built, measurement, spare, next(self._shortfalls(built, measurement, spare), ""))

@@ -9,16 +9,17 @@ import numpy as np
 from quantizer.numerics.encoded import Array
 from quantizer.numerics.moments import Moments
 
-#: It costs an operator and a float for each column, so it has to remove this share of the layer's noise,
-_LEAST_GAIN = 0.25
-#: and the layer must have this many channels, which holds the floats to about 3% of its codes.
-_FEWEST_CHANNELS = 128
+#: It costs an operator and a float for each column. One more bit for each weight would buy 6 dB, and these bytes have
+#: to buy twice as much as that, since they cost time too.
+_OPERATOR_BYTES = 200
+_DB_PER_BYTE_PER_WEIGHT = 2 * 8 * 6
+_LEAST_DB = 1.25
 _SMALLEST_FACTOR = 1e-3
 
 
 def input_factors(matrix: Array, moments: Moments) -> Array | None:
-    """What to multiply each input column of an int8 hybrid dense layer by; None where that does not pay."""
-    if len(matrix) < _FEWEST_CHANNELS or moments.covariance.ndim != 3:
+    """What to multiply each input column of an int8 hybrid dense or 1x1 layer by; None where that does not pay."""
+    if moments.covariance.ndim != 3:
         return None
     weights, rows = matrix.astype(np.float64), moments.examples[0].astype(np.float64)
     variance = moments.covariance[0].diagonal().clip(0).astype(np.float64)
@@ -36,4 +37,6 @@ def input_factors(matrix: Array, moments: Moments) -> Array | None:
         weight_steps = np.abs(stored).max(1) / 127
         return float(np.mean(input_steps**2) * (stored**2).sum() + (weight_steps**2).sum() * (variance @ factors**2))
 
-    return factors.astype(np.float32) if noise(factors) < (1 - _LEAST_GAIN) * noise(np.ones_like(factors)) else None
+    worth = max(_DB_PER_BYTE_PER_WEIGHT * (4 * len(factors) + _OPERATOR_BYTES) / matrix.size, _LEAST_DB)
+    pays = noise(factors) < noise(np.ones_like(factors)) * 10 ** (-worth / 10)
+    return factors.astype(np.float32) if pays else None

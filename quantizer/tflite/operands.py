@@ -36,7 +36,8 @@ def find_operand(operator: Operator, facts: Weights, shape: tuple[int, ...], cor
             transposed=operator.code in (Op.TRANSPOSE_CONV, Op.CONV_3D_TRANSPOSE),
         )
         if groups > 0 and shape[facts.channel_axis] % groups == 0:
-            return Operand(source.label, window.unfold, groups, corrects_bias)
+            is_pointwise = operator.code == Op.CONV_2D and groups == 1 and window.kernel == (1, 1)
+            return Operand(source.label, window.unfold, groups, corrects_bias, is_pointwise and _has_fixed_rows(source))
     return None
 
 

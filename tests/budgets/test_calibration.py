@@ -57,15 +57,19 @@ def test_poor_samples_are_no_worse_than_nearest_rounding(data):
     assert snr(data=data) > snr(rounding="nearest")
 
 
-@pytest.mark.parametrize("kind", ["dense", "matmul"])
+@pytest.mark.parametrize("kind", ["dense", "matmul", "conv"])
 def test_outlying_input_columns_are_folded_into_the_weights(kind):
     b = Builder()
-    x, weights = b.input((1, WIDTH)), b.rng.standard_normal((128, WIDTH)).astype(np.float32)
+    x, weights = (
+        b.input((1, 1, 1, WIDTH) if kind == "conv" else (1, WIDTH)),
+        b.rng.standard_normal((256, WIDTH)).astype(np.float32),
+    )
     loudness = np.float32([60, 40, *[1] * (WIDTH - 2)])
     weights /= loudness
-    matmul = kind == "matmul" and b.op(Op.BATCH_MATMUL, [x, weights.T], (1, 128), "BatchMatMul")
-    model = b.build(matmul or b.dense(x, b.constant(weights)))
-    samples = b.rng.standard_normal((400, 1, WIDTH)).astype(np.float32)
+    matmul = kind == "matmul" and b.op(Op.BATCH_MATMUL, [x, weights.T], (1, 256), "BatchMatMul")
+    conv = kind == "conv" and b.conv(x, b.constant(weights[:, None, None]))
+    model = b.build(matmul or conv or b.dense(x, b.constant(weights)))
+    samples = b.rng.standard_normal((400, *x.shape)).astype(np.float32)
     data, fresh = samples[:300] * loudness, samples[300:] * loudness
     plain, smoothed = quantizer.quantize(model), quantizer.quantize(model, data=data)
     assert reading.kinds(smoothed.to_bytes())[0] == "MUL"

@@ -6,9 +6,11 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 from quantizer.errors import ModelError, OutputError
+
+_WORTH_RESERVING = 16 << 20
 
 
 def map_file(path: Path) -> bytes | mmap.mmap:
@@ -59,6 +61,13 @@ def _open_nameless(folder: Path) -> int | None:
         with suppress(OSError):
             return os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666)
     return None
+
+
+def reserve(file: IO[bytes], size: int) -> None:
+    """Claim a large file's space at once, where that is possible: the writes that follow are then much quicker."""
+    if size >= _WORTH_RESERVING and hasattr(os, "posix_fallocate"):
+        with suppress(OSError):  # the writes will report a full disk
+            os.posix_fallocate(file.fileno(), 0, size)
 
 
 def check_writable(path: Path) -> None:

@@ -7,6 +7,7 @@ from quantizer.numerics.encoded import Array, largest_code
 
 #: XNNPACK refuses a zero or denormal scale.
 SMALLEST_SCALE = np.float32(2.0**-120)
+_SMALL_ELEMENTS = 1 << 15
 _SMALLEST_HALF = np.float32(2.0**-24)
 _LARGEST_BLOCK_SCALE = 65280  # the largest float16 that is also a bfloat16
 #: The shares of a row's peak that the clipping search tries.
@@ -20,7 +21,9 @@ class Unencodable(Exception):
 
 
 def peaks(values: Array, axis: int | tuple[int, ...] = -1) -> Scales:
-    result: Scales = np.maximum(values.max(axis), -values.min(axis))
+    # Two reductions read less memory, but each has a cost for every row.
+    is_small = values.size < _SMALL_ELEMENTS
+    result: Scales = np.abs(values).max(axis) if is_small else np.maximum(values.max(axis), -values.min(axis))
     if not np.isfinite(result).all():
         raise Unencodable("holds NaN or infinity")
     return result

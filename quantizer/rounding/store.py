@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantizer.errors import OutputError
+from quantizer.files import reserve
 
 MEMORY_BYTES = 32 << 20
 _ALIGNMENT = 64
@@ -43,6 +44,7 @@ class Store:
         if self._size > MEMORY_BYTES or (spill and self._size):
             with _spilling():
                 self._file = tempfile.TemporaryFile(buffering=1 << 16)  # noqa: SIM115 (closed by `finish`)
+                reserve(self._file, self._size)
         else:
             self._memory = np.empty(self._size, np.uint8)
 

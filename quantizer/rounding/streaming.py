@@ -16,7 +16,7 @@ from tflite_schema.pages import PIECE_BYTES, release
 
 Method = Literal["nearest", "balanced", "calibrated"]
 Emit = Callable[[Array], None]
-_PIECE_ELEMENTS = 1 << 17
+_PIECE_ELEMENTS = 1 << 18
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from quantizer.adapter import Changes, CustomOperator, EntryPoint, Layer, Port, Rewritten, Runner
 from quantizer.errors import ModelError, OptionError
-from quantizer.files import replacing
+from quantizer.files import replacing, reserve
 from quantizer.plan import UNCHANGED, Choice, Encoding, Engine, Target
 from quantizer.tflite import targets, versions
 from quantizer.tflite.constants import Constant, find_constants
@@ -171,6 +171,7 @@ class TfliteDocument:
 
     def save(self, path: Path) -> None:
         with replacing(path) as file:
+            reserve(file, self.size)
             self._image.write(file)
 
     def to_bytes(self) -> bytes:

@@ -82,14 +82,17 @@ class _Layout:
                 self.sources.append((field.name, writer(field)))
                 self.offsets.append((index, at))
             at += struct.calcsize(letter)
-        self.packer = struct.Struct("<i" + "".join(letter for letter, _, _ in cells))
-        self.alignment = 8 if cells and struct.calcsize(cells[0][0]) == 8 else 4
-        self.vtable = struct.pack(f"<{len(slots) + 2}H", 2 * len(slots) + 4, at, *slots)
+        self.packer = struct.Struct("<i" + "".join(letter for letter, _, _ in cells) + "x" * (-at % 4))
+        self.is_wide = bool(cells) and struct.calcsize(cells[0][0]) == 8
+        self.vtable = struct.pack(f"<{len(slots) + 2}H", 2 * len(slots) + 4, at, *slots) + bytes(len(slots) % 2 * 2)
         self.written: dict[tuple[Any, ...] | None, int] = {}
 
 
 class Encoder:
-    """Builds one file from its end to its start, since offsets point forward. A place is a distance from the end."""
+    """Builds one file from its end to its start, since offsets point forward. A place is a distance from the end.
+
+    Every object is a multiple of 4 bytes long, so only wider alignments need padding.
+    """
 
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
@@ -107,14 +110,8 @@ class Encoder:
         self._join_loose()
         return self._chunks[::-1]
 
-    def _put(self, chunk: Chunk) -> int:
-        if isinstance(chunk, bytes):
-            self._loose.append(chunk)
-        else:
-            self._join_loose()
-            self._chunks.append(chunk)
-        if len(self._loose) > _SMALL_BYTES:
-            self._join_loose()
+    def _put(self, chunk: bytes) -> int:
+        self._loose.append(chunk)
         self._size += len(chunk)
         return self._size
 
@@ -138,9 +135,11 @@ class Encoder:
             return layout.written[key]
         vtable = self._places.get(layout.vtable)
         if vtable is None:
-            self._pad(0, 2)
             vtable = self._places[layout.vtable] = self._put(layout.vtable)
-        self._pad(layout.packer.size - 4, layout.alignment)
+        if layout.is_wide:
+            self._pad(layout.packer.size - 4, 8)
+        if len(self._loose) > _SMALL_BYTES:
+            self._join_loose()
         place = self._size + layout.packer.size
         for index, at in layout.offsets:
             values[index] = place - at - values[index]
@@ -162,14 +161,18 @@ class Encoder:
 
     def _vector(self, count: int, body: Chunk, alignment: int) -> int:
         self._pad(len(body), alignment)
-        self._put(body)
+        if isinstance(body, bytes):
+            self._put(body)
+        else:
+            self._join_loose()
+            self._chunks.append(body)
+            self._size += len(body)
         return self._put(struct.pack("<I", count))
 
     def _table_vector(self, records: Reversible[Record]) -> int:
         places = [self._table(record) for record in reversed(records)][::-1]
         key = ("tables", *places)
         if key not in self._places:
-            self._pad(0, 4)
             first = self._size + 4 * len(places)
             offsets = [first - 4 * index - place for index, place in enumerate(places)]
             self._places[key] = self._vector(len(places), struct.pack(f"<{len(places)}I", *offsets), 4)
@@ -178,15 +181,15 @@ class Encoder:
     def _string(self, text: str) -> int:
         if text not in self._places:
             body = text.encode("utf-8", "surrogateescape")
-            self._places[text] = self._vector(len(body), body + b"\0", 4)
+            self._places[text] = self._put(len(body).to_bytes(4, "little") + body + bytes(4 - len(body) % 4))
         return self._places[text]
 
     def _integers(self, values: Any) -> int:
         key = tuple(values)
-        if key not in self._places:
-            self._pad(0, 4)
-            self._places[key] = self._put(struct.pack(f"<I{len(key)}i", len(key), *key))
-        return self._places[key]
+        place = self._places.get(key)
+        if place is None:
+            place = self._places[key] = self._put(struct.pack(f"<I{len(key)}i", len(key), *key))
+        return place
 
     def _bytes(self, values: Any) -> int:
         data = self._contents.first_like(values if isinstance(values, np.ndarray) else np.frombuffer(values, np.uint8))

@@ -223,11 +223,14 @@ class Record(dict[str, Any]):
     __slots__ = ("table",)
 
     def __init__(self, table: str, /, **values: Any) -> None:
-        super().__init__(values)
+        if values:
+            self.update(values)
         self.table = table
 
     def __missing__(self, name: str) -> Any:
         return defaults(self.table)[name]
 
     def replace(self, /, **values: Any) -> "Record":
-        return Record(self.table, **{**self, **values})
+        copy = Record(self.table)
+        copy.update(self, **values)
+        return copy

@@ -1,6 +1,7 @@
 """Calibrating each layer on what the quantized layers before it really give, so that it makes up for their error.
 
-It costs about twice the time of calibrating on the float model, and is worth that only where weights have 4 bits.
+It costs about twice the time of calibrating on the float model, and measures better only where convolutions have
+4 bits.
 """
 
 from contextlib import closing
@@ -31,7 +32,10 @@ def applies(job: Job, choices: Choices) -> bool:
         and len(layers) <= MAX_LAYERS
         and sum(layer.elements for layer in layers) <= MAX_ELEMENTS
         and not any(choice.encoding.is_full_integer for choice in choices.values())
-        and any(form.bits == 4 and form.method == "calibrated" for form in job.forms(choices).values())
+        and any(
+            form.bits == 4 and form.method == "calibrated" and (weight.kernel_axes or job.recipe.statistics)
+            for weight, form in job.forms(choices).items()
+        )
     )
 
 

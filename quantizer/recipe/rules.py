@@ -74,7 +74,7 @@ class Recipe:
     rules: tuple[Rule, ...] = ()
     custom_operators: tuple[CustomOperator, ...] = ()
     targeting: Mapping[str, Any] = field(default_factory=dict)  # whichever of TARGET_KEYS were given
-    statistics: str | None = None  # "float" keeps int4 calibration to the float model's activations
+    statistics: str | None = None  # what int4 weights are calibrated on; by default "sequential" for convolutions
 
     @property
     def target(self) -> Target:

@@ -33,6 +33,14 @@ def test_balanced_rounding_beats_nearest_on_images():
     assert snr_on(model, auto.to_bytes(), images) > snr_on(model, nearest.to_bytes(), images) + 6
 
 
+def test_a_sequentially_calibrated_model_comes_back_from_its_recipe(tmp_path):
+    images = np.load(FASHION_SAMPLES)["image"][:24]
+    result = quantizer.quantize(FASHION_MODEL, bits=4, data=images)
+    result.save_recipe(tmp_path / "plan.toml")
+    assert 'statistics = "sequential"' in (tmp_path / "plan.toml").read_text()
+    assert quantizer.quantize(FASHION_MODEL, data=images, recipe=tmp_path / "plan.toml").to_bytes() == result.to_bytes()
+
+
 def test_samples_improve_a_trained_model():
     images = np.load(FASHION_SAMPLES)["image"].astype(np.float32).reshape(-1, 1, 28, 28, 1)
     without, with_data = (quantizer.quantize(FASHION_MODEL, bits=4, data=x) for x in (None, images[:100]))

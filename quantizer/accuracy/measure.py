@@ -1,7 +1,7 @@
 """A candidate's outputs against the float model's, a sample at a time."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from quantizer.accuracy import metrics
 from quantizer.accuracy.samples import Sample, Samples
 from quantizer.accuracy.spool import Spool
-from quantizer.adapter import EntryPoint, Progress, Runner, silent
+from quantizer.adapter import EntryPoint, Progress, Runner, Tap, silent
 from quantizer.errors import OptionError
 from quantizer.numerics.encoded import Array
 
@@ -26,14 +26,19 @@ def judged_outputs(entry: EntryPoint, names: str | Sequence[str] | None = None) 
 
 
 def run_samples(
-    runner: Runner, samples: Samples, progress: Progress = silent, task: str = "Running"
+    runner: Runner,
+    samples: Samples,
+    progress: Progress = silent,
+    task: str = "Running",
+    taps: Collection[str] = (),
+    on_tap: Tap | None = None,
 ) -> Iterator[tuple[Sample, dict[str, Array]]]:
     """Each sample with its outputs, from a fresh state each time unless the samples are stateful."""
     progress(task, 0, len(samples))
     for done, sample in enumerate(samples):
         if not (done and samples.stateful):
             runner.reset()
-        yield sample, runner.run(sample.feeds)
+        yield sample, runner.run(sample.feeds, taps, on_tap)
         progress(task, done + 1, len(samples))
 
 

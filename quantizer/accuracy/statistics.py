@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quantizer.accuracy.measure import run_samples
 from quantizer.accuracy.samples import Samples
 from quantizer.adapter import Layer, Operand, Progress, Runner, Weight
 from quantizer.numerics.encoded import Array
@@ -78,10 +79,6 @@ class InputStatistics:
                 accumulators[weight].add(rows[:, thinned(rows, len(self.samples), generator)])
 
         with np.errstate(all="ignore"):  # statistics that are not finite are dropped afterwards
-            for done, sample in enumerate(self.samples):
-                self.progress("Calibrating", done, len(self.samples))
-                if not (done and self.samples.stateful):
-                    self.runner.reset()
-                self.runner.run(sample.feeds, readers.keys(), on_tap)
-        self.progress("Calibrating", len(self.samples), len(self.samples))
+            for _ in run_samples(self.runner, self.samples, self.progress, "Calibrating", readers.keys(), on_tap):
+                pass
         return accumulators

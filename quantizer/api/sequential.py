@@ -17,6 +17,7 @@ from quantizer.numerics.encoded import Encoded
 from quantizer.plan import UNCHANGED
 from quantizer.planning import Choices
 from quantizer.rounding.encoder import encode_refitted
+from quantizer.rounding.streaming import Form
 
 #: Each layer takes a rewrite of the model, which is quadratic, and the whole is held in memory.
 MAX_LAYERS = 1500
@@ -51,7 +52,7 @@ def build_sequentially(job: Job, choices: Choices) -> Built:
             if layer not in choices or choices[layer].encoding == UNCHANGED or not walk.reaches(layer):
                 walk.step(layer, job.runner)
                 continue
-            if len(groups[layer]) == 1 and layer.operand and _can_refit(layer, job, choices):
+            if len(groups[layer]) == 1 and layer.operand and _can_refit(layer.weights[0], forms):
                 weight, inputs = layer.weights[0], walk.unfolded(layer.operand)
                 if encoded := encode_refitted(weight, forms[weight], inputs, layer.operand.corrects_bias):
                     ready[weight] = encoded
@@ -59,10 +60,8 @@ def build_sequentially(job: Job, choices: Choices) -> Built:
     return job.build(choices, ready)
 
 
-def _can_refit(layer: Layer, job: Job, choices: Choices) -> bool:
-    weight = layer.weights[0]
-    is_calibrated = job.form(weight, choices[layer].encoding).method == "calibrated"
-    return is_calibrated and weight.size // weight.channels <= moments.MAX_COLUMNS
+def _can_refit(weight: Weight, forms: dict[Weight, Form]) -> bool:
+    return forms[weight].method == "calibrated" and weight.size // weight.channels <= moments.MAX_COLUMNS
 
 
 def _step_quantized(job: Job, walk: Walk, layer: Layer, group: Choices, ready: dict[Weight, Encoded]) -> None:

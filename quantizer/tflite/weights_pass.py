@@ -45,7 +45,7 @@ def dequantize(source: Tensor, result: Tensor) -> Operator:
     return Operator(Op.DEQUANTIZE, [source], [result], version=versions.dequantize_version(source))
 
 
-def _symmetric(scales: Array, axis: int = 0) -> Quantization:
+def symmetric(scales: Array, axis: int = 0) -> Quantization:
     return Quantization(scales, np.zeros(len(scales), np.int64), axis if len(scales) > 1 else 0)
 
 
@@ -74,7 +74,7 @@ class _Rewrite:
             elif encoding.scheme == "hybrid":
                 operator.inputs[use.position] = self._hybrid_weights(use)
             elif use.site.is_folded:
-                operator.inputs[use.position] = self._dequantize_before(operator, use)
+                operator.inputs[use.position] = self._dequantized_for(use)
         self._fix_bias(node, encoding)
         if encoding.scheme == "hybrid":
             self._make_hybrid(node, encoding)
@@ -94,18 +94,18 @@ class _Rewrite:
                 size = site.weight.size // encoded.scales.size
                 tensor.blocks = Blocks(self._draft.twin(graph).add(scales), None, size)
             elif encoded.scales is not None:
-                tensor.quantization = _symmetric(encoded.scales, encoded.channel_axis)
+                tensor.quantization = symmetric(encoded.scales, encoded.channel_axis)
             self._stored[site, graph] = self._draft.succeed(self._draft.twin(root), tensor)
         return self._stored[site, graph]
 
     def _stored_for(self, use: Use) -> Tensor:
         return self._store(use.site, use.graph, use.constant.root)
 
-    def _with_scales(self, use: Use, scales: Array, kind: str) -> Tensor:
+    def _with_scales(self, use: Use, scales: Array) -> Tensor:
         """The same bytes under other scales."""
         stored = self._stored_for(use)
-        name = stored.name if len(use.site.uses) == 1 and use.site.is_folded else self._draft.name(kind)
-        variant = replace(stored, name=name, quantization=_symmetric(scales, use.channel_axis), consumers=[])
+        name = stored.name if len(use.site.uses) == 1 and use.site.is_folded else self._draft.name("codes")
+        variant = replace(stored, name=name, quantization=symmetric(scales, use.channel_axis), consumers=[])
         return self._draft.succeed(self._draft.twin(use.constant.root), variant)
 
     def _restore_roots(self, site: Site) -> None:
@@ -125,7 +125,7 @@ class _Rewrite:
             else:
                 self._draft.twin(root).data = None
 
-    def _dequantize_before(self, operator: Operator, use: Use) -> Tensor:
+    def _dequantized_for(self, use: Use) -> Tensor:
         stored = self._stored_for(use)
         if stored not in self._dequantized:
             result = self._draft.twin(use.graph).add(Tensor(self._draft.name("float"), stored.shape))
@@ -138,13 +138,13 @@ class _Rewrite:
         scales, channels = self._encoded(use).scales, use.tensor.shape[use.channel_axis]
         assert scales is not None
         if use.operator.code == Op.DEPTHWISE_CONV_2D and len(scales) < channels:
-            return self._with_scales(use, np.repeat(scales, channels), "codes")
+            return self._with_scales(use, np.repeat(scales, channels))
         if versions.is_grouped(use.operator) and (scales == scales[0]).all():
             # Equal scales select a built-in kernel that cannot do groups, and the last bit of one is enough.
-            return self._with_scales(use, np.append(scales[:-1], np.nextafter(scales[-1], np.float32(np.inf))), "codes")
+            return self._with_scales(use, np.append(scales[:-1], np.nextafter(scales[-1], np.float32(np.inf))))
         if len(scales) == 1 and (len(use.site.uses) > 1 or not use.site.is_folded):
             # XNNPACK spreads a lone scale along its reader's axis, in place, so no other reader may see it.
-            return self._with_scales(use, scales, "codes")
+            return self._with_scales(use, scales)
         return self._stored_for(use)
 
     def _make_hybrid(self, node: Node, encoding: Encoding) -> None:
@@ -199,7 +199,7 @@ class _Rewrite:
         """Gather codes and dequantize them. With a scale for each row, gather those as well and multiply."""
         draft, gather, scales = self._draft, self._draft.twin(use.operator), self._encoded(use).scales
         has_row_scales = scales is not None and len(scales) > 1
-        table = self._with_scales(use, np.ones(1, np.float32), "codes") if has_row_scales else self._stored_for(use)
+        table = self._with_scales(use, np.ones(1, np.float32)) if has_row_scales else self._stored_for(use)
         result, codes = gather.outputs[0], self._like(use.graph, gather.outputs[0], "rows")
         codes.type, codes.quantization = table.type, table.quantization
         lookup = replace(gather, inputs=list(gather.inputs), outputs=[])

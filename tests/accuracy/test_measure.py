@@ -15,7 +15,7 @@ class Playback:
     def __init__(self, outputs, drift=0):
         self.outputs, self.drift, self.age = outputs, drift, 0
 
-    def run(self, feeds):
+    def run(self, feeds, taps=(), on_tap=None):
         self.age += 1
         return {name: np.array(rows[feeds["i"]]) + self.drift * (self.age - 1) for name, rows in self.outputs.items()}
 

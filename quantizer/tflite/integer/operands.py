@@ -11,9 +11,10 @@ from quantizer.tflite.draft import Draft
 from quantizer.tflite.integer import lstm, svdf
 from quantizer.tflite.integer.forms import put_on_grid
 from quantizer.tflite.integer.graph import Graph
-from quantizer.tflite.integer.weights import Sum, scales_of, sparse_tensor, symmetric, weight_tensor
+from quantizer.tflite.integer.weights import Sum, scales_of, sparse_tensor, weight_tensor
 from quantizer.tflite.layers import Node
 from quantizer.tflite.sites import Use
+from quantizer.tflite.weights_pass import symmetric
 from tflite_schema.enums import Op
 from tflite_schema.graph import Operator, Tensor
 

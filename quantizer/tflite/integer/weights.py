@@ -9,8 +9,9 @@ from quantizer.numerics.encoded import Array, Encoded, pack_int4
 from quantizer.numerics.grid import Unencodable, nearest, peaks, scales_for
 from quantizer.plan import Encoding
 from quantizer.tflite.sites import Use
+from quantizer.tflite.weights_pass import symmetric
 from tflite_schema.enums import TensorType
-from tflite_schema.graph import Quantization, Tensor
+from tflite_schema.graph import Tensor
 from tflite_schema.values import stored_values
 
 #: A bias leaves half of the sum's range to the products. The int16 kernels keep 48 bits of their sum.
@@ -92,10 +93,6 @@ class Sum:
         scales = self.input_scale * scales_of(weights).astype(np.float64)
         codes = np.rint(values / scales).astype(np.int32 if self.width == 8 else np.int64)
         return Tensor.constant(name, codes, symmetric(scales.astype(np.float32)))
-
-
-def symmetric(scales: Array, axis: int = 0) -> Quantization:
-    return Quantization(scales, np.zeros(len(scales), np.int64), axis if len(scales) > 1 else 0)
 
 
 def weight_tensor(name: str, encoded: Encoded) -> Tensor:

@@ -11,9 +11,10 @@ from pathlib import Path
 from ai_edge_litert.interpreter import Interpreter
 from threadpoolctl import threadpool_limits
 
-from quantizer.accuracy.samples import random_samples
-from quantizer.errors import QuantizerError
-from quantizer.formats import entry_point, open_model
+from quantizer.core.errors import QuantizerError
+from quantizer.data.samples import random_samples
+from quantizer.formats.opening import entry_point, open_model
+from quantizer.runtimes.engines import open_runner
 
 LARGEST_BYTES = 200 << 20
 ROUNDS, ROUND_SECONDS = 3, 0.15
@@ -32,7 +33,7 @@ def measure(path, threads):
     """Seconds for a run of ours and an invoke of LiteRT's, taken in turns, and a function that profiles ours."""
     document = open_model(path)
     entry = entry_point(document)
-    runner = document.runner(entry)
+    runner = open_runner(document, entry)
     feeds = next(iter(random_samples(entry.inputs))).feeds
     litert = Interpreter(model_path=str(path), num_threads=threads)
     litert.allocate_tensors()

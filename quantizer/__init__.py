@@ -3,17 +3,18 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from quantizer.errors import BudgetError, DataError, ModelError, OptionError, OutputError, QuantizerError
-from quantizer.plan import Encoding, LayerPlan
+from quantizer.core.encoding import Encoding
+from quantizer.core.errors import DataError, ModelError, OptionError, OutputError, QuantizerError
 from quantizer.version import __version__
 
 if TYPE_CHECKING:
-    from quantizer.adapter import EntryPoint, Port
     from quantizer.api.compare import compare
     from quantizer.api.inspect import inspect
     from quantizer.api.interpreter import Interpreter, register_kernel
     from quantizer.api.quantize import quantize
-    from quantizer.api.result import Result
+    from quantizer.api.result import BudgetError, Result
+    from quantizer.core.model import EntryPoint, Port
+    from quantizer.core.plan import LayerPlan
     from quantizer.report.model import LayerReport, OutputReport, Report
 
 __all__ = [
@@ -44,9 +45,10 @@ _HOMES = {
     "compare": "api.compare",
     "inspect": "api.inspect",
     **dict.fromkeys(("Interpreter", "register_kernel"), "api.interpreter"),
-    **dict.fromkeys(("EntryPoint", "Port"), "adapter"),
+    **dict.fromkeys(("EntryPoint", "Port"), "core.model"),
     "quantize": "api.quantize",
-    "Result": "api.result",
+    **dict.fromkeys(("BudgetError", "Result"), "api.result"),
+    "LayerPlan": "core.plan",
     **dict.fromkeys(("LayerReport", "OutputReport", "Report"), "report.model"),
 }
 

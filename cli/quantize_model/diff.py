@@ -10,7 +10,7 @@ import click
 from quantize_model.options import sample_options
 from quantize_model.terminal import progress_bar, warn
 from quantizer.api.compare import compare
-from quantizer.files import refuse_overwriting, write_text
+from quantizer.core.files import refuse_overwriting, write_text
 from quantizer.report.model import Report
 from quantizer.report.text import render_text
 from quantizer.report.verdict import RANDOM_INPUTS, verdict

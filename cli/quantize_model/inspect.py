@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from quantizer.api.inspect import inspect
-from quantizer.files import refuse_overwriting, write_text
+from quantizer.core.files import refuse_overwriting, write_text
 from quantizer.report.inspection import render_inspection
 
 

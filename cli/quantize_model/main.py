@@ -8,7 +8,8 @@ from typing import Any
 
 import click
 
-from quantizer.errors import BudgetError, QuantizerError
+import quantizer
+from quantizer.core.errors import QuantizerError
 from quantizer.version import __version__
 
 _COMMANDS = ("quantize", "inspect", "diff", "run")
@@ -36,7 +37,7 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except QuantizerError as error:
-            status, message = _MISSED if isinstance(error, BudgetError) else _BAD_INPUT, str(error)
+            status, message = _MISSED if isinstance(error, quantizer.BudgetError) else _BAD_INPUT, str(error)
         except MemoryError:
             status, message = _BAD_INPUT, "there is not enough memory for this model"
         except KeyboardInterrupt:

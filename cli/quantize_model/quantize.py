@@ -11,9 +11,8 @@ import click
 from quantize_model.options import Command, sample_options
 from quantize_model.terminal import plain, progress_bar, warn
 from quantizer.api.quantize import quantize
-from quantizer.api.result import Result
-from quantizer.errors import BudgetError
-from quantizer.files import check_writable, refuse_overwriting, write_text
+from quantizer.api.result import BudgetError, Result
+from quantizer.core.files import check_writable, refuse_overwriting, write_text
 from quantizer.recipe.rules import CHOICES, flag
 from quantizer.report import summary
 

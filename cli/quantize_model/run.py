@@ -7,8 +7,8 @@ import click
 
 from quantize_model.options import sample_options
 from quantize_model.terminal import progress_bar, warn
-from quantizer.accuracy.samples import ImageOptions
 from quantizer.api.run import run_to_file
+from quantizer.data.samples import ImageOptions
 
 
 @click.command("run", short_help="Run a model on samples, and save its outputs.")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from quantizer.adapter import Progress, silent
+from quantizer.core.progress import Progress, silent
 from tflite_schema.graph import printable
 
 if TYPE_CHECKING:

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import get_args
 
-from quantizer.accuracy.samples import Data, ImageOptions, load_samples, random_samples
-from quantizer.adapter import Progress, silent
-from quantizer.errors import OptionError
-from quantizer.formats import ModelSource, entry_point, open_model
-from quantizer.plan import Engine
+from quantizer.core.errors import OptionError
+from quantizer.core.progress import Progress, silent
+from quantizer.core.runner import Engine
+from quantizer.data.samples import Data, ImageOptions, load_samples, random_samples
+from quantizer.formats.opening import ModelSource, entry_point, open_model
 from quantizer.report.build import build_report
 from quantizer.report.model import Report
 

@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from quantizer import planning
-from quantizer.adapter import Layer, Port
-from quantizer.formats import ModelSource, open_model
-from quantizer.plan import UNCHANGED, Choice, Target
+from quantizer.core.encoding import UNCHANGED, Choice
+from quantizer.core.layers import Layer
+from quantizer.core.model import Port
+from quantizer.core.target import Target
+from quantizer.formats.opening import ModelSource, open_model
+from quantizer.pipeline import planning
 from quantizer.recipe.rules import Recipe
 
 JSON_VERSION = 1
@@ -13,23 +15,23 @@ JSON_VERSION = 1
 
 def inspect(model: ModelSource) -> dict[str, Any]:
     """A model's inputs, outputs, signatures and layers, and what `quantize` would do by default, as plain data."""
-    document = open_model(model)
-    wanted = {layer: request.choice for layer, request in planning.requests(document, Recipe()).items()}
-    choices = planning.plan(document, wanted, Target())
+    opened = open_model(model)
+    wanted = {layer: request.choice for layer, request in planning.requests(opened, Recipe()).items()}
+    choices = planning.plan(opened, wanted, Target())
     entries = [
         {"name": entry.signature, "inputs": list(map(_port, entry.inputs)), "outputs": list(map(_port, entry.outputs))}
-        for entry in document.entry_points
+        for entry in opened.entry_points
     ]
     return {
         "version": JSON_VERSION,
-        "format": document.format,
-        "bytes": document.size,
-        "runtime": document.runtime,
+        "format": opened.format,
+        "bytes": opened.size,
+        "runtime": opened.runtime,
         "inputs": entries[0]["inputs"],
         "outputs": entries[0]["outputs"],
         "signatures": [entry for entry in entries if entry["name"] is not None],
         "layers": [_layer(layer, choice) for layer, choice in choices.items()],
-        "other_layers": [{"name": x.name, "operator": x.operator} for x in document.layers if x not in choices],
+        "other_layers": [{"name": x.name, "operator": x.operator} for x in opened.layers if x not in choices],
     }
 
 

@@ -9,13 +9,14 @@ from typing import Any, Self, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from quantizer.accuracy import feeds
-from quantizer.adapter import EntryPoint, Port, Runner
-from quantizer.errors import DataError, OptionError
-from quantizer.formats import ModelSource, entry_point, open_model
-from quantizer.interpreter.registry import register_user_kernel
+from quantizer.core.errors import DataError, OptionError
+from quantizer.core.model import EntryPoint, Port
+from quantizer.core.runner import Engine, Runner
+from quantizer.data import feeds
+from quantizer.formats.opening import ModelSource, entry_point, open_model
 from quantizer.numerics.encoded import Array
-from quantizer.plan import Engine
+from quantizer.runtimes.engines import open_runner
+from quantizer.runtimes.interpreter.registry import register_user_kernel
 
 
 def register_kernel(name: str, function: Callable[..., Any] | None) -> None:
@@ -44,9 +45,9 @@ class Interpreter:
             raise OptionError(f"--engine is one of {', '.join(get_args(Engine))}, not {engine!r}")
         if threads is not None and not (isinstance(threads, int) and threads > 0):
             raise OptionError(f"threads is a whole number from 1, not {threads!r}")
-        self._document = open_model(model)
-        self._entry = entry_point(self._document, signature)
-        self._runners = {self._entry.signature: self._document.runner(self._entry, engine, threads)}
+        self._model = open_model(model)
+        self._entry = entry_point(self._model, signature)
+        self._runners = {self._entry.signature: open_runner(self._model, self._entry, engine, threads)}
         self._lock = threading.RLock()
 
     @property
@@ -60,7 +61,7 @@ class Interpreter:
     @property
     def signatures(self) -> dict[str, EntryPoint]:
         """Each one's `inputs` and `outputs`, by name. Empty for a model that has none."""
-        return {entry.signature: entry for entry in self._document.entry_points if entry.signature is not None}
+        return {entry.signature: entry for entry in self._model.entry_points if entry.signature is not None}
 
     def run(
         self,
@@ -76,7 +77,7 @@ class Interpreter:
         own type, or else real values. Quantized outputs come back as codes if codes went in, and as real values if
         not; `raw` decides instead.
         """
-        entry = self._entry if signature is None else entry_point(self._document, signature)
+        entry = self._entry if signature is None else entry_point(self._model, signature)
         given = _by_port(inputs, entry.inputs)
         if raw is None:
             raw = any(port.quantization and array.dtype == port.dtype for port, array in given.items())
@@ -111,8 +112,8 @@ class Interpreter:
     @cached_property
     def _labels(self) -> dict[str, str]:
         """What a tap may be called, with its tensor. A tensor's own name wins over a layer's."""
-        layers = self._document.layers
-        ports = [port for entry in self._document.entry_points for port in (*entry.inputs, *entry.outputs)]
+        layers = self._model.layers
+        ports = [port for entry in self._model.entry_points for port in (*entry.inputs, *entry.outputs)]
         return (
             {port.name: port.label for port in reversed(ports)}
             | {layer.name: layer.outputs[0] for layer in layers if layer.outputs}

@@ -5,19 +5,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from quantizer.accuracy.budget import Budget
-from quantizer.adapter import Progress, silent
-from quantizer.api.job import Built, Job
-from quantizer.api.result import Result
-from quantizer.errors import BudgetError, OptionError
-from quantizer.formats import ModelSource, entry_point, open_model
-from quantizer.plan import UNCHANGED, Engine, Granularity, Rounding, Scheme
+from quantizer.api.result import BudgetError, Result
+from quantizer.core.encoding import UNCHANGED, Granularity, Rounding, Scheme
+from quantizer.core.errors import OptionError
+from quantizer.core.progress import Progress, silent
+from quantizer.core.runner import Engine
+from quantizer.formats.opening import ModelSource, entry_point, open_model
+from quantizer.pipeline.job import Built, Job
 from quantizer.recipe.files import RecipeSource, load_recipe
 from quantizer.recipe.rules import checked, whole_number
+from quantizer.search.budget import Budget
 
 if TYPE_CHECKING:
-    from quantizer.accuracy.measure import Measurement
-    from quantizer.accuracy.samples import Data, Samples
+    from quantizer.data.samples import Data, Samples
+    from quantizer.evaluation.measure import Measurement
     from quantizer.report.model import Curve, OutputReport, Report
 
 _MOST_THREADS = 8  # by default; memory bandwidth runs out first
@@ -73,12 +74,12 @@ def quantize(
     wanted = load_recipe(recipe).with_options(options, [skip] if isinstance(skip, str) else skip or ())
     budget = Budget.checked(min_snr, max_drop, max_size, metric, min_metric)
     engine = checked("engine", engine, "--engine")
-    document = open_model(model, wanted.custom_operators)
-    entry = entry_point(document, signature)
+    original = open_model(model, wanted.custom_operators)
+    entry = entry_point(original, signature)
 
     calibration = evaluation = None
     if data is not None or eval_data is not None:
-        from quantizer.accuracy.samples import ImageOptions, load_samples
+        from quantizer.data.samples import ImageOptions, load_samples
 
         images = ImageOptions(image_range, image_mean, image_std)
         calibration, evaluation = (
@@ -95,7 +96,7 @@ def quantize(
         raise OptionError("--output-name chooses what is measured, so it needs --data")
 
     workers = min(_cores(), _MOST_THREADS) if threads is None else whole_number(threads, "--threads", 1)
-    with Job(document, wanted, entry, calibration, engine, workers, progress or silent) as job:
+    with Job(original, wanted, entry, calibration, engine, workers, progress or silent) as job:
         result, miss = _run(job, budget, evaluation, output_name, (model, data, eval_data))
     if miss or (strict and result.warnings):
         raise BudgetError(miss or f"--strict does not allow warnings: {'; '.join(result.warnings)}", result)
@@ -117,11 +118,11 @@ def _run(
     baseline = measurement = curve = None
     miss, warnings = "", [warning for each in (job.calibration, evaluation) if each for warning in each.warnings]
     if evaluation:
-        from quantizer.accuracy.measure import judged_outputs, measure, record_baseline
+        from quantizer.evaluation.measure import judged_outputs, measure, record_baseline
 
         baseline = record_baseline(job.runner, evaluation, judged_outputs(job.entry, output_name), job.progress)
     if budget.is_given:
-        from quantizer.api.search import search
+        from quantizer.search.search import search
 
         found = search(job, budget, baseline)
         built, measurement, curve, miss = found.built, found.measurement, found.curve, found.miss
@@ -129,7 +130,7 @@ def _run(
     else:
         built = _build(job)
         if baseline:
-            with closing(job.open_runner(built.document)) as runner:
+            with closing(job.open_runner(built.model)) as runner:
                 measurement = measure(baseline, runner, job.progress)
     told = tuple(dict.fromkeys([*warnings, *built.warnings, *_warnings(job, built, budget, measurement)]))
     return _result(job, built, evaluation, output_name, measurement, curve, told, inputs), miss
@@ -138,7 +139,7 @@ def _run(
 def _build(job: Job) -> Built:
     choices = job.default_plan()
     if job.calibration:
-        from quantizer.api import sequential
+        from quantizer.pipeline import sequential
 
         if sequential.applies(job, choices):
             return sequential.build_sequentially(job, choices)
@@ -171,13 +172,13 @@ def _result(
     warnings: tuple[str, ...],
     inputs: tuple[object, ...],
 ) -> Result:
-    original, signature, engine, progress = job.document, job.entry.signature, job.engine, job.progress
+    original, signature, engine, progress = job.model, job.entry.signature, job.engine, job.progress
 
     def make_report() -> "Report":
         from quantizer.report.build import build_report
 
         return build_report(
-            original, built.document, evaluation or None, signature=signature, output_name=output_name or None,
+            original, built.model, evaluation or None, signature=signature, output_name=output_name or None,
             engine=engine, plan=built.plan, curve=curve, measurement=measurement, warnings=warnings, progress=progress,
         )  # fmt: skip
 

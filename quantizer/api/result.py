@@ -9,11 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from quantizer.adapter import Document
-from quantizer.api.job import Built, Job
-from quantizer.errors import OptionError
-from quantizer.files import refuse_overwriting, write_text
-from quantizer.plan import UNCHANGED, LayerPlan
+from quantizer.core.encoding import UNCHANGED
+from quantizer.core.errors import OptionError, QuantizerError
+from quantizer.core.files import refuse_overwriting, write_text
+from quantizer.core.model import Model
+from quantizer.core.plan import LayerPlan
+from quantizer.pipeline.job import Built, Job
 from quantizer.recipe.files import as_toml, recipe_content
 from quantizer.recipe.rules import Recipe, Rule, Settings
 from quantizer.version import __version__
@@ -49,8 +50,8 @@ class Result:
         #: The measurements of each judged output, on `samples` samples that did not calibrate.
         self.outputs = outputs
         self.samples = samples
-        self.bytes_before = job.document.size
-        self._document: Document = built.document
+        self.bytes_before = job.model.size
+        self._model: Model = built.model
         self._inputs = inputs
         self._curve = curve
         self._make_report = make_report
@@ -58,17 +59,17 @@ class Result:
 
     @property
     def bytes_after(self) -> int:
-        return self._document.size
+        return self._model.size
 
     @property
     def format(self) -> str:
         """Either "tflite" or "onnx"."""
-        return self._document.format
+        return self._model.format
 
     @property
     def runtime(self) -> str:
         """The oldest runtime that loads the model."""
-        return self._document.runtime
+        return self._model.runtime
 
     @property
     def snr_db(self) -> float | None:
@@ -83,14 +84,14 @@ class Result:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model whole or not at all, and never over an input."""
         refuse_overwriting(Path(path), *self._inputs)
-        self._document.save(Path(path))
+        self._model.save(Path(path))
 
     def to_bytes(self) -> bytes:
-        return self._document.to_bytes()
+        return self._model.to_bytes()
 
     def save_c_array(self, path: str | os.PathLike[str]) -> None:
         """Write a .tflite model as an aligned C array, named after the file."""
-        from quantizer.tflite.micro.c_array import write_c_array
+        from quantizer.formats.tflite.c_array import write_c_array
 
         if self.format != "tflite":
             raise OptionError("--c-array is for .tflite models")
@@ -129,6 +130,18 @@ class Result:
 
     def __repr__(self) -> str:
         return f"<Result: {self.bytes_before:,} to {self.bytes_after:,} bytes, snr_db={self.snr_db}>"
+
+
+class BudgetError(QuantizerError):
+    """No mix of encodings meets the budget. `best` is the closest that was found."""
+
+    def __init__(self, message: str, best: Result) -> None:
+        super().__init__(message)
+        self.best = best
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        # A result holds open files, so only the message crosses to another process.
+        return QuantizerError, (str(self),)
 
 
 def _layer_content(layer: LayerPlan) -> dict[str, Any]:

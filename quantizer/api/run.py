@@ -9,16 +9,17 @@ from typing import IO
 
 import numpy as np
 
-from quantizer.accuracy.measure import judged_outputs, run_samples
-from quantizer.accuracy.samples import ImageOptions, load_samples
-from quantizer.accuracy.spool import Spool
-from quantizer.adapter import Progress
 from quantizer.api.interpreter import as_codes
-from quantizer.errors import DataError
-from quantizer.files import refuse_overwriting, replacing
-from quantizer.formats import entry_point, open_model
+from quantizer.core.errors import DataError
+from quantizer.core.files import refuse_overwriting, replacing
+from quantizer.core.progress import Progress
+from quantizer.core.runner import Engine
+from quantizer.data.samples import ImageOptions, load_samples
+from quantizer.data.spool import Spool
+from quantizer.evaluation.measure import judged_outputs, run_samples
+from quantizer.formats.opening import entry_point, open_model
 from quantizer.numerics.encoded import Array
-from quantizer.plan import Engine
+from quantizer.runtimes.engines import open_runner
 
 
 class Column:
@@ -70,11 +71,11 @@ def run_to_file(
     progress: Progress,
 ) -> Written:
     refuse_overwriting(output, model, data)
-    document = open_model(model)
-    entry = entry_point(document, signature)
+    opened = open_model(model)
+    entry = entry_point(opened, signature)
     columns = [Column(name) for name in judged_outputs(entry, output_name)]
     ports = {port.name: port for port in entry.outputs}
-    with closing(document.runner(entry, engine)) as runner, replacing(output) as file:
+    with closing(open_runner(opened, entry, engine)) as runner, replacing(output) as file:
         samples = load_samples(data, entry.inputs, images, stateful=stateful, signature=entry.signature)
         for sample, results in run_samples(runner, samples, progress):
             raw = sample.is_codes if raw is None else raw

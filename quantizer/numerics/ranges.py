@@ -22,7 +22,7 @@ MASK_LEVEL = -5000.0
 
 
 @dataclass(frozen=True, slots=True)
-class Grid:
+class QParams:
     """`real = (code - zero_point) * scale`, with signed codes. For unsigned ones add half their number to both."""
 
     scale: float
@@ -30,7 +30,7 @@ class Grid:
     bits: int = 8
 
     @classmethod
-    def spanning(cls, low: float, high: float, bits: int = 8, symmetric: bool = False) -> "Grid":
+    def spanning(cls, low: float, high: float, bits: int = 8, symmetric: bool = False) -> "QParams":
         """The finest that holds zero exactly, and both ends to within half a step."""
         low, high, half = min(low, 0.0), max(high, 0.0), 1 << bits - 1
         if low == high:
@@ -66,11 +66,11 @@ class Distribution:
     has_infinity: bool = False
     has_nan: bool = False
     ignored: tuple[str, ...] = ()  # the names of outlier samples, which are not counted
-    _grids: dict[tuple[int, bool, float], Grid] = field(default_factory=dict, init=False, repr=False)
+    _params: dict[tuple[int, bool, float], QParams] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def of(cls, values: Array) -> "Distribution":
-        histogram = Histogram()
+        histogram = HistogramObserver()
         histogram.add(values)
         return histogram.distribution()
 
@@ -120,24 +120,24 @@ class Distribution:
         ends = np.array([self.low, self.high])
         return replace(self, values=ends, counts=np.full(2, max(self.counts.sum(), 1) / 2), is_whole=False)
 
-    def grid(self, bits: int = 8, symmetric: bool = False, clip_cost: float = 1.0) -> Grid:
+    def qparams(self, bits: int = 8, symmetric: bool = False, clip_cost: float = 1.0) -> QParams:
         """The grid with the least squared error of rounding and clipping together, the latter times `clip_cost`."""
         key = bits, symmetric, clip_cost
-        if key not in self._grids:
-            self._grids[key] = self._search(*key)
-        return self._grids[key]
+        if key not in self._params:
+            self._params[key] = self._search(*key)
+        return self._params[key]
 
-    def error(self, grid: Grid) -> float:
+    def error(self, qparams: QParams) -> float:
         """About the sum of squared errors that a grid leaves in the average sample."""
-        return float(self._errors(np.array([grid.low]), np.array([grid.high]), np.array([[grid.scale]]))[0, 0])
+        return float(self._errors(np.array([qparams.low]), np.array([qparams.high]), np.array([[qparams.scale]]))[0, 0])
 
-    def _search(self, bits: int, symmetric: bool, clip_cost: float) -> Grid:
+    def _search(self, bits: int, symmetric: bool, clip_cost: float) -> QParams:
         low, high = min(self.low, 0.0), max(self.high, 0.0)
         if bits > 8:
-            return Grid.spanning(low * _HEADROOM, high * _HEADROOM, bits, symmetric)
-        full = Grid.spanning(low, high, bits, symmetric)
+            return QParams.spanning(low * _HEADROOM, high * _HEADROOM, bits, symmetric)
+        full = QParams.spanning(low, high, bits, symmetric)
         if self.is_whole and 0.5 < full.scale <= 1:
-            return Grid(1.0, 0 if symmetric else round(-low) - (1 << bits - 1), bits)
+            return QParams(1.0, 0 if symmetric else round(-low) - (1 << bits - 1), bits)
         if symmetric:
             low, high = -self.peak, self.peak
         lows, highs = low * _SHARES[: None if low else 1], high * _SHARES[: None if high else 1]
@@ -147,7 +147,7 @@ class Distribution:
         row, column = np.unravel_index(errors.argmin(), errors.shape)
         if errors[row, column] >= _WORTHWHILE * errors[0, 0]:
             return full
-        return Grid.spanning(float(lows[row]), float(highs[column]), bits, symmetric)
+        return QParams.spanning(float(lows[row]), float(highs[column]), bits, symmetric)
 
     def _errors(self, lows: Array, highs: Array, steps: Array, clip_cost: float = 1.0) -> Array:
         """For each pair of ends. Rounding costs a twelfth of a step squared, or less for values next to zero."""
@@ -169,7 +169,7 @@ def _clipping(values: Array, counts: Array, bounds: Array) -> Array:
     return np.asarray(np.maximum(squares - 2 * bounds * total + bounds**2 * count, 0))
 
 
-class Histogram:
+class HistogramObserver:
     """Counts the values of one tensor, in memory that does not grow with their number."""
 
     def __init__(self) -> None:

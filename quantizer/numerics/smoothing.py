@@ -7,7 +7,7 @@ others. Multiplying those columns by less than 1, and dividing the weights to ma
 import numpy as np
 
 from quantizer.numerics.encoded import Array
-from quantizer.numerics.moments import Moments
+from quantizer.numerics.hessian import Hessian
 
 #: It costs an operator and a float for each column. One more bit for each weight would buy 6 dB, and these bytes have
 #: to buy twice as much as that, since they cost time too.
@@ -17,13 +17,13 @@ _LEAST_DB = 1.25
 _SMALLEST_FACTOR = 1e-3
 
 
-def input_factors(matrix: Array, moments: Moments) -> Array | None:
+def input_factors(matrix: Array, hessian: Hessian) -> Array | None:
     """What to multiply each input column of an int8 hybrid dense or 1x1 layer by; None where that does not pay."""
-    if moments.covariance.ndim != 3:
+    if hessian.covariance.ndim != 3:
         return None
-    weights, rows = matrix.astype(np.float64), moments.examples[0].astype(np.float64)
-    variance = moments.covariance[0].diagonal().clip(0).astype(np.float64)
-    power, weight_power = variance + moments.mean[0].astype(np.float64) ** 2, (weights**2).mean(0)
+    weights, rows = matrix.astype(np.float64), hessian.examples[0].astype(np.float64)
+    variance = hessian.covariance[0].diagonal().clip(0).astype(np.float64)
+    power, weight_power = variance + hessian.mean[0].astype(np.float64) ** 2, (weights**2).mean(0)
     # A column that hardly matters must not look like an outlier for having tiny weights.
     lopsidedness = (power / np.maximum(weight_power, 0.01 * weight_power.mean() + 1e-300)) ** 0.25
     typical = np.median(lopsidedness)

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from quantizer.adapter import CustomOperator
-from quantizer.errors import OptionError
+from quantizer.core.errors import OptionError
+from quantizer.core.layers import CustomOperator
 from quantizer.recipe import litert_quantizer
 from quantizer.recipe.rules import SETTINGS, TARGET_KEYS, Recipe, Rule, Settings, checked, suggestion, whole_number
 from quantizer.recipe.table import listed, regex, table, text, truth, without_repeats
@@ -88,7 +88,7 @@ def _rule(content: Any, where: str) -> Rule:
     if not patterns and "regex" not in entries:
         raise OptionError(f"{where} needs `match` or `regex` to say which layers it is for")
     settings = _settings(entries, where)
-    if not settings.said():
+    if not settings.given():
         raise OptionError(f'{where} sets nothing; to leave its layers alone, give it scheme = "unchanged"')
     return Rule(settings, patterns, regex(entries["regex"], f"{where}: regex") if "regex" in entries else None, where)
 
@@ -115,9 +115,9 @@ def recipe_content(recipe: Recipe) -> dict[str, Any]:
         {"name": c.name, "weight_inputs": list(c.weight_inputs), "channel_axis": c.channel_axis, "hybrid": c.hybrid}
         for c in recipe.custom_operators
     ]
-    rules = [{**rule.settings.said(), "match": list(rule.patterns)} for rule in recipe.rules]
+    rules = [{**rule.settings.given(), "match": list(rule.patterns)} for rule in recipe.rules]
     tables = {key: value for key, value in (("custom_operators", customs), ("rules", rules)) if value}
-    return {"version": VERSION, **recipe.settings.said(), **targeting, "statistics": recipe.statistics, **tables}
+    return {"version": VERSION, **recipe.settings.given(), **targeting, "statistics": recipe.statistics, **tables}
 
 
 def as_toml(content: Mapping[str, Any]) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from quantizer.errors import OptionError
-from quantizer.plan import Granularity, Scheme
+from quantizer.core.encoding import Granularity, Scheme
+from quantizer.core.errors import OptionError
 from quantizer.recipe.rules import Recipe, Rule, Settings, shown, suggestion, whole_number
 from quantizer.recipe.table import regex, table, text, truth
 from tflite_schema.enums import Op

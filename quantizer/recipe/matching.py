@@ -6,8 +6,8 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from quantizer.adapter import Layer
-from quantizer.errors import OptionError
+from quantizer.core.errors import OptionError
+from quantizer.core.layers import Layer
 from quantizer.recipe.rules import Rule
 
 _OPERATOR_PREFIX = "op:"

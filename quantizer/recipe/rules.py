@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any, get_args
 
-from quantizer.adapter import CustomOperator
-from quantizer.errors import OptionError
-from quantizer.plan import FLOAT16, UNCHANGED, Encoding, Granularity, Rounding, Scheme, Target, Version
+from quantizer.core.encoding import FLOAT16, UNCHANGED, Encoding, Granularity, Rounding, Scheme
+from quantizer.core.errors import OptionError
+from quantizer.core.layers import CustomOperator
+from quantizer.core.target import Target, Version
 
 DEFAULT_BLOCK_SIZE = 32
 DEFAULT_MIN_ELEMENTS = 1024
@@ -40,9 +41,9 @@ class Settings:
     rounding: Rounding | None = None
 
     def over(self, base: "Settings") -> "Settings":
-        return replace(base, **self.said())
+        return replace(base, **self.given())
 
-    def said(self) -> dict[str, Any]:
+    def given(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) is not None}
 
     def encoding(self) -> Encoding:
@@ -82,14 +83,14 @@ class Recipe:
 
     def with_options(self, options: Mapping[str, Any], skip: Iterable[str]) -> "Recipe":
         """Options take the place of the recipe's own defaults, and `--skip` comes after its rules."""
-        given = {key: checked(key, value, flag(key)) for key, value in options.items() if value is not None}
-        targeting = {**self.targeting, **{key: given.pop(key) for key in TARGET_KEYS if key in given}}
-        settings = Settings(**given).over(self.settings)
+        chosen = {key: checked(key, value, flag(key)) for key, value in options.items() if value is not None}
+        targeting = {**self.targeting, **{key: chosen.pop(key) for key in TARGET_KEYS if key in chosen}}
+        settings = Settings(**chosen).over(self.settings)
         if settings.scheme is None and targeting.get("target") == "micro":
             settings = replace(settings, scheme="int8")
-        if settings.scheme == "float16" and given.keys() & {"bits", "granularity", "block_size"}:
+        if settings.scheme == "float16" and chosen.keys() & {"bits", "granularity", "block_size"}:
             raise OptionError("--bits, --granularity and --block-size describe integers, not --scheme float16")
-        if "block_size" in given and given.get("granularity", "block") != "block":
+        if "block_size" in chosen and chosen.get("granularity", "block") != "block":
             raise OptionError("--block-size needs --granularity block")
         skips = (Rule(Settings("unchanged"), (str(pattern),), origin="--skip") for pattern in skip)
         return replace(self, settings=settings, rules=(*self.rules, *skips), targeting=targeting)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from quantizer.errors import OptionError
+from quantizer.core.errors import OptionError
 from quantizer.recipe.rules import shown, suggestion
 
 

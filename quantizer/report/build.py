@@ -5,13 +5,16 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from quantizer.accuracy import metrics
-from quantizer.accuracy.comparison import Comparison, compare_documents
-from quantizer.accuracy.measure import Measurement, OutputMeasurement
-from quantizer.accuracy.samples import Samples
-from quantizer.accuracy.weights import histogram, weight_energies
-from quantizer.adapter import Document, Layer, Progress, Weight, silent
-from quantizer.plan import Engine, LayerPlan
+from quantizer.core.layers import Layer, Weight
+from quantizer.core.model import Model
+from quantizer.core.plan import LayerPlan
+from quantizer.core.progress import Progress, silent
+from quantizer.core.runner import Engine
+from quantizer.data.samples import Samples
+from quantizer.evaluation.comparison import Comparison, compare_models
+from quantizer.evaluation.measure import Measurement, OutputMeasurement
+from quantizer.evaluation.weights import histogram, weight_energies
+from quantizer.numerics.snr import decibels, snr_db
 from quantizer.report.model import Curve, LayerReport, ModelReport, OutputReport, Report, SamplesReport, WorstSample
 from quantizer.version import __version__
 
@@ -20,8 +23,8 @@ _UNRELATED_DB = 3
 
 
 def build_report(
-    original: Document,
-    quantized: Document,
+    original: Model,
+    quantized: Model,
     samples: Samples | None,
     *,
     signature: str | None = None,
@@ -35,7 +38,7 @@ def build_report(
     progress: Progress = silent,
 ) -> Report:
     """Without samples only the weights are compared. A `measurement` already made on them is not made again."""
-    found = compare_documents(
+    found = compare_models(
         original,
         quantized,
         samples,
@@ -99,7 +102,7 @@ def _layers(found: Comparison, plan: Sequence[LayerPlan], progress: Progress) ->
         return sum(weight.stored_bytes for weight in fresh)
 
     def snr(noise: float | None) -> float | None:
-        return None if noise is None else metrics.decibels(noise)
+        return None if noise is None else decibels(noise)
 
     rows = []
     for position, layer in enumerate(found.layers):
@@ -120,7 +123,7 @@ def _layers(found: Comparison, plan: Sequence[LayerPlan], progress: Progress) ->
                 bytes_before=before,
                 bytes_after=after,
                 bytes_saved=None if after is None else before - after,
-                weight_snr_db=metrics.snr_db(*map(sum, zip(*pairs, strict=True))) if pairs else None,
+                weight_snr_db=snr_db(*map(sum, zip(*pairs, strict=True))) if pairs else None,
                 local_snr_db=snr(effect.local) if effect else None,
                 cumulative_snr_db=snr(effect.cumulative) if effect else None,
                 output_snr_db=snr(noises.get(layer.name)),

@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from quantizer.accuracy.metrics import SNR_LIMIT_DB
-from quantizer.accuracy.weights import Histogram
+from quantizer.evaluation.weights import WeightHistogram
+from quantizer.numerics.snr import SNR_LIMIT_DB
 from quantizer.report.model import Curve, CurvePoint, LayerReport
 from quantizer.report.words import size_text
 
@@ -112,7 +112,7 @@ class HistogramChart:
     zero_share: float | None
 
 
-def histogram_chart(histogram: Histogram) -> HistogramChart:
+def histogram_chart(histogram: WeightHistogram) -> HistogramChart:
     """Float values and stored levels are drawn as densities, so that they match where nothing but rounding happened."""
     last = histogram.first_level + len(histogram.level_counts) - 1
     ends = {histogram.first_level, 0, last} if histogram.level_counts else {0}

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from quantizer.accuracy.metrics import SNR_LIMIT_DB
+from quantizer.numerics.snr import SNR_LIMIT_DB
 from quantizer.report.verdict import GOOD_DB, POOR_DB
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from quantizer.accuracy.weights import Histogram
+from quantizer.evaluation.weights import WeightHistogram
 from quantizer.report import stored
 
 
@@ -63,7 +63,7 @@ class LayerReport:
     error_share: float | None = None  # its part of the noise that all layers, each alone, put on the outputs
     reason: str = ""
     tensors: tuple[str, ...] = ()  # its outputs in the quantized model
-    histogram: Histogram | None = None
+    histogram: WeightHistogram | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ import types
 import typing
 from typing import Any, TypeVar
 
-from quantizer.errors import DataError
+from quantizer.core.errors import DataError
 
 VERSION = 1
 

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from quantizer.plan import UNCHANGED, LayerPlan
+from quantizer.core.encoding import UNCHANGED
+from quantizer.core.plan import LayerPlan
 from quantizer.report.columns import columns, counted
 from quantizer.report.verdict import change
 from quantizer.report.words import share_text, size_text, snr_text

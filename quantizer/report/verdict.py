@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from quantizer.accuracy.metrics import SNR_LIMIT_DB
+from quantizer.numerics.snr import SNR_LIMIT_DB
 from quantizer.report.columns import counted
 
 if TYPE_CHECKING:

@@ -1,6 +1,6 @@
 """Numbers and names as a person reads them."""
 
-from quantizer.accuracy.metrics import SNR_LIMIT_DB
+from quantizer.numerics.snr import SNR_LIMIT_DB
 from tflite_schema.graph import printable
 
 ABSENT = "-"

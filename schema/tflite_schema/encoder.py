@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tflite_schema.pages import PIECE_BYTES, Glances, pieces, release
+from tflite_schema.pages import PIECE_BYTES, DeferredRelease, pieces, release
 from tflite_schema.tables import SCALARS, TABLES, UNIONS, Field, Record, defaults, fields
 
 IDENTIFIER = b"TFL3"
@@ -29,7 +29,7 @@ class Contents:
         self._by_sample: dict[tuple[int, bytes], NDArray[np.uint8]] = {}
         self._by_digest: dict[bytes, NDArray[np.uint8]] = {}
         self._digested: set[int] = set()
-        self._glances = Glances()
+        self._glances = DeferredRelease()
 
     def first_like(self, data: NDArray[np.uint8]) -> NDArray[np.uint8]:
         if id(data) not in self._by_identity:

@@ -32,7 +32,7 @@ def release(view: NDArray[Any]) -> None:
         mapping.madvise(mmap.MADV_DONTNEED, start * PIECE_BYTES, (stop - start) * PIECE_BYTES)
 
 
-class Glances:
+class DeferredRelease:
     """For many small views, where releasing each would cost more than reading it: their files go now and then."""
 
     def __init__(self) -> None:

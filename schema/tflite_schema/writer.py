@@ -12,7 +12,7 @@ from tflite_schema import container, control_edges
 from tflite_schema.encoder import ALIGNMENT, Chunk, Contents, Encoder
 from tflite_schema.enums import Op
 from tflite_schema.graph import Model, Operator, Signature, Subgraph, Tensor
-from tflite_schema.pages import PIECE_BYTES, Glances, pieces
+from tflite_schema.pages import PIECE_BYTES, DeferredRelease, pieces
 from tflite_schema.tables import UNIONS, Record
 
 #: A flatbuffer cannot pass 2 GiB. With more data than this, the data follows it instead.
@@ -32,7 +32,7 @@ class Image:
     size: int
 
     def write(self, file: BinaryIO) -> None:
-        glances = Glances()
+        glances = DeferredRelease()
         for chunk in self.chunks:
             if isinstance(chunk, bytes):
                 file.write(chunk)

@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 
-from quantizer.accuracy import effects
-from quantizer.accuracy.effects import Candidate, layer_effects
-from quantizer.accuracy.metrics import decibels
-from quantizer.accuracy.samples import random_samples
-from quantizer.formats import open_model
+from quantizer.data.samples import random_samples
+from quantizer.evaluation import sensitivity
+from quantizer.evaluation.sensitivity import Candidate, layer_sensitivities
+from quantizer.formats.opening import open_model
+from quantizer.numerics.snr import decibels
+from quantizer.runtimes.engines import open_runner
 from support import litert
 from support.builder import Builder
 
@@ -37,9 +38,9 @@ class Counting:
 def study(*noises, **options):
     original = open_model(chain([0] * len(noises[0])))
     entry, names = original.entry_points[0], [layer.name for layer in original.layers]
-    reference, samples = Counting(original.runner(entry)), random_samples(entry.inputs, 4)
+    reference, samples = Counting(open_runner(original, entry)), random_samples(entry.inputs, 4)
     candidates = [Candidate(open_model(chain(each)).runner(entry), names) for each in noises]
-    found = layer_effects(reference, entry, original.layers, candidates, samples, [names[-1]], **options)
+    found = layer_sensitivities(reference, entry, original.layers, candidates, samples, [names[-1]], **options)
     return found, samples, reference.resumed
 
 
@@ -63,7 +64,7 @@ def test_past_the_cap_the_noisiest_are_measured_and_the_rest_estimated(monkeypat
     noises = [0.001] * 40
     noises[7], noises[-1] = 0.01, 0
     (exact,), _, _ = study(noises)
-    monkeypatch.setattr(effects, "_SMALL_WORK", 0)
+    monkeypatch.setattr(sensitivity, "_SMALL_WORK", 0)
     (capped,), _, resumed = study(noises, runs=8, cumulative=False)
     assert sum(40 - int(label[1:]) for label in resumed) <= 8 * 40
     assert {name for name, effect in capped.items() if effect.is_measured and effect.local} == set(resumed) > {"d7"}
@@ -73,7 +74,7 @@ def test_past_the_cap_the_noisiest_are_measured_and_the_rest_estimated(monkeypat
 
 
 def test_a_layers_gain_carries_over_to_its_milder_candidate(monkeypatch):
-    monkeypatch.setattr(effects, "_SMALL_WORK", 0)
+    monkeypatch.setattr(sensitivity, "_SMALL_WORK", 0)
     (mild, harsh), _, _ = study([0.001] * 3, [0.01] * 3, runs=4.1)
     for name in harsh:
         assert (harsh[name].is_measured, mild[name].is_measured) == (True, False)

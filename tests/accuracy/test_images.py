@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from quantizer.accuracy.samples import ImageOptions, load_samples
-from quantizer.adapter import Port
-from quantizer.errors import DataError, OptionError
+from quantizer.core.errors import DataError, OptionError
+from quantizer.core.model import Port
+from quantizer.data.samples import ImageOptions, load_samples
 
 
 def read(folder, shape=(1, 4, 6, 3), dtype="float32", quantization=None, **options):

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from quantizer.accuracy.measure import measure, record_baseline
-from quantizer.accuracy.metrics import energies, snr_db
-from quantizer.accuracy.samples import load_samples
-from quantizer.adapter import Port
+from quantizer.core.model import Port
+from quantizer.data.samples import load_samples
+from quantizer.evaluation.measure import measure, record_baseline
+from quantizer.numerics.snr import energies, snr_db
 
 INDEX = Port("i", "i", (), (), np.dtype(np.int64))
 

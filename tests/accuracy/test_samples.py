@@ -7,9 +7,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from quantizer.accuracy.samples import load_samples, random_samples
-from quantizer.adapter import Port
-from quantizer.errors import DataError
+from quantizer.core.errors import DataError
+from quantizer.core.model import Port
+from quantizer.data.samples import load_samples, random_samples
 
 
 def port(name="x", shape=(1, 4), dtype="float32", quantization=None):

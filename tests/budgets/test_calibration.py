@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import quantizer
-from quantizer.accuracy import statistics
-from quantizer.numerics import moments
+from quantizer.calibration import hessians
+from quantizer.numerics import hessian
 from support import litert, reading
 from support.builder import Builder
 from support.networks import FASHION_MODEL, FASHION_SAMPLES, WIDTH, perceptron, snr_on, vectors
@@ -99,12 +99,12 @@ def test_one_wild_sample_does_not_throw_the_calibration():
 
 def test_the_memory_cap_costs_passes_and_not_accuracy(monkeypatch):
     whole = quantizer.quantize(MODEL, data=vectors(60)).to_bytes()
-    monkeypatch.setattr(statistics, "MAX_BYTES", 1)
+    monkeypatch.setattr(hessians, "MAX_BYTES", 1)
     assert quantizer.quantize(MODEL, data=vectors(60)).to_bytes() == whole
 
 
 def test_a_layer_too_wide_for_a_covariance_still_gets_its_bias_corrected(monkeypatch):
-    monkeypatch.setattr(moments, "MAX_COLUMNS", WIDTH - 1)
+    monkeypatch.setattr(hessian, "MAX_COLUMNS", WIDTH - 1)
     assert snr(data=vectors(200)) > snr() + 0.5
 
 

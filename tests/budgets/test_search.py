@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import quantizer
-from quantizer.accuracy.allocation import Allocator, Options
-from quantizer.accuracy.budget import assured_snr
-from quantizer.accuracy.measure import Measurement, OutputMeasurement
+from quantizer.evaluation.measure import Measurement, OutputMeasurement
+from quantizer.search.allocation import Allocator, Options
+from quantizer.search.budget import assured_snr
 from support import litert
 from support.builder import Builder
 from support.networks import FASHION_MODEL, FASHION_SAMPLES, WIDTH, outputs_on, perceptron, snr_on, vectors

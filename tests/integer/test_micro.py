@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import quantizer
-from quantizer.tflite.micro.c_array import write_c_array
+from quantizer.formats.tflite.c_array import write_c_array
 from support.builder import Builder
 from support.integer import graph_of, on_micro, quantize, samples, worst_snr
 from support.integer_cases import lstm

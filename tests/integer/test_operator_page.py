@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-import quantizer.interpreter.kernels  # noqa: F401
-from quantizer.interpreter.registry import KERNELS
-from quantizer.tflite.operators import FLOAT, OPERATORS, facts_for
+import quantizer.runtimes.interpreter.kernels  # noqa: F401
+from quantizer.formats.tflite.operators import FLOAT, OPERATORS, facts_for
+from quantizer.runtimes.interpreter.registry import KERNELS
 from tflite_schema.enums import Op
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from quantizer import QuantizerError
-from quantizer.tflite.operators import OPERATORS, facts_for
+from quantizer.formats.tflite.operators import OPERATORS, facts_for
 from support import litert
-from support.integer import graph_of, grid, only, quantize, worst_snr
+from support.integer import graph_of, only, qparams, quantize, worst_snr
 from support.integer_cases import CASES
 from tflite_schema.enums import Op, TensorType
 
@@ -77,7 +77,7 @@ def test_micro_is_right_or_the_operator_is_named(case):
 )
 def test_fixed_outputs_follow_the_specification(code, expected):
     case = next(case for case in INTEGER if case.code == code)
-    assert grid(only(quantize(built(case), [case.feeds]), code).outputs[0]) == expected
+    assert qparams(only(quantize(built(case), [case.feeds]), code).outputs[0]) == expected
 
 
 @pytest.mark.parametrize(("scheme", "bias_type"), [("int8", TensorType.INT32), ("int16x8", TensorType.INT64)])
@@ -87,7 +87,7 @@ def test_weights_are_symmetric_per_channel_and_the_bias_has_the_product_of_the_s
     assert (weights.type, weights.quantization.axis, len(weights.quantization.scale)) == (TensorType.INT8, 3, 4)
     assert not weights.quantization.zero_point.any() and weights.data.view(np.int8).min() >= -127
     assert bias.type == bias_type
-    np.testing.assert_allclose(bias.quantization.scale, weights.quantization.scale * grid(source)[0], rtol=1e-6)
+    np.testing.assert_allclose(bias.quantization.scale, weights.quantization.scale * qparams(source)[0], rtol=1e-6)
 
 
 def test_an_old_runtime_version_gets_only_what_it_has():

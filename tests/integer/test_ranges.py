@@ -6,51 +6,54 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from quantizer.accuracy.distributions import collect_distributions, without_outliers
-from quantizer.accuracy.samples import load_samples
-from quantizer.formats import open_model
-from quantizer.numerics.ranges import Distribution, Grid, Histogram
+from quantizer.calibration.ranges import collect_distributions, without_outliers
+from quantizer.data.samples import load_samples
+from quantizer.formats.opening import open_model
+from quantizer.numerics.ranges import Distribution, HistogramObserver, QParams
+from quantizer.runtimes.engines import open_runner
 from support.builder import Builder
 from tflite_schema.enums import Op
 
 
-def squared_error(values, grid):
-    return float(np.sum(((grid.encode(values).astype(float) - grid.zero_point) * grid.scale - values) ** 2))
+def squared_error(values, qparams):
+    return float(np.sum(((qparams.encode(values).astype(float) - qparams.zero_point) * qparams.scale - values) ** 2))
 
 
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(arrays(np.float32, st.integers(0, 40), elements=st.floats(width=32)), st.sampled_from([8, 16]), st.booleans())
 def test_any_values_get_a_grid_that_a_runtime_takes(values, bits, symmetric):
-    grid = Distribution.of(values).grid(bits, symmetric)
-    assert np.finfo(np.float32).tiny < np.float32(grid.scale) < np.inf
-    assert -(2 ** (bits - 1)) <= grid.zero_point < 2 ** (bits - 1)
-    assert not (symmetric and grid.zero_point)
-    assert grid.encode(np.zeros(1))[0] == grid.zero_point
+    qparams = Distribution.of(values).qparams(bits, symmetric)
+    assert np.finfo(np.float32).tiny < np.float32(qparams.scale) < np.inf
+    assert -(2 ** (bits - 1)) <= qparams.zero_point < 2 ** (bits - 1)
+    assert not (symmetric and qparams.zero_point)
+    assert qparams.encode(np.zeros(1))[0] == qparams.zero_point
 
 
 @pytest.mark.parametrize("kind", ["normal", "laplace", "exponential", "uniform", "lognormal"])
 def test_the_grid_is_about_the_best_of_an_exhaustive_search(kind):
     values = getattr(np.random.default_rng(0), kind)(size=100_000).astype(np.float32)
     shares = np.linspace(0.4, 1, 13)
-    rivals = [Grid.spanning(values.min() * low, values.max() * high) for low in shares for high in shares]
+    rivals = [QParams.spanning(values.min() * low, values.max() * high) for low in shares for high in shares]
     seen = Distribution.of(values)
-    assert squared_error(values, seen.grid()) < 1.15 * min(squared_error(values, rival) for rival in set(rivals))
-    assert seen.error(seen.grid()) == pytest.approx(squared_error(values, seen.grid()), rel=0.25)
+    assert squared_error(values, seen.qparams()) < 1.15 * min(squared_error(values, rival) for rival in set(rivals))
+    assert seen.error(seen.qparams()) == pytest.approx(squared_error(values, seen.qparams()), rel=0.25)
 
 
 def test_pixels_stay_exact():
     pixels = np.arange(3, 251, dtype=np.float32)
-    assert squared_error(pixels, Distribution.of(pixels).grid()) == 0
+    assert squared_error(pixels, Distribution.of(pixels).qparams()) == 0
 
 
 def test_counting_in_pieces_and_merging_agree_with_counting_at_once():
     pieces = np.random.default_rng(0).standard_normal((40, 300)) * np.arange(1, 41)[:, None]
-    histogram = Histogram()
+    histogram = HistogramObserver()
     for piece in pieces:
         histogram.add(piece)
     whole = Distribution.of(pieces)
     np.testing.assert_array_equal(histogram.distribution().counts, whole.counts)
-    assert Distribution.merge(map(Distribution.of, pieces)).grid().scale == pytest.approx(whole.grid().scale, rel=0.06)
+    assert Distribution.merge(map(Distribution.of, pieces)).qparams().scale == pytest.approx(
+        whole.qparams().scale, rel=0.06
+    )
 
 
 def test_a_mask_is_told_from_large_values():
@@ -73,5 +76,5 @@ def test_a_rare_event_in_one_tensor_is_not_an_outlier():
     document = open_model(b.build(b.op(Op.EXP, [hidden], (1,), name="score")), ())
     entry = document.entry_points[0]
     samples = load_samples(np.float32([*np.linspace(1, 3, 40), 7])[:, None], entry.inputs)
-    seen = collect_distributions(document.runner(entry), samples, document.activations())["score"]
+    seen = collect_distributions(open_runner(document, entry), samples, document.activations())["score"]
     assert seen.high == pytest.approx(np.exp(7)) and not seen.ignored

@@ -6,7 +6,16 @@ import pytest
 import quantizer
 from support import litert
 from support.builder import Builder, quantization
-from support.integer import assert_no_redundant_conversions, graph_of, grid, kinds, only, quantize, samples, worst_snr
+from support.integer import (
+    assert_no_redundant_conversions,
+    graph_of,
+    kinds,
+    only,
+    qparams,
+    quantize,
+    samples,
+    worst_snr,
+)
 from support.integer_cases import lstm, stored, svdf
 from tflite_schema.enums import DimensionType, Op, TensorType
 from tflite_schema.reader import read_model
@@ -58,7 +67,7 @@ def test_scales_from_quantization_aware_training_are_kept():
     model = b.build(b.dense(b.op(Op.DEQUANTIZE, [codes], (4, 8), version=2), 8))
     result = quantize(model)
     assert kinds(result) == ["QUANTIZE", "FULLY_CONNECTED", "FULLY_CONNECTED", "DEQUANTIZE"]
-    assert grid(graph_of(result).operators[1].outputs[0]) == (np.float32(0.04), 3)
+    assert qparams(graph_of(result).operators[1].outputs[0]) == (np.float32(0.04), 3)
     assert worst_snr(model, result) > 30
 
 
@@ -138,7 +147,7 @@ def test_a_dynamic_batch_stays_dynamic():
 def test_integer_ends_are_described_and_stale_metadata_is_named():
     model = read_model(small_network())
     plain = quantize(to_bytes(model), input_type="uint8", output_type="int8")
-    scale, zero_point = grid(graph_of(plain).inputs[0])
+    scale, zero_point = qparams(graph_of(plain).inputs[0])
     assert f"is uint8: scale {scale:.9g}, zero point {zero_point}" in plain.notes[0]
     assert plain.notes[1].startswith("output 'dense' is int8") and not plain.warnings
     model.metadata.append(("TFLITE_METADATA", np.zeros(16, np.uint8)))

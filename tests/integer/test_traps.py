@@ -5,7 +5,7 @@ import pytest
 
 from support import litert
 from support.builder import Builder
-from support.integer import graph_of, grid, kinds, only, quantize, run_real, samples, worst_snr
+from support.integer import graph_of, kinds, only, qparams, quantize, run_real, samples, worst_snr
 from support.integer_cases import lstm
 from tflite_schema.enums import Op, Padding, TensorType
 
@@ -69,7 +69,7 @@ def test_a_joined_tensor_with_other_readers_keeps_its_own_scale():
     small, large = b.dense(x, 6), b.dense(x, b.random((6, 16), 2))
     model = b.build(b.op(Op.CONCATENATION, [small, large], (8, 12), "Concatenation", axis=1), b.dense(small, 4))
     result = quantize(model)
-    assert len({grid(tensor) for tensor in only(result, Op.CONCATENATION).inputs}) == 1
+    assert len({qparams(tensor) for tensor in only(result, Op.CONCATENATION).inputs}) == 1
     assert worst_snr(model, result, kernel_sets=EVERYWHERE) > 34
 
 
@@ -205,7 +205,7 @@ def test_a_leaky_relu_does_not_round_positive_values_again():
     x = b.input((64, 16))
     model = b.build(b.op(Op.LEAKY_RELU, [x], x.shape, "LeakyRelu", alpha=0.7))
     leaky = only(quantize(model), Op.LEAKY_RELU)
-    assert grid(leaky.inputs[0])[0] == grid(leaky.outputs[0])[0]
+    assert qparams(leaky.inputs[0])[0] == qparams(leaky.outputs[0])[0]
 
 
 def test_sizes_that_are_computed_in_float_stay_exact():

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quantizer.api.interpreter import Interpreter
-from quantizer.errors import ModelError
-from quantizer.interpreter import limits
+from quantizer.core.errors import ModelError
+from quantizer.runtimes.interpreter import limits
 from support import graphs
 from support.builder import Builder
 from support.kernel_cases import CASES

@@ -5,10 +5,11 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from quantizer.accuracy.samples import random_samples
 from quantizer.api.interpreter import Interpreter
-from quantizer.formats import entry_point, open_model
-from quantizer.interpreter.program import find_kernel
+from quantizer.data.samples import random_samples
+from quantizer.formats.opening import entry_point, open_model
+from quantizer.runtimes.engines import open_runner
+from quantizer.runtimes.interpreter.program import find_kernel
 from support import litert
 from support.corpus import CORPUS, models, needs_corpus
 from tflite_schema.enums import Op
@@ -54,9 +55,9 @@ def test_each_layer_of_a_quantized_model_agrees_given_the_runtimes_inputs(name):
     document = open_model(CORPUS / name)
     entry, theirs = entry_point(document), {}
     labels = {label for layer in document.layers for label in layer.inputs + layer.outputs}
-    with closing(document.runner(entry, "litert")) as runner:
+    with closing(open_runner(document, entry, "litert")) as runner:
         runner.run(next(iter(random_samples(entry.inputs))).feeds, labels, theirs.__setitem__)
-    ours = document.runner(entry)
+    ours = open_runner(document, entry)
     for layer in document.layers:
         actual = ours.compute(layer.outputs[0], {label: theirs[label] for label in layer.inputs})
         assert litert.snr(theirs[layer.outputs[0]], actual) >= 60, layer.name

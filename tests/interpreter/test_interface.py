@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from quantize_model.run import command
 from quantizer import Interpreter, compare, quantize, register_kernel
-from quantizer.errors import DataError, ModelError, OptionError, OutputError
+from quantizer.core.errors import DataError, ModelError, OptionError, OutputError
 from support import graphs, litert
 from support.builder import Builder
 from support.kernels import assert_same, normal

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from quantizer.interpreter import kernels  # noqa: F401
-from quantizer.interpreter.coding import round_half_away
-from quantizer.interpreter.registry import KERNELS
+from quantizer.runtimes.interpreter import kernels  # noqa: F401
+from quantizer.runtimes.interpreter.coding import round_half_away
+from quantizer.runtimes.interpreter.registry import KERNELS
 from support.builder import quantization
 from support.kernel_cases import CASES, X, ops
 from support.kernels import F32, Case, coded, grid_for
@@ -70,9 +70,9 @@ def test_an_operator_with_a_fixed_output_is_within_one_step(op, dtype, scale, ze
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16])
 def test_quantize_and_dequantize(dtype):
-    grid = grid_for(X / 2, dtype)  # so that some saturate
-    Case(Op.QUANTIZE, [X], outputs=[(dtype, grid)]).check()
-    Case(Op.QUANTIZE, [coded(X, np.int8)], outputs=[(dtype, grid)]).check()
+    qparams = grid_for(X / 2, dtype)  # so that some saturate
+    Case(Op.QUANTIZE, [X], outputs=[(dtype, qparams)]).check()
+    Case(Op.QUANTIZE, [coded(X, np.int8)], outputs=[(dtype, qparams)]).check()
     Case(Op.DEQUANTIZE, [coded(X, dtype)]).check()
 
 

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from quantizer.api.interpreter import Interpreter
-from quantizer.errors import ModelError, OptionError
-from quantizer.formats import entry_point, open_model
+from quantizer.core.errors import ModelError, OptionError
+from quantizer.formats.opening import entry_point, open_model
+from quantizer.runtimes.engines import open_runner
 from support import graphs
 from support.builder import Builder
 from support.kernels import assert_same, normal
@@ -23,7 +24,7 @@ def test_an_operator_that_the_reference_lacks_is_run_alone():
     total = b.op(Op.STABLEHLO_ADD, [b.op(Op.ABS, [x], (4,), name="size"), x], (4,), name="total")
     document = open_model(b.build(b.op(Op.NEG, [total], (4,), name="y")))
     x = normal(4)
-    with closing(document.runner(entry_point(document), "litert")) as runner:
+    with closing(open_runner(document, entry_point(document), "litert")) as runner:
         assert_same(-np.abs(x) - x, runner.run({"x": x})["y"])
         assert_same(np.abs(x) + x, runner.compute("total", {"x": x}))
         assert_same(-2 * x, runner.resume({"x": x}, "size", x)["y"])
@@ -31,7 +32,7 @@ def test_an_operator_that_the_reference_lacks_is_run_alone():
 
 def test_timing_leaves_the_state_alone_and_late_taps_are_refused():
     document, feeds = open_model(graphs.accumulator()), {"x": np.ones(4, np.float32)}
-    with closing(document.runner(entry_point(document), "litert")) as runner:
+    with closing(open_runner(document, entry_point(document), "litert")) as runner:
         runner.run(feeds)
         assert runner.latency(feeds) > 0
         assert runner.run(feeds)["sum"].tolist() == [12] * 4

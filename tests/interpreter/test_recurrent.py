@@ -115,12 +115,16 @@ def test_integer_lstm(parts, code):
         return constant(np.rint(real[position].array / scale).astype(np.int32), quantization(scale))
 
     for gate in range("cifg" in parts, 4):
-        scale = inputs[20 + gate].grid.scale / 1024 if "norm" in parts else x.grid.scale * inputs[1 + gate].grid.scale
+        scale = (
+            inputs[20 + gate].qparams.scale / 1024
+            if "norm" in parts
+            else x.qparams.scale * inputs[1 + gate].qparams.scale
+        )
         inputs[12 + gate] = bias(12 + gate, scale)
     if "projection" in parts:
-        inputs[17] = bias(17, inner.scale * inputs[16].grid.scale)
-    inputs[18] = variable(BATCH, UNITS, dtype=np.int8, grid=hidden)
-    inputs[19] = variable(BATCH, UNITS, dtype=np.int16, grid=quantization(2**-11))
+        inputs[17] = bias(17, inner.scale * inputs[16].qparams.scale)
+    inputs[18] = variable(BATCH, UNITS, dtype=np.int8, qparams=hidden)
+    inputs[19] = variable(BATCH, UNITS, dtype=np.int16, qparams=quantization(2**-11))
     intermediates = [(np.int16, quantization(3e-4))] * 4 + [(np.int8, inner)]
     table = "LSTM" if code == Op.LSTM else "UnidirectionalSequenceLSTM"
     options = {"fused_activation_function": Activation.TANH, "cell_clip": 1.5}
@@ -139,9 +143,9 @@ def test_svdf(asymmetric, rank, activation):
 def test_integer_svdf():
     p = Parameters(None)
     by_age, memory = weights(p.real(UNITS, 4) / 4, bits=16), quantization(2**-9)
-    scale = by_age.grid.scale * memory.scale
+    scale = by_age.qparams.scale * memory.scale
     bias = constant(np.rint(p.real(UNITS // 2) / scale).astype(np.int32), quantization(scale))
     inputs = [coded(normal(BATCH, FEATURES), np.int8), weights(p.real(UNITS, FEATURES)), by_age, bias]
-    inputs.append(variable(BATCH, UNITS * 4, dtype=np.int16, grid=memory))
+    inputs.append(variable(BATCH, UNITS * 4, dtype=np.int16, qparams=memory))
     output = (np.int8, quantization(0.01, 5))
     Case(Op.SVDF, inputs, "SVDF", [output], rank=2, fused_activation_function=Activation.RELU).check(runs=6)

@@ -5,9 +5,10 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from quantizer.formats import entry_point, open_model
-from quantizer.interpreter import limits
-from quantizer.interpreter.step import Step
+from quantizer.formats.opening import entry_point, open_model
+from quantizer.runtimes.engines import open_runner
+from quantizer.runtimes.interpreter import limits
+from quantizer.runtimes.interpreter.step import Step
 from support import graphs
 from support.builder import Builder
 from support.kernels import assert_same, normal
@@ -18,7 +19,7 @@ X = normal(1, 4)
 
 def runner_of(model, engine="reference"):
     document = open_model(model)
-    return closing(document.runner(entry_point(document), engine))
+    return closing(open_runner(document, entry_point(document), engine))
 
 
 def tapped(runner, feeds, *labels):

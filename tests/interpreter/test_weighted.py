@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from quantizer.api.interpreter import Interpreter
-from quantizer.interpreter.kernels import convolution
+from quantizer.runtimes.interpreter.kernels import convolution
 from support import litert
 from support.builder import Builder, quantization
 from support.kernel_cases import ACTIVATIONS, BOTH
@@ -86,7 +86,7 @@ def integer(case, dtype, per_channel=True, bits=8):
         w = weights(real, channel_axis(case) if per_channel else None, bits)
     operands = {f"_{data}": x, "_1": w, "outputs": [(dtype, grid_for(case.expected()[0], dtype))]}
     if len(case.inputs) > bias and case.inputs[bias] is not None:
-        scale = x.grid.scale * w.grid.scale
+        scale = x.qparams.scale * w.qparams.scale
         codes = np.rint(case.inputs[bias].array / scale).astype(np.int64 if dtype == np.int16 else np.int32)
         operands[f"_{bias}"] = constant(codes, quantization(scale))
     return case.changed(**operands)
@@ -118,7 +118,7 @@ def test_hybrid_differs_from_dequantized_weights():
     case = hybrid(only(Op.FULLY_CONNECTED)[0])
     x, w = case.feeds[0], case.inputs[1]
     (ours,) = Interpreter(case.model([(3, 8)])).run(x).values()
-    assert 35 < litert.snr(x @ (w.array * w.grid.scale[:, None]).T, ours) < 60
+    assert 35 < litert.snr(x @ (w.array * w.qparams.scale[:, None]).T, ours) < 60
 
 
 def test_hybrid_takes_rows_that_are_zero_or_of_one_sign():
@@ -133,7 +133,7 @@ def test_hybrid_on_a_range_whose_zero_point_is_a_tie(code):
 
 def test_hybrid_takes_old_unsigned_weights_for_signed():
     case = hybrid(only(Op.FULLY_CONNECTED)[2], per_channel=False)
-    case.changed(_1=constant(case.inputs[1].array.view(np.uint8), case.inputs[1].grid)).check()
+    case.changed(_1=constant(case.inputs[1].array.view(np.uint8), case.inputs[1].qparams)).check()
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16])
@@ -150,7 +150,7 @@ def test_int4_weights_with_int8_activations(case):
 
 def test_an_integer_bias_is_not_read_by_its_own_scale():
     case = integer(only(Op.CONV_2D)[0], np.int8)
-    case.changed(_2=constant(case.inputs[2].array, quantization(3 * case.inputs[2].grid.scale))).check(["builtin"])
+    case.changed(_2=constant(case.inputs[2].array, quantization(3 * case.inputs[2].qparams.scale))).check(["builtin"])
 
 
 def test_a_convolution_in_pieces_is_the_same(monkeypatch):

@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pytest
 
-from quantizer.formats import open_model
-from quantizer.rounding.streaming import matrix_view
+from quantizer.formats.opening import open_model
+from quantizer.pipeline.encoding.streaming import matrix_view
 from support import litert
 from support.layers import LAYERS, layer_model
 from tflite_schema.values import real_values

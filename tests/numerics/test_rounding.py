@@ -4,14 +4,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from quantizer.adapter import Weight, silent
-from quantizer.numerics import grid, moments
-from quantizer.numerics.balanced import balanced
-from quantizer.numerics.calibrated import bias_shift, calibrated, factorize
+from quantizer.core.layers import Weight
+from quantizer.core.progress import silent
+from quantizer.numerics import hessian, scaling
 from quantizer.numerics.encoded import largest_code, pack_int4
-from quantizer.rounding import store, streaming
-from quantizer.rounding.encoder import Encoder
-from quantizer.rounding.streaming import Form
+from quantizer.numerics.gptq import bias_shift, factorize, gptq
+from quantizer.numerics.squant import squant
+from quantizer.pipeline.encoding import store, streaming
+from quantizer.pipeline.encoding.encoder import WeightEncoder
+from quantizer.pipeline.encoding.streaming import Form
 from tflite_schema.values import unpack
 
 seeds, widths = st.integers(0, 1 << 30), st.sampled_from([4, 8])
@@ -19,13 +20,13 @@ seeds, widths = st.integers(0, 1 << 30), st.sampled_from([4, 8])
 
 def encode(values, form, axis=0, kernel_axes=(), threads=1):
     weight = Weight("w", values.shape, axis, values.nbytes, lambda: values, kernel_axes)
-    encoder = Encoder(threads, None, silent)
+    encoder = WeightEncoder(threads, None, silent)
     encoder.encode([(weight, form)])
     return encoder.encoded[weight, form]
 
 
 def gathered(rows):
-    accumulator = moments.Accumulator()
+    accumulator = hessian.HessianAccumulator()
     for piece in np.array_split(rows, 7, axis=1):
         accumulator.add(piece)
     return accumulator.finish()
@@ -61,7 +62,7 @@ def test_nearest_rounding_is_within_half_a_step_on_normal_scales(values, bits, g
 
 @given(arrays.arrays(np.float32, 50, elements=st.floats(0, 2.0**18, width=32)))
 def test_block_scales_survive_float16_and_bfloat16_and_hold_the_peak(peak):
-    scales = grid.scales_for(peak, 4, is_block=True)
+    scales = scaling.scales_for(peak, 4, is_block=True)
     assert np.array_equal(scales.astype(np.float16).astype(np.float32), scales)
     assert not (scales.view(np.uint32) & 0xFFFF).any()
     assert (scales > 0).all()
@@ -72,7 +73,7 @@ def test_block_scales_survive_float16_and_bfloat16_and_hold_the_peak(peak):
 def test_balanced_errors_cancel_in_each_kernel_and_channel(seed, bits, kernels, positions):
     limit = largest_code(bits)
     scaled = np.random.default_rng(seed).uniform(-limit, limit, (5, kernels, positions)).astype(np.float32)
-    codes = balanced(scaled, bits)
+    codes = squant(scaled, bits)
     error = codes - scaled
     assert np.abs(codes).max() <= limit
     assert np.abs(error).max() < 1
@@ -124,7 +125,7 @@ def test_calibrated_rounding_leaves_far_less_error_on_fresh_inputs(granularity, 
     rng = np.random.default_rng(0)
     matrix = rng.standard_normal((24, 96)).astype(np.float32)
     factor = factorize(gathered(correlated(rng, 2000, groups)), about_mean=False)
-    codes, scales = calibrated(matrix, factor, 4, run, granularity)
+    codes, scales = gptq(matrix, factor, 4, run, granularity)
     rounded = (codes.reshape(24, -1, run) * scales[..., None]).reshape(matrix.shape)
     plain = encode(matrix, Form(4, granularity, run * (granularity == "block"))).decode()
     fresh = correlated(rng, 2000, groups)

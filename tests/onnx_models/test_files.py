@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
 import quantizer
-from quantizer.errors import ModelError, OptionError, OutputError, QuantizerError
-from quantizer.formats import open_model
-from quantizer.onnx import writer
+from quantizer.core.errors import ModelError, OptionError, OutputError, QuantizerError
+from quantizer.formats.onnx.file import writer
+from quantizer.formats.opening import open_model
 from support.onnx_graphs import constant, dense, info, large_floats, model, node, normal, quantized, run, worst_snr
 
 

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
-from quantizer.formats import open_model
+from quantizer.formats.opening import open_model
+from quantizer.runtimes.engines import open_runner
 from support.onnx_graphs import (
     constant,
     dense,
@@ -311,7 +312,7 @@ def test_any_mix_of_encodings_is_right(rules, opset):
     assert worst_snr(original, written, feeds) > (12 if is_narrow else 30)
     document = open_model(written)
     assert {x.name: x.encoding for x in document.layers} == {step.name: step.encoding for step in result.plan}
-    with closing(document.runner(document.entry_points[0])) as runner:
+    with closing(open_runner(document, document.entry_points[0])) as runner:
         assert np.array_equal(runner.run(feeds)["y"], run(written, feeds)[0])
 
 

@@ -8,9 +8,10 @@ import pytest
 from onnxruntime import quantization
 
 import quantizer
-from quantizer.errors import ModelError
-from quantizer.formats import open_model
-from quantizer.onnx import runner as runner_module
+from quantizer.core.errors import ModelError
+from quantizer.formats.opening import open_model
+from quantizer.runtimes.engines import open_runner
+from quantizer.runtimes.onnxruntime import runner as runner_module
 from support.onnx_graphs import dense, model, node, normal, quantized, run, snr, worst_snr
 
 FEEDS = {"ids": np.arange(12)[None]}
@@ -32,7 +33,7 @@ def sequence_model():
 
 def runner_of(source):
     document = open_model(source)
-    return closing(document.runner(document.entry_points[0], threads=1))
+    return closing(open_runner(document, document.entry_points[0], threads=1))
 
 
 def all_tensors(runner):
@@ -90,7 +91,7 @@ def test_random_operators_draw_the_same_noise_in_both_models(operator):
 
 def test_a_large_model_reaches_the_runtime_in_files(monkeypatch):
     expected = quantizer.quantize(sequence_model(), data=[FEEDS] * 2).snr_db
-    monkeypatch.setattr("quantizer.onnx.session._IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr("quantizer.runtimes.onnxruntime.session._IN_MEMORY_BYTES", 0)
     result = quantizer.quantize(sequence_model(), data=[FEEDS] * 2)
     assert result.snr_db == pytest.approx(expected, abs=0.01)
     assert all(row.local_snr_db for row in result.report.layers)

@@ -111,9 +111,9 @@ def test_renamed_and_reordered_layers_are_found_by_structure(names):
 def test_a_full_integer_model_lists_layers_without_weights():
     def model(dtype):
         b = Builder()
-        grid = {"quantization": quantization(0.02)} if dtype == np.int8 else {}
-        x = b.input((1, 64), dtype, name="x", **grid)
-        return b.build(b.op(Op.ADD, [x, x], b.tensor((1, 64), dtype, "sum", **grid), "Add"))
+        qparams = {"quantization": quantization(0.02)} if dtype == np.int8 else {}
+        x = b.input((1, 64), dtype, name="x", **qparams)
+        return b.build(b.op(Op.ADD, [x, x], b.tensor((1, 64), dtype, "sum", **qparams), "Add"))
 
     x = np.random.default_rng(0).uniform(-1, 1, (4, 64))
     report = quantizer.compare(model(np.float32), model(np.int8), data=x)

@@ -42,7 +42,7 @@ def read_recipe(data):
 
 def read_samples(data):
     import quantizer
-    from quantizer.accuracy.samples import load_samples
+    from quantizer.data.samples import load_samples
 
     port = quantizer.Port("image", "image", (1, 4, 4, 3), (False,) * 4, np.dtype(np.float32))
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(quantizer.QuantizerError):
@@ -115,9 +115,7 @@ def main(name, folder, *options):
 
     sys.path[0] = str(TESTS)
     with atheris.instrument_imports(include=["quantizer", "tflite_schema"]):
-        import quantizer.accuracy.samples
-        import quantizer.api.inspect
-        import quantizer.api.quantize  # noqa: F401
+        pass
 
     target, seeds = TARGETS[name]
     Path(folder).mkdir(parents=True, exist_ok=True)

@@ -32,7 +32,7 @@ def only(result, code):
     return operator
 
 
-def grid(tensor):
+def qparams(tensor):
     return float(tensor.quantization.scale[0]), int(tensor.quantization.zero_point[0])
 
 
@@ -51,12 +51,12 @@ def run_real(model, inputs, kernels):
     graph, coded = read_model(model).subgraphs[0], []
     for tensor, value in zip(graph.inputs, inputs, strict=True):
         if tensor.quantization and value.dtype.kind == "f":
-            (scale, zero), limits = grid(tensor), np.iinfo(tensor.type_name)
+            (scale, zero), limits = qparams(tensor), np.iinfo(tensor.type_name)
             value = np.clip(np.rint(value / scale) + zero, limits.min, limits.max).astype(tensor.type_name)
         coded.append(value)
     outputs = on_micro(model, coded) if kernels == "micro" else litert.run(model, coded, kernels)
     pairs = zip(graph.outputs, outputs, strict=True)
-    return [(y.astype(np.float64) - grid(t)[1]) * grid(t)[0] if t.quantization else y for t, y in pairs]
+    return [(y.astype(np.float64) - qparams(t)[1]) * qparams(t)[0] if t.quantization else y for t, y in pairs]
 
 
 def worst_snr(model, result, data=None, kernel_sets=litert.REQUIRED):
@@ -75,7 +75,7 @@ def assert_no_redundant_conversions(result):
         made = set()
         for operator in (each for each in graph.operators if each.code in (Op.QUANTIZE, Op.DEQUANTIZE)):
             source, target = operator.inputs[0], operator.outputs[0]
-            forms = [(tensor.type, tensor.quantization and grid(tensor)) for tensor in (source, target)]
+            forms = [(tensor.type, tensor.quantization and qparams(tensor)) for tensor in (source, target)]
             assert target.consumers or target in graph.outputs, "unread"
             assert forms[0] != forms[1], "changes nothing"
             assert (source, forms[1]) not in made, "made twice"

@@ -35,16 +35,16 @@ class Value:
 
     array: np.ndarray
     role: str = "input"  # or "constant", or "variable"
-    grid: Quantization | None = None
+    qparams: Quantization | None = None
     type: TensorType | None = None
 
 
-def constant(array, grid=None, kind=None):
-    return Value(np.asarray(array), "constant", grid, kind)
+def constant(array, qparams=None, kind=None):
+    return Value(np.asarray(array), "constant", qparams, kind)
 
 
-def variable(*shape, dtype=F32, grid=None):
-    return Value(np.zeros(shape, dtype), "variable", grid)
+def variable(*shape, dtype=F32, qparams=None):
+    return Value(np.zeros(shape, dtype), "variable", qparams)
 
 
 def grid_for(array, dtype):
@@ -55,10 +55,10 @@ def grid_for(array, dtype):
     return quantization((high - low) / 255, round(info.min - low * 255 / (high - low)))
 
 
-def coded(array, dtype, grid=None, role="input"):
-    grid, info = grid or grid_for(array, dtype), np.iinfo(dtype)
-    codes = np.clip(np.rint(array / grid.scale[0]) + grid.zero_point[0], info.min, info.max)
-    return Value(codes.astype(dtype), role, grid)
+def coded(array, dtype, qparams=None, role="input"):
+    qparams, info = qparams or grid_for(array, dtype), np.iinfo(dtype)
+    codes = np.clip(np.rint(array / qparams.scale[0]) + qparams.zero_point[0], info.min, info.max)
+    return Value(codes.astype(dtype), role, qparams)
 
 
 def weights(array, axis=None, bits=8):
@@ -90,11 +90,13 @@ class Case:
     def model(self, shapes=None):
         b = Builder()
         outputs = [
-            b.tensor(shape, dtype, quantization=grid)
-            for shape, (dtype, grid) in zip(shapes or [()] * len(self.outputs), self.outputs, strict=True)
+            b.tensor(shape, dtype, quantization=qparams)
+            for shape, (dtype, qparams) in zip(shapes or [()] * len(self.outputs), self.outputs, strict=True)
         ]
         b.op(self.code, [_tensor(b, x) for x in self.inputs], outputs, self.table, **self.options)
-        b.graph.operators[0].intermediates = [b.tensor((0,), t, quantization=grid) for t, grid in self.intermediates]
+        b.graph.operators[0].intermediates = [
+            b.tensor((0,), t, quantization=qparams) for t, qparams in self.intermediates
+        ]
         return b.build(*outputs)
 
     def expected(self):
@@ -107,8 +109,8 @@ class Case:
             oracle, ours = litert.load(model, kernels), Interpreter(model)
             for _ in range(runs):
                 pairs = zip(litert.invoke(oracle, self.feeds), ours.run(self.feeds, raw=True).values(), strict=True)
-                for (expected, actual), (_, grid) in zip(pairs, self.outputs, strict=True):
-                    assert_same(expected, actual, steps if grid else 0, kernels)
+                for (expected, actual), (_, qparams) in zip(pairs, self.outputs, strict=True):
+                    assert_same(expected, actual, steps if qparams else 0, kernels)
 
     def quantized(self, dtype, shared=False, output=None):
         """The integer form of a float case. With `shared`, its inputs and outputs have one grid."""
@@ -133,9 +135,9 @@ def _tensor(b, x):
     if not isinstance(x, Value):
         return x
     if x.role == "constant":
-        return b.constant(x.array, x.type, quantization=x.grid)
+        return b.constant(x.array, x.type, quantization=x.qparams)
     make = b.input if x.role == "input" else b.tensor
-    return make(x.array.shape, x.array.dtype, quantization=x.grid, is_variable=x.role == "variable")
+    return make(x.array.shape, x.array.dtype, quantization=x.qparams, is_variable=x.role == "variable")
 
 
 def assert_same(expected, actual, steps=0, message=""):

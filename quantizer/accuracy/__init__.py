@@ -1,1 +1,0 @@
-"""Samples, metrics, calibration statistics, comparison and the budget search."""

@@ -1,0 +1,88 @@
+"""What a model format has to provide. Planning, rounding, search and reports are written against this alone."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from quantizer.core.encoding import Choice, Encoding
+from quantizer.core.layers import Layer
+from quantizer.core.plan import Changes
+from quantizer.core.target import Target
+
+
+@dataclass(frozen=True, slots=True)
+class Port:
+    """An input or output of a model."""
+
+    name: str  # in the signature, or else the tensor's label
+    label: str
+    shape: tuple[int, ...]  # a shape that runs
+    dynamic: tuple[bool, ...]  # which axes may have another length
+    dtype: np.dtype[Any]
+    quantization: tuple[float, int] | None = None  # scale and zero point
+
+
+@dataclass(frozen=True, slots=True)
+class EntryPoint:
+    signature: str | None
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]  # in the model's order
+
+
+@dataclass(frozen=True, slots=True)
+class Rewritten:
+    model: "Model"
+    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # what else the user should know, such as an upgraded opset
+    overruled: Mapping[Layer, Choice] = field(default_factory=dict)  # layers that did not get what was planned
+
+
+class Model(Protocol):
+    """A model of one format, open for reading. Nothing changes it: a rewrite gives another."""
+
+    @property
+    def format(self) -> str: ...
+
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+
+    @property
+    def size(self) -> int:
+        """Its bytes on disk, with any external data; for a rewritten one, what `save` would write."""
+
+    @property
+    def layers(self) -> Sequence[Layer]:
+        """In the order they run, from every subgraph."""
+
+    @property
+    def entry_points(self) -> Sequence[EntryPoint]:
+        """The first is the default."""
+
+    @property
+    def runtime(self) -> str:
+        """The oldest runtime that loads it, such as "LiteRT 2.17" or "ONNX opset 13"."""
+
+    def check(self, wanted: Collection[Encoding], target: Target) -> None:
+        """Raise OptionError for an option that has no meaning in this format."""
+
+    def choose(self, layer: Layer, wanted: Encoding, target: Target) -> Choice:
+        """The nearest encoding that is right on the target. It only ever falls back: from 4 bits to 8, from block to
+        channel to tensor, from hybrid to weight-only, and from anything to float16 or unchanged."""
+
+    def cost(self, layer: Layer, encoding: Encoding) -> int:
+        """About how many bytes the layer's weights would take, with their scales and the operators added for them.
+        For UNCHANGED, what they take now."""
+
+    def activations(self) -> Collection[str]:
+        """The labels whose distributions a full-integer rewrite needs."""
+
+    def rewrite(self, changes: Changes) -> Rewritten: ...
+
+    def save(self, path: Path) -> None:
+        """Write it whole or not at all."""
+
+    def to_bytes(self) -> bytes: ...

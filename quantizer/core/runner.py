@@ -1,0 +1,35 @@
+"""What a runtime has to provide."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Literal, Protocol
+
+from quantizer.numerics.encoded import Array
+
+Engine = Literal["reference", "litert"]
+#: Called with a tensor's label and its real values, each time that it is computed. Must not change the array.
+Tap = Callable[[str, Array], None]
+
+
+class Runner(Protocol):
+    """Runs one entry point, on real values: it quantizes float arrays given for integer tensors that have a scale,
+    and dequantizes what it returns."""
+
+    def run(
+        self, feeds: Mapping[str, Array], taps: Collection[str] = (), on_tap: Tap | None = None
+    ) -> dict[str, Array]:
+        """Inputs by port name to outputs by port name. A tap that is never computed is passed over."""
+
+    def compute(self, label: str, given: Mapping[str, Array]) -> Array | None:
+        """One tensor from others, by label, running only what lies between them, from a fresh state.
+
+        None if `given` does not determine it.
+        """
+
+    def resume(self, known: Mapping[str, Array], label: str, value: Array) -> dict[str, Array] | None:
+        """The outputs had the tensor `label` been `value`, in a run from a fresh state whose tapped tensors (the
+        ports' among them) are `known`. None if that tensor cannot be replaced, as inside a loop."""
+
+    def reset(self) -> None:
+        """Forget the state of recurrent operators and variables."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""Samples: reading, generating and splitting them."""

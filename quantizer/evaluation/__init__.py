@@ -1,0 +1,1 @@
+"""Metrics, and the comparison of a quantized model with its float original."""

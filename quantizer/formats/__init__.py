@@ -1,0 +1,1 @@
+"""The model formats, each behind the `Model` protocol."""

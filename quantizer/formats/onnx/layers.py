@@ -1,0 +1,181 @@
+"""A model's nodes as layers."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+
+from quantizer.core.encoding import FLOAT16, UNCHANGED, Encoding, Scheme
+from quantizer.core.layers import Layer, Operand
+from quantizer.formats.onnx.coded import Coded, find_coded
+from quantizer.formats.onnx.constants import Constant, Constants, find_constants
+from quantizer.formats.onnx.file.protos import FLOATS, Type
+from quantizer.formats.onnx.graph import ADDED, ModelGraph, Node, Value
+from quantizer.formats.onnx.operators import BIAS, CONVOLUTIONS, WEIGHTS, find_operand, is_depthwise
+from quantizer.formats.onnx.sites import REPORTED_ELEMENTS, Use, find_uses
+from quantizer.numerics.encoded import Array
+from tflite_schema.graph import UniqueNames, printable
+
+INT8 = Encoding("int8")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Place:
+    """Where a layer lies in the graph."""
+
+    node: Node
+    uses: list[Use]
+    bias: Constant | None = None  # if it is a constant that is added as it is, with a value for each channel
+
+
+class Layers:
+    def __init__(self, model: ModelGraph) -> None:
+        self.model = model
+        self.constants = constants = find_constants(model)
+        nodes = [node for node in model.nodes if node.outputs and node.outputs[0] not in constants]
+        coded = {node: found for node in nodes if (found := find_coded(node, constants))}
+        scaffolding = {node for node in nodes if node.proto.name.startswith(ADDED)}
+        coded = {node: found for node, found in coded.items() if node not in scaffolding}
+        scaffolding.update(node for found in coded.values() for node in (*found.tail, *found.helpers))
+        uses, names = find_uses(model, constants, coded), UniqueNames()
+        self.places: dict[Layer, Place] = {}
+        for node in nodes:
+            if node not in scaffolding:
+                place = Place(node, uses.get(node, []), _bias(node, uses.get(node, []), constants))
+                layer = _layer(place, coded.get(node), constants, scaffolding)
+                layer.name = names.claim(layer.name)
+                self.places[layer] = place
+
+    def with_computed_weights(self) -> list[Layer]:
+        """Those with a sizeable constant operand that only the runtime can work out, and so no weight to encode."""
+        large: set[Value] = set()
+        for node in self.model.nodes:
+            if node.outputs and node.outputs[0] in self.constants:
+                sizes = (constant.size for value in node.reads if (constant := self.constants.get(value)))
+                if max(sizes, default=0) >= REPORTED_ELEMENTS or not large.isdisjoint(node.reads):
+                    large.update(value for value in node.outputs if not self.constants[value])
+        return [
+            layer
+            for layer, place in self.places.items()
+            if place.node.operator in WEIGHTS
+            and any(place.node.input(at) in large for at in WEIGHTS[place.node.operator][0] or (0, 1))
+        ]
+
+
+def _layer(place: Place, coded: Coded | None, constants: Constants, scaffolding: Collection[Node]) -> Layer:
+    node, uses = place.node, place.uses
+    results = [_result(value) for value in (coded.tail[-1] if coded and coded.tail else node).outputs]
+    outputs = tuple([value.label for value in results])
+    around = [node, *(coded.tail if coded else ())]
+    reads = _reads([*around, *_after(around[-1])], constants, coded.helpers if coded else ())
+    name = printable(node.proto.name) or outputs[0]
+    layer = Layer(name, printable(node.proto.op_type), tuple(dict.fromkeys(reads)), outputs, aliases=outputs)
+    if uses:
+        layer.weights = tuple(dict.fromkeys([use.site.weight for use in uses]))
+        layer.aliases += tuple([source.origin.label for use in uses for source in use.site.copies])
+        layer.encoding = _encoding(uses[0], coded.scheme if coded else _scheme(uses[0]))
+        layer.fixed = _why_fixed(node, uses)
+        layer.is_depthwise = is_depthwise(node, uses[0].constant.shape)
+        layer.operand = None if layer.fixed else _operand(place)
+        if layer.encoding.scheme == "hybrid" and uses[0].position == 1:
+            layer.weights[0].input_factors = _input_factors(node, constants)
+    elif _is_within_qdq(node):
+        layer.encoding = INT8
+    return layer
+
+
+def _after(node: Node) -> Iterator[Node]:
+    """The added nodes that lead from a layer's own node to its outputs."""
+    for value in node.outputs:
+        while value.name.startswith(ADDED) and value.consumers and value.consumers[0].outputs:
+            yield value.consumers[0]
+            value = value.consumers[0].outputs[0]
+
+
+def _result(value: Value) -> Value:
+    while value.name.startswith(ADDED) and value.consumers and value.consumers[0].outputs:
+        value = value.consumers[0].outputs[0]
+    return value
+
+
+def _reads(nodes: list[Node], constants: Constants, helpers: Collection[Node]) -> Iterator[str]:
+    seen = set(nodes)
+    for node in nodes:  # which grows
+        for value in node.reads:
+            maker = value.producer
+            if value in constants or maker in seen:
+                continue
+            if maker and (value.name.startswith(ADDED) or maker in helpers):
+                seen.add(maker)
+                nodes.append(maker)
+            else:
+                yield value.label
+
+
+def _is_within_qdq(node: Node) -> bool:
+    """Whether it reads and writes quantized tensors. An activation function may be fused with what it follows."""
+    reader = node.outputs[0].only_reader
+    if node.operator.rpartition(".")[2].startswith("QLinear"):
+        return True
+    if reader is None or reader.operator != "QuantizeLinear" or not node.reads:
+        return False
+    source = node.reads[0]
+    if node.operator in ("Relu", "Clip") and source.producer and source.producer.reads and source.only_reader:
+        return source.comes_from("DequantizeLinear") or source.producer.reads[0].comes_from("DequantizeLinear")
+    return source.comes_from("DequantizeLinear") and node.operator != "DequantizeLinear"
+
+
+def _scheme(use: Use) -> Scheme:
+    is_paired = all(value.comes_from("DequantizeLinear") for value in use.node.reads[:2])
+    return "int8" if is_paired else "weight-only"
+
+
+def _encoding(use: Use, scheme: Scheme) -> Encoding:
+    source = use.constant.source
+    if source.scales is None:
+        return FLOAT16 if source.type == Type.FLOAT16 else UNCHANGED
+    count = source.scales.size
+    if count == 1 and use.constant.shape[use.channel_axis] > 1:
+        return Encoding(scheme, source.bits, "tensor")
+    if source.scales.ndim < 2 or use.node.operator.endswith("QuantizeLSTM"):  # which has scales for each direction
+        return Encoding(scheme, source.bits)
+    return Encoding(scheme, source.bits, "block", use.node.attribute("block_size", use.constant.size // count))
+
+
+def _why_fixed(node: Node, uses: list[Use]) -> str:
+    if any(use.constant.source.bits for use in uses):
+        return "already quantized"
+    if node.operator not in WEIGHTS:
+        return "no quantized form for this operator"
+    if not all(use.constant.source.is_replaceable for use in uses):
+        return "computed from a tensor that has to stay"
+    return ""
+
+
+def _bias(node: Node, uses: list[Use], constants: Constants) -> Constant | None:
+    value = node.input(BIAS) if node.operator in (*CONVOLUTIONS, "Gemm") and len(uses) == 1 else None
+    bias = constants.get(value) if value else None
+    if bias is None or bias.source.bits or bias.type not in FLOATS or uses[0].position != 1:
+        return None
+    channels = uses[0].constant.shape[uses[0].channel_axis]
+    is_plain = node.attribute("alpha", 1.0) == node.attribute("beta", 1.0) == 1
+    return bias if is_plain and bias.shape in ((channels,), (1, channels)) else None
+
+
+def _operand(place: Place) -> Operand | None:
+    use = place.uses[0]
+    columns = [axis for position, axis in enumerate(use.order) if position != use.channel_axis]
+    if len(place.uses) > 1 or not use.shares_channels or columns != sorted(columns):
+        return None
+    corrects_bias = len(use.site.uses) == 1 and place.bias is not None
+    operand = find_operand(place.node, use.position, use.constant.shape, corrects_bias)
+    return operand and replace(operand, rescales_input=use.is_dense and len(use.site.uses) == 1)
+
+
+def _input_factors(node: Node, constants: Constants) -> Array | None:
+    """What the added nodes multiply each column of a hybrid product's input by, if anything."""
+    value = node.reads[0]
+    while value.name.startswith(ADDED) and value.producer and value.producer.reads:
+        factors = constants.get(value.producer.reads[-1]) if value.comes_from("Mul") else None
+        if factors and len(factors.shape) == 1:
+            return factors.load()
+        value = value.producer.reads[0]
+    return None

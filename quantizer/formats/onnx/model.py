@@ -1,0 +1,214 @@
+"""An ONNX model behind the interface that all formats share."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quantizer.core.encoding import UNCHANGED, Choice, Encoding
+from quantizer.core.errors import ModelError, OptionError, OutputError
+from quantizer.core.files import replacing
+from quantizer.core.layers import CustomOperator, Layer
+from quantizer.core.model import EntryPoint, Port, Rewritten
+from quantizer.core.plan import Changes
+from quantizer.core.target import Target
+from quantizer.formats.onnx import targets
+from quantizer.formats.onnx.file import writer
+from quantizer.formats.onnx.file.protos import DTYPES, Damaged, opset_of, pb
+from quantizer.formats.onnx.file.reader import read
+from quantizer.formats.onnx.file.stored import Blob, Stored
+from quantizer.formats.onnx.graph import ModelGraph, Value
+from quantizer.formats.onnx.layers import INT8, Layers, Place
+from quantizer.formats.onnx.passes import conversion, qdq, rewriting
+
+OLDEST_OPSET = 9
+#: The length tried for a dynamic axis other than the first. Most strides and windows fit it.
+_TRIAL_LENGTH = 64
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Damaged as error:
+        raise ModelError(f"cannot read {name}: {error}") from error
+
+
+def open_onnx(
+    content: Any, name: str, path: Path | None, custom_operators: Sequence[CustomOperator] = ()
+) -> "OnnxModel":
+    if custom_operators:
+        raise OptionError("a recipe's custom operators are for .tflite models, and have no meaning for ONNX")
+    with _reading(name):
+        model = OnnxModel(read(content, path), name, None if hasattr(content, "SerializeToString") else content)
+        _ = model.graph  # so that a broken graph is refused now
+    return model
+
+
+class OnnxModel:
+    format = "onnx"
+
+    def __init__(self, stored: Stored, name: str, source: Any = None) -> None:
+        self.stored = stored
+        self.name = name
+        self._source = source
+        self._upgrades: dict[int, tuple[Layers, dict[Layer, Place]] | None] = {}
+        self._facts = targets.Facts(lambda opset: self._at_opset(opset) is not None, self._rank)
+
+    @cached_property
+    def graph(self) -> ModelGraph:
+        return ModelGraph(conversion.inlined(self.stored) if self.stored.proto.functions else self.stored)
+
+    @cached_property
+    def _layers(self) -> Layers:
+        with _reading(self.name):
+            return Layers(self.graph)
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        return list(self._layers.places)
+
+    @cached_property
+    def entry_points(self) -> list[EntryPoint]:
+        graph = self.graph.main
+        inputs = zip(graph.inputs, graph.proto.input, strict=True)
+        outputs = dict(zip(graph.outputs, graph.proto.output, strict=True))
+        fed = tuple(_port(value, info) for value, info in inputs if value.tensor is None)
+        return [EntryPoint(None, fed, tuple(_port(value, info) for value, info in outputs.items()))]
+
+    @property
+    def runtime(self) -> str:
+        domains = sorted({node.proto.domain for node in self.graph.nodes} - {"", "ai.onnx"})
+        extra = f" with {', '.join(ascii(domain)[1:-1] for domain in domains)}" if domains else ""
+        return f"ONNX opset {opset_of(self.stored.proto)}{extra}"
+
+    @cached_property
+    def size(self) -> int:
+        if self._source is None:
+            return writer.size(self.stored)
+        return len(self._source) + sum(file.stat().st_size for file in self.stored.data_files)
+
+    def check(self, wanted: Collection[Encoding], target: Target) -> None:
+        targets.check(wanted, target)
+        if 0 < self.graph.opset < OLDEST_OPSET:
+            raise ModelError(
+                f"cannot quantize {self.name}: it has opset {self.graph.opset}, and {OLDEST_OPSET} is the oldest "
+                "supported; export it again, or upgrade it with onnx.version_converter"
+            )
+        if self.stored.proto.training_info:
+            raise ModelError(f"cannot quantize {self.name}: it holds training graphs; export it for inference")
+
+    def choose(self, layer: Layer, wanted: Encoding, target: Target) -> Choice:
+        place = self._layers.places[layer]
+        if layer.fixed:
+            return Choice(UNCHANGED, layer.fixed)
+        if place.uses:
+            return targets.choose(place, wanted, self._facts)
+        return Choice(INT8 if wanted.is_full_integer and place in self._integer_places else UNCHANGED)
+
+    def cost(self, layer: Layer, encoding: Encoding) -> int:
+        return targets.cost(self._layers.places[layer], encoding)
+
+    @cached_property
+    def _integer_places(self) -> set[Place]:
+        def is_able(layer: Layer, place: Place) -> bool:
+            if not place.uses:
+                return layer.encoding == UNCHANGED
+            return self.choose(layer, Encoding("int8", granularity="tensor"), Target()).encoding.is_full_integer
+
+        return set(qdq.integer_layers(place for layer, place in self._layers.places.items() if is_able(layer, place)))
+
+    def activations(self) -> Collection[str]:
+        return sorted({label for place in self._integer_places for label in qdq.needed_labels(place)})
+
+    def rewrite(self, changes: Changes) -> Rewritten:
+        settled = rewriting.settle(self._layers, changes)
+        if not settled.encodings:
+            return Rewritten(self, self._warnings, overruled=settled.overruled)
+        opset = max((targets.needed_opset(e) for layer, e in settled.encodings.items() if layer.weights), default=0)
+        found = self._at_opset(opset)
+        if found is None:
+            raise ModelError(f"{self.name} cannot be upgraded to opset {opset}; use --scheme weight-only")
+        stored, warnings = rewriting.rewrite(*found, settled.encodings, changes)
+        notes = []
+        if opset > self.graph.opset:
+            notes.append(f"upgraded from opset {self.graph.opset} to {opset}, which its integer operators need")
+        if self.stored.proto.functions:
+            notes.append("its local functions were inlined, so that each call has its own layers")
+        model = OnnxModel(stored, f"the quantized {self.name}")
+        return Rewritten(model, (*self._warnings, *warnings), tuple(notes), settled.overruled)
+
+    @cached_property
+    def _warnings(self) -> tuple[str, ...]:
+        if not (missed := self._layers.with_computed_weights()):
+            return ()
+        return (
+            f"{len(missed)} layer(s), such as {missed[0].name}, keep float weights that the graph computes from other "
+            "constants; export the model with constant folding",
+        )
+
+    def _at_opset(self, opset: int) -> tuple[Layers, dict[Layer, Place]] | None:
+        """The model in that opset or a later one, and where this one's layers are in it."""
+        if opset <= self.graph.opset:
+            return self._layers, self._layers.places
+        if opset not in self._upgrades:
+            self._upgrades[opset] = _upgrade(self._layers, opset)
+        return self._upgrades[opset]
+
+    @cached_property
+    def _ranks(self) -> dict[str, int]:
+        return conversion.ranks(self.graph.stored)
+
+    def _rank(self, value: Value) -> int | None:
+        return self._ranks.get(value.name) if value.graph is self.graph.main else None
+
+    @property
+    def _whole_file(self) -> writer.Chunks | None:
+        if self._source is None or self.stored.data_files:
+            return None
+        return [Blob.of(np.frombuffer(self._source, np.uint8))]
+
+    def save(self, path: Path) -> None:
+        if chunks := self._whole_file:
+            with replacing(path) as file:
+                writer.write(chunks, file)
+        else:
+            writer.save(self.stored, path)
+
+    def to_bytes(self) -> bytes:
+        chunks = self._whole_file or writer.inline(self.stored)
+        if writer.length(chunks) > writer.MAX_INLINE_BYTES:
+            raise OutputError("an ONNX model past 2 GiB needs a second file for its weights; save it to a path instead")
+        return writer.joined(chunks)
+
+
+def _upgrade(layers: Layers, opset: int) -> tuple[Layers, dict[Layer, Place]] | None:
+    stored = conversion.upgraded(layers.model, opset)
+    try:
+        later = Layers(ModelGraph(stored)) if stored else None
+    except Damaged:
+        later = None
+    if later is None:
+        return None
+    by_output = {layer.outputs: (layer, place) for layer, place in later.places.items()}
+    places = {}
+    for layer in layers.places:
+        twin, place = by_output.get(layer.outputs, (None, None))
+        if twin and place and [w.shape for w in twin.weights] == [w.shape for w in layer.weights]:
+            places[layer] = place
+        elif layer.weights or qdq.may_follow(layers.places[layer].node):
+            return None
+    return later, places
+
+
+def _port(value: Value, info: pb.ValueInfoProto) -> Port:
+    tensor = info.type.tensor_type
+    dynamic = tuple(dim.dim_value < 1 for dim in tensor.shape.dim)
+    shape = tuple(
+        dim.dim_value if dim.dim_value > 0 else _TRIAL_LENGTH if axis else 1
+        for axis, dim in enumerate(tensor.shape.dim)
+    )
+    return Port(value.label, value.label, shape, dynamic, DTYPES.get(tensor.elem_type, np.dtype(object)))

@@ -1,0 +1,74 @@
+"""Which inputs of each float operator are weights, and what they are multiplied by."""
+
+from collections.abc import Callable
+from functools import partial
+
+from quantizer.core.layers import Operand
+from quantizer.formats.onnx.file.protos import MICROSOFT
+from quantizer.formats.onnx.graph import Node
+from quantizer.numerics.patches import Window, dense_rows
+
+Shape = tuple[int, ...]
+CONVOLUTIONS = ("Conv", "ConvTranspose")
+PRODUCTS = ("MatMul", "Gemm")
+BIAS = 2  # its position in Conv, ConvTranspose and Gemm
+
+
+def _gemm_axis(node: Node, position: int, shape: Shape) -> int:
+    return position ^ bool(node.attribute("transB" if position else "transA", 0))
+
+
+def _transposed_convolution_axis(node: Node, position: int, shape: Shape) -> int:
+    return 0 if shape[1] == 1 and node.attribute("group", 1) > 1 else 1
+
+
+def _einsum_axis(node: Node, position: int, shape: Shape) -> int:
+    """The longest axis that only this operand gives to the result."""
+    left, arrow, result = node.attribute("equation", b"").replace(b" ", b"").partition(b"->")
+    terms = left.split(b",")
+    head, _, tail = (terms.pop(position) if position < len(terms) else b"").partition(b"...")
+    axes = dict(zip(head, range(len(shape)), strict=False))
+    axes |= zip(tail[::-1], range(len(shape))[::-1], strict=False)
+    own = [axis for letter, axis in axes.items() if letter not in b"".join(terms) and (letter in result or not arrow)]
+    return max(own, key=lambda axis: shape[axis], default=-1)
+
+
+#: For each operator, the positions that can hold weights (None for any), and the axis of their output channels.
+WEIGHTS: dict[str, tuple[tuple[int, ...] | None, Callable[[Node, int, Shape], int]]] = {
+    "Conv": ((1,), lambda *_: 0),
+    "ConvTranspose": ((1,), _transposed_convolution_axis),
+    "MatMul": ((0, 1), lambda node, position, shape: position - 2),
+    "Gemm": ((0, 1), _gemm_axis),
+    "Einsum": (None, _einsum_axis),
+    "Gather": ((0,), lambda node, *_: node.attribute("axis", 0)),
+    "LSTM": ((1, 2), lambda *_: 1),
+    "GRU": ((1, 2), lambda *_: 1),
+    "RNN": ((1, 2), lambda *_: 1),
+    f"{MICROSOFT}.Attention": ((1,), lambda *_: -1),
+    f"{MICROSOFT}.FusedConv": ((1,), lambda *_: 0),
+}
+
+
+def is_depthwise(node: Node, shape: Shape) -> bool:
+    return node.operator in CONVOLUTIONS and shape[1] == 1 and node.attribute("group", 1) > 1
+
+
+def find_operand(node: Node, position: int, shape: Shape, corrects_bias: bool) -> Operand | None:
+    source = node.input(1 - position) if position < 2 else None
+    if source and node.operator in PRODUCTS and set(shape[:-2]) <= {1}:
+        flips = [bool(node.attribute(name, 0)) for name in ("transA", "transB")]
+        columns = shape[-1 if flips[position] == bool(position) else -2]
+        unfold = partial(dense_rows, columns=columns, transposed=flips[1 - position] == bool(position))
+        # A vector on the right of a weight has no axes to swap.
+        return Operand(source.label, lambda x: unfold(x) if x.ndim > 1 else x[None, None], 1, corrects_bias)
+    if source is None or node.operator not in CONVOLUTIONS:
+        return None
+    rank, groups, is_transposed = len(shape) - 2, node.attribute("group", 1), node.operator == "ConvTranspose"
+    pads, mode = node.attribute("pads", (0,) * 2 * rank), node.attribute("auto_pad", b"")
+    strides, dilations = (node.attribute(name, (1,) * rank) for name in ("strides", "dilations"))
+    fits = len(pads) == 2 * rank and len(strides) == len(dilations) == rank and min(groups, *strides, *dilations) > 0
+    if not rank or not fits or shape[0] % groups or (is_transposed and groups > 1):
+        return None
+    around = None if mode.startswith(b"SAME") else tuple(zip(pads[:rank], pads[rank:], strict=True))
+    window = Window(shape[2:], strides, dilations, around, groups, is_transposed, channels_first=True)
+    return Operand(source.label, window.unfold, groups, corrects_bias and not is_transposed)

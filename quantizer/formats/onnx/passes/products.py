@@ -1,0 +1,104 @@
+"""MatMul and Gemm on integer weights."""
+
+import numpy as np
+
+from quantizer.formats.onnx.coded import INT8_ACTIVATIONS
+from quantizer.formats.onnx.file.protos import MICROSOFT, Type
+from quantizer.formats.onnx.operators import BIAS
+from quantizer.formats.onnx.passes.draft import Draft, Edit
+from quantizer.formats.onnx.passes.storage import MIDDLE, Plain, Rows
+from quantizer.formats.onnx.sites import Use
+from quantizer.numerics.encoded import Array
+
+_AXES_INPUT_SINCE = 18
+_SMALLEST_STEP = np.float32(2.0**-120)  # for a row of zeros
+
+
+class Products:
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self._quantized: dict[object, tuple[str, str, str]] = {}
+
+    def in_integers(self, edit: Edit, use: Use, weight: Plain) -> None:
+        """MatMulInteger, with a scale for each row of activations, so that no row depends on its batch."""
+        draft, after = self._draft, edit.after
+        # A grid from each row's least value is finer, but takes two more passes over the result, so not a wide one.
+        has_offset = use.is_dense and use.site.weight.channels**2 <= use.site.weight.size
+        factors, other = weight.encoded.input_factors, 1 - use.position
+        key = (use.node.graph, use.node.inputs[other], other, _flips(use)[other], has_offset, id(factors))
+        if key not in self._quantized:  # a query, a key and a value share their input
+            x = _activations(edit, use, factors)
+            self._quantized[key] = self._quantize(edit, x, -1 if use.position else -2, has_offset)
+        codes, steps, offsets = self._quantized[key]
+        weights = weight.codes(use.order[::-1] if _flips(use)[use.position] else use.order)
+        zero = draft.constant(np.uint8(0 if has_offset else MIDDLE))
+        weights_zero = draft.constant(np.uint8(MIDDLE) if weight.type == Type.UINT8 else np.int8(0))
+        operands = (codes, weights, zero, weights_zero) if use.position else (weights, codes, weights_zero, zero)
+        bias, scales = _bias(edit), weight.scales(1 - use.position)
+        edit.become("MatMulInteger", *operands)
+        # Not by the product of the scales: the runtime would fuse that into a kernel that then misplaces the bias.
+        result = after.add("Mul", after.add("Mul", after.cast(edit.divert(), Type.INT32, Type.FLOAT), scales), steps)
+        if has_offset:
+            shared, ones = draft.shared, np.ones(use.site.weight.size // use.site.weight.channels, np.uint8)
+            sums = shared.add("MatMulInteger", draft.constant(ones), *operands[1:])
+            sums = shared.add("Mul", shared.cast(sums, Type.INT32, Type.FLOAT), scales)
+            result = after.add("Add", result, edit.before.add("Mul", offsets, sums))
+        self._finish(edit, use, result, bias)
+
+    def in_blocks(self, edit: Edit, use: Use, weight: Rows, is_hybrid: bool) -> None:
+        bias = _bias(edit)
+        edit.become(
+            "MatMulNBits",
+            _activations(edit, use, weight.encoded.input_factors),
+            weight.codes,
+            weight.kernel_scales,
+            domain=MICROSOFT,
+            K=weight.columns,
+            N=weight.channels,
+            bits=weight.encoded.bits,
+            block_size=weight.block,
+            accuracy_level=INT8_ACTIVATIONS if is_hybrid else 0,
+        )
+        self._finish(edit, use, edit.divert(), bias)
+
+    def _quantize(self, edit: Edit, x: str, axis: int, has_offset: bool) -> tuple[str, str, str]:
+        """Codes and, for each row, their step and any offset."""
+        add, constant = edit.before.add, self._draft.constant
+
+        def reduced(operator: str, values: str) -> str:
+            if self._draft.model.opset < _AXES_INPUT_SINCE:
+                return add(operator, values, axes=[axis])
+            return add(operator, values, self._draft.integers([axis]))
+
+        offsets = reduced("ReduceMin", x) if has_offset else ""
+        x = add("Sub", x, offsets) if has_offset else x
+        peaks, levels = (reduced("ReduceMax", x), 255) if has_offset else (reduced("ReduceMax", add("Abs", x)), 127)
+        steps = add("Max", add("Div", peaks, constant(np.float32(levels))), constant(_SMALLEST_STEP))
+        qparams = constant(np.float32(1)), constant(np.uint8(0 if has_offset else MIDDLE))
+        return add("QuantizeLinear", add("Mul", x, add("Reciprocal", steps)), *qparams), steps, offsets
+
+    def _finish(self, edit: Edit, use: Use, result: str, bias: str) -> None:
+        """The rest of a Gemm, and the way back to the model's own type."""
+        after, kind = edit.after, use.constant.type
+        alpha, beta = use.node.attribute("alpha", 1.0), use.node.attribute("beta", 1.0)
+        if alpha != 1:
+            result = after.add("Mul", result, self._draft.constant(np.float32(alpha)))
+        if bias and beta:
+            bias = edit.before.cast(bias, kind, Type.FLOAT)
+            bias = bias if beta == 1 else edit.before.add("Mul", bias, self._draft.constant(np.float32(beta)))
+            result = after.add("Add", result, bias)
+        after.cast(result, Type.FLOAT, kind)
+
+
+def _flips(use: Use) -> tuple[int, int]:
+    return use.node.attribute("transA", 0), use.node.attribute("transB", 0)
+
+
+def _activations(edit: Edit, use: Use, factors: Array | None) -> str:
+    name = edit.before.cast(edit.core.input[1 - use.position], use.constant.type, Type.FLOAT)
+    name = edit.before.transpose(name, (1, 0)) if _flips(use)[1 - use.position] else name
+    return name if factors is None else edit.before.add("Mul", name, edit.before.draft.constant(factors))
+
+
+def _bias(edit: Edit) -> str:
+    return edit.core.input[BIAS] if len(edit.core.input) > BIAS else ""

@@ -1,0 +1,160 @@
+"""How an encoded weight is stored, and the standard operators that make it real again.
+
+`Plain` keeps the weight's own layout. `Rows` is MatMulNBits' layout, for 4 bits and for blocks.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from quantizer.formats.onnx.constants import NIBBLES
+from quantizer.formats.onnx.file.protos import Type
+from quantizer.formats.onnx.file.stored import Blob
+from quantizer.formats.onnx.passes.draft import Draft, Edit, Steps
+from quantizer.formats.onnx.sites import Order, Use
+from quantizer.numerics.encoded import Array, Encoded, pack_int4
+
+#: The zero point of unsigned codes. Signed ones need headroom to be multiplied in integers.
+MIDDLE = 128
+#: The block sizes that MatMulNBits has kernels for.
+KERNEL_BLOCKS = (16, 32, 64, 128, 256)
+_SLICE_INPUTS_SINCE = 10
+
+
+class Plain:
+    """8-bit codes with a scale for the tensor or for each channel, or float16 values."""
+
+    def __init__(self, draft: Draft, encoded: Encoded, is_unsigned: bool, codes: Blob | None = None) -> None:
+        """`codes` stand in for the encoded data."""
+        self.draft, self.encoded = draft, encoded
+        self.type = Type.FLOAT16 if encoded.scales is None else Type.UINT8 if is_unsigned else Type.INT8
+        codes = codes or Blob.of(encoded.data, MIDDLE * (self.type == Type.UINT8))
+        self._name = draft.store(codes, self.type, encoded.shape)
+        self._identity = tuple(range(len(encoded.shape)))
+        self.codes = functools.cache(lambda order: draft.shared.transpose(self._name, order))
+        self.real = functools.cache(self._real)
+        self._scales = functools.cache(self._store_scales)
+
+    def scales(self, trailing: int = 0, leading: int = 0) -> str:
+        """A scalar, or a vector with that many axes of length 1 around it."""
+        assert self.encoded.scales is not None
+        return self._scales(() if self.encoded.scales.size == 1 else (*[1] * leading, -1, *[1] * trailing))
+
+    def _store_scales(self, shape: tuple[int, ...]) -> str:
+        assert self.encoded.scales is not None
+        return self.draft.floats(self.encoded.scales.reshape(shape))
+
+    def _real(self, order: Order, kind: int) -> str:
+        steps = self.draft.shared
+        if order != self._identity:
+            return steps.transpose(self.real(self._identity, kind), order)
+        if self.encoded.scales is None:
+            return steps.cast(self._name, self.type, kind)
+        scales = self.scales(len(order) - 1 - self.encoded.channel_axis)
+        return steps.cast(self._decode(steps, self._name, scales), Type.FLOAT, kind)
+
+    def _decode(self, steps: Steps, codes: str, scales: str) -> str:
+        values = steps.cast(codes, self.type, Type.FLOAT)
+        if self.type == Type.UINT8:
+            values = steps.add("Sub", values, self.draft.constant(np.float32(MIDDLE)))
+        return steps.add("Mul", values, scales)
+
+    def gather(self, edit: Edit, use: Use) -> bool:
+        """Make a Gather take codes and decode only those, if it can."""
+        scales, axis = self.encoded.scales, use.channel_axis
+        if scales is not None and scales.size > 1 and not use.shares_channels:
+            return False
+        edit.core.input[0] = self.codes(use.order)
+        if scales is None:
+            edit.after.cast(edit.divert(), self.type, use.constant.type)
+            return True
+        factors = self.scales(len(use.order) - 1 - axis)
+        if scales.size > 1:
+            factors = edit.before.add("Gather", factors, edit.core.input[1])
+        edit.after.cast(self._decode(edit.after, edit.divert(), factors), Type.FLOAT, use.constant.type)
+        return True
+
+
+class Rows:
+    """Unsigned codes as (channels, blocks, bytes), each row of the matrix view padded to whole blocks."""
+
+    def __init__(self, draft: Draft, encoded: Encoded, has_kernel: bool) -> None:
+        assert encoded.scales is not None
+        self.draft, self.encoded, self._scales = draft, encoded, encoded.scales
+        axis = encoded.channel_axis
+        self._order = (axis, *(each for each in range(len(encoded.shape)) if each != axis))
+        self._shape = [encoded.shape[each] for each in self._order]
+        self.channels, self.columns = self._shape[0], int(np.prod(self._shape[1:]))
+        self._padded = padded_columns(self.columns, has_kernel) if self._scales.ndim == 1 else self.columns
+        if self._scales.ndim == 2:
+            self.block = self.columns // self._scales.shape[1]
+        else:
+            self.block = max(n for n in KERNEL_BLOCKS[:-1] if self._padded % n == 0) if has_kernel else self._padded
+        self._blocks = self._padded // self.block
+        width = self.block * encoded.bits // 8
+        load = (lambda: encoded.data) if axis == 0 and self._padded == self.columns else self._packed
+        blob = Blob(self.channels * self._blocks * width, load, 0x88 if encoded.bits == 4 else MIDDLE)
+        self.codes = draft.store(blob, Type.UINT8, (self.channels, self._blocks, width))
+        self.real = functools.cache(self._real)
+
+    def _packed(self) -> Array:
+        rows = np.zeros((self.channels, self._padded), np.int8)
+        rows[:, : self.columns] = self.encoded.codes().transpose(self._order).reshape(self.channels, -1)
+        return pack_int4(rows) if self.encoded.bits == 4 else rows.reshape(-1).view(np.uint8)
+
+    @functools.cached_property
+    def _factors(self) -> str:
+        """Shaped to multiply the unpacked codes."""
+        ones = (1, 1) if self.encoded.bits == 4 else (1,)
+        return self.draft.floats(self._scales.reshape(len(self._scales), -1, *ones))
+
+    @functools.cached_property
+    def kernel_scales(self) -> str:
+        """One for each block, as MatMulNBits wants them."""
+        steps, scales = self.draft.shared, self._factors
+        if self._scales.size != self.channels * self._blocks:
+            scales = steps.add("Expand", scales, self.draft.integers([self.channels, self._blocks, 1, 1]))
+        return steps.reshape(scales, [-1])
+
+    def _decode(self, steps: Steps, codes: str, scales: str) -> str:
+        if self.encoded.bits == 4:
+            pairs = steps.add("Gather", self.draft.constant(NIBBLES), steps.cast(codes, Type.UINT8, Type.INT32))
+            return steps.add("Mul", steps.cast(pairs, Type.INT8, Type.FLOAT), scales)
+        values = steps.add("Sub", steps.cast(codes, Type.UINT8, Type.FLOAT), self.draft.constant(np.float32(MIDDLE)))
+        return steps.add("Mul", values, scales)
+
+    def _real(self, order: Order, kind: int) -> str:
+        steps = self.draft.shared
+        if order != self._order:
+            return steps.transpose(self.real(self._order, kind), [self._order.index(axis) for axis in order])
+        values = self._decode(steps, self.codes, self._factors)
+        if self._padded != self.columns:
+            values = sliced(steps, steps.reshape(values, [self.channels, -1]), [0], [self.columns], [1])
+        return steps.cast(steps.reshape(values, self._shape), Type.FLOAT, kind)
+
+    def gather(self, edit: Edit, use: Use) -> bool:
+        if use.channel_axis or use.order != self._order or self._padded != self.columns:
+            return False
+        indices, before, after = edit.core.input[1], edit.before, edit.after
+        edit.core.input[0] = self.codes
+        edit.core.ClearField("attribute")  # a negative axis would now be another one
+        if len(self._scales) == self.channels:
+            factors = before.add("Gather", self._factors, indices)
+        else:
+            factors = self.draft.constant(self._scales.reshape(()))
+        shape = before.add("Concat", before.add("Shape", indices), self.draft.integers(self._shape[1:]), axis=0)
+        values = after.add("Reshape", self._decode(after, edit.divert(), factors), shape)
+        after.cast(values, Type.FLOAT, use.constant.type)
+        return True
+
+
+def padded_columns(columns: int, has_kernel: bool) -> int:
+    unit = KERNEL_BLOCKS[0] if has_kernel else 2
+    return -(-columns // unit) * unit
+
+
+def sliced(steps: Steps, name: str, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int]) -> str:
+    if steps.draft.model.opset < _SLICE_INPUTS_SINCE:
+        return steps.add("Slice", name, starts=starts, ends=ends, axes=axes)
+    return steps.add("Slice", name, *map(steps.draft.integers, (starts, ends, axes)))

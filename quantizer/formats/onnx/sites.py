@@ -1,0 +1,143 @@
+"""Where a model's weights are stored, and every place that reads them."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from quantizer.core.layers import Weight
+from quantizer.formats.onnx.coded import Coded
+from quantizer.formats.onnx.constants import Constant, Constants, Source
+from quantizer.formats.onnx.file.protos import FLOATS, Damaged, Type
+from quantizer.formats.onnx.graph import ModelGraph, Node
+from quantizer.formats.onnx.operators import CONVOLUTIONS, PRODUCTS, WEIGHTS
+from quantizer.numerics.encoded import Array
+from tflite_schema.pages import release
+
+Order = tuple[int, ...]
+REPORTED_ELEMENTS = 1024
+_RIVALS = 8  # weights with one fingerprint that a further one is compared with
+_TILE = 512
+
+
+@dataclass(slots=True, eq=False)
+class Use:
+    """A node reading a weight."""
+
+    node: Node
+    position: int
+    constant: Constant
+    channel_axis: int  # as the node reads it
+    order: Order = ()  # the weight's axes, as the node reads them
+    site: "Site" = field(init=False)
+
+    @property
+    def shares_channels(self) -> bool:
+        """Whether the weight's scales run along this node's output channels."""
+        return self.order[self.channel_axis] == self.site.weight.channel_axis
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it is a matrix on the right of a product, scaled along its output channels."""
+        return self.node.operator in PRODUCTS and self.position == 1 and len(self.order) == 2 and self.shares_channels
+
+
+@dataclass(slots=True, eq=False)
+class Site:
+    """One weight, in the layout in which it is stored, so that it streams from the file."""
+
+    weight: Weight
+    copies: dict[Source, Order]  # each tensor that holds it, with the weight's axes as that tensor has them
+    uses: list[Use]
+
+
+def find_uses(model: ModelGraph, constants: Constants, coded: Mapping[Node, Coded]) -> dict[Node, list[Use]]:
+    by_node, by_source = {}, defaultdict(list)
+    for node in model.nodes:
+        if node.outputs and node.outputs[0] not in constants and (uses := list(_uses(node, constants, coded))):
+            by_node[node] = uses
+            for use in uses:
+                source = use.constant.source
+                by_source[source.origin if source.bits else source].append(use)
+
+    alike: dict[object, list[Site]] = defaultdict(list)
+    # A table leads, since gathering rows is quick only in the layout that is stored.
+    for uses in sorted(by_source.values(), key=lambda uses: all(use.node.operator != "Gather" for use in uses)):
+        source = uses[0].constant.source
+        rivals = alike[_fingerprint(source)]
+        site, order = next(((s, o) for s in rivals[:_RIVALS] if (o := _order_as_copy(source, s.weight))), (None, None))
+        if site is None or order is None:
+            site, order = _site(source, uses), tuple(range(len(source.shape)))
+            rivals.append(site)
+        site.copies[source] = order
+        site.weight.stored_bytes += source.stored_bytes
+        site.uses += uses
+        for use in uses:
+            use.site, use.order = site, use.constant.order
+            if not source.bits:
+                use.order = tuple(order[axis] for axis in use.order)
+    return by_node
+
+
+def _uses(node: Node, constants: Constants, coded: Mapping[Node, Coded]) -> Iterator[Use]:
+    if node in coded:
+        for position, real, axis in coded[node].weights:
+            if real.shape:
+                yield Use(node, position, real, axis % len(real.shape))
+        return
+    if node.operator not in WEIGHTS and "." not in node.operator:
+        return
+    positions, axis_of = WEIGHTS.get(node.operator, (None, None))
+    if positions and not (node.input(0) and node.input(1) and (node.proto.output[0] or len(positions) > 1)):
+        raise Damaged(f"a {node.operator} node lacks an input or its output")
+    for position, value in enumerate(node.inputs):
+        constant = constants.get(value) if value and (positions is None or position in positions) else None
+        if constant and constant.type in FLOATS and len(constant.shape) > 1 and constant.size and not constant.is_codes:
+            if node.operator == "Gemm" and len(constant.shape) > 2:
+                raise Damaged(f"a Gemm node has weights of shape {list(constant.shape)}, which is not a matrix")
+            if axis_of:
+                yield Use(node, position, constant, axis_of(node, position, constant.shape) % len(constant.shape))
+            elif constant.size >= REPORTED_ELEMENTS:
+                yield Use(node, position, constant, 0)
+
+
+def _site(source: Source, uses: list[Use]) -> Site:
+    # A product's channels matter more than a table's rows, which cost nothing to decode along any axis.
+    first = uses[0] if source.bits else min(uses, key=lambda use: use.node.operator == "Gather")
+    order = first.constant.order
+    kernel_axes = tuple(sorted(order[2:])) if first.node.operator in CONVOLUTIONS else ()
+    load = (lambda: source.load().astype(np.float32)) if source.type == Type.DOUBLE else source.load
+    scales = None if source.scales is None else source.scales.reshape(-1)
+    weight = Weight(source.origin.label, source.shape, order[first.channel_axis], 0, load, kernel_axes, scales)
+    return Site(weight, {}, [])
+
+
+def _fingerprint(source: Source) -> object:
+    """Equal for copies, and for a matrix and its transpose: exporters store a tied output layer that way."""
+    if source.bits or not source.is_replaceable or source.type not in (Type.FLOAT, Type.FLOAT16):
+        return source
+    values = source.load()
+    diagonal = values[tuple(np.arange(8) * (size - 1) // 7 for size in values.shape)]
+    release(values)
+    return source.type, diagonal.tobytes(), tuple(sorted(source.shape))
+
+
+def _order_as_copy(source: Source, weight: Weight) -> Order | None:
+    ours, theirs = source.load(), weight.load()
+    if ours.shape == theirs.shape and _equal(ours.reshape(len(ours), -1), theirs.reshape(len(ours), -1)):
+        return tuple(range(ours.ndim))
+    return (1, 0) if ours.ndim == 2 and ours.shape == theirs.T.shape and _equal(ours, theirs.T) else None
+
+
+def _equal(first: Array, second: Array) -> bool:
+    """In tiles, whose pages are given back, since either may be transposed and larger than memory."""
+    for row in range(0, len(first), _TILE):
+        for column in range(0, first.shape[1], _TILE):
+            tiles = [side[row : row + _TILE, column : column + _TILE] for side in (first, second)]
+            is_same = np.array_equal(tiles[0], tiles[1])
+            for tile in tiles:
+                release(tile)
+            if not is_same:
+                return False
+    return True

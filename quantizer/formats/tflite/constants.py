@@ -1,0 +1,88 @@
+"""Constants, including those that a few operators compute from a stored one."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantizer.core.errors import ModelError
+from quantizer.numerics.encoded import Array
+from tflite_schema.enums import Op, TensorType
+from tflite_schema.graph import FormatError, Model, Operator, Tensor
+from tflite_schema.values import real_values, stored_values
+
+_RESHAPES = (Op.RESHAPE, Op.SQUEEZE, Op.EXPAND_DIMS)
+_CONVERSIONS = (Op.DEQUANTIZE, Op.DENSIFY, Op.CAST, Op.QUANTIZE)
+_FOLDED = frozenset({Op.TRANSPOSE, *_RESHAPES, *_CONVERSIONS})
+_FLOATS = (TensorType.FLOAT32, TensorType.FLOAT16, TensorType.BFLOAT16)
+_MAX_STEPS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Constant:
+    """A stored tensor, and the way from it to the tensor that an operator reads."""
+
+    root: Tensor
+    moves: tuple[tuple[bool, tuple[int, ...]], ...] = ()  # (True, permutation) or (False, new shape)
+    steps: tuple[Operator, ...] = ()
+
+    @property
+    def is_fake_quantized(self) -> bool:
+        return any(step.code == Op.QUANTIZE for step in self.steps)
+
+    def values(self) -> Array:
+        """Real values: a view of the file where they are stored as floats. A QUANTIZE on the way is not applied."""
+        try:
+            values = real_values(self.root)
+        except FormatError as error:
+            raise ModelError(f"the model is damaged: {error}") from error
+        for is_transpose, axes in self.moves:
+            values = values.transpose(axes) if is_transpose else values.reshape(axes)
+        return values
+
+
+def find_constants(model: Model) -> dict[Tensor, Constant]:
+    constants: dict[Tensor, Constant] = {}
+    for graph in model.subgraphs:
+        inputs = set(graph.inputs)
+        for tensor in graph.tensors:
+            is_stored = tensor.data is not None or tensor.rest.get("external_buffer")
+            if is_stored and not tensor.is_variable and tensor.producer is None and tensor not in inputs:
+                constants[tensor] = Constant(tensor)
+        for operator in graph.operators:
+            is_constant = operator.code in _FOLDED and all(tensor in constants for tensor in operator.inputs)
+            if is_constant and len(operator.outputs) == 1 and (constant := _through(operator, constants)):
+                constants[operator.outputs[0]] = constant
+    return constants
+
+
+def _through(operator: Operator, constants: dict[Tensor, Constant]) -> Constant | None:
+    source, result = operator.input(0), operator.outputs[0]
+    if source is None or result.producer is not operator or len(constants[source].steps) >= _MAX_STEPS:
+        return None
+    before = constants[source]
+    moves = before.moves
+    if operator.code == Op.TRANSPOSE:
+        order = _permutation(operator, len(source.shape))
+        if order is None or tuple(source.shape[axis] for axis in order) != result.shape:
+            return None
+        moves += ((True, order),)
+    elif operator.code in _RESHAPES and result.size == source.size and min(result.shape, default=0) >= 0:
+        moves += ((False, result.shape),)
+    elif result.shape != source.shape or not _keeps_values(operator, source, result):
+        return None
+    return Constant(before.root, moves, (*before.steps, operator))
+
+
+def _keeps_values(operator: Operator, source: Tensor, result: Tensor) -> bool:
+    return operator.code != Op.CAST or (source.type in _FLOATS and result.type == TensorType.FLOAT32)
+
+
+def _permutation(operator: Operator, rank: int) -> tuple[int, ...] | None:
+    axes = operator.input(1)
+    if axes is None or axes.data is None or axes.shape != (rank,) or axes.type != TensorType.INT32 or not rank:
+        return None
+    try:
+        order = tuple(np.mod(stored_values(axes), rank).tolist())
+    except FormatError:
+        return None
+    return order if sorted(order) == list(range(rank)) else None

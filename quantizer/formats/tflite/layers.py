@@ -1,0 +1,184 @@
+"""A model's operators as layers."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from quantizer.core.encoding import FLOAT16, UNCHANGED, Encoding, Granularity
+from quantizer.core.layers import Layer, Operand
+from quantizer.formats.tflite.constants import Constant
+from quantizer.formats.tflite.operands import find_operand
+from quantizer.formats.tflite.operators import Weights
+from quantizer.formats.tflite.sites import Use, facts_of, find_uses
+from tflite_schema.enums import Op, TensorType
+from tflite_schema.graph import BITS, Model, Operator, Subgraph, Tensor, UniqueNames
+
+_INTEGER_SCHEMES: dict[int, Encoding] = {
+    TensorType.INT8: Encoding("int8"),
+    TensorType.UINT8: Encoding("int8"),
+    TensorType.INT16: Encoding("int16x8"),
+}
+#: Names the constants that a rewrite multiplies hybrid layers' inputs by.
+SMOOTHING = "smoothing"
+_ADDED_AFTER = (Op.QUANTIZE, Op.DEQUANTIZE, Op.RELU, Op.RELU6, Op.RELU_N1_TO_1)
+_STAND_IN, _GENERATED = re.compile(r"(result|linear):\d+"), re.compile(r"[a-z0-9]+:\d+")
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """Where a layer lies in the graph."""
+
+    graph: Subgraph
+    operator: Operator
+    facts: Weights | None
+    uses: list[Use]
+
+
+def find_layers(
+    model: Model, constants: Mapping[Tensor, Constant], declared: Mapping[str, Weights]
+) -> dict[Layer, Node]:
+    uses = find_uses(model, constants, declared)
+    tails = {operator: _gather_tail(found[0], constants) for operator, found in uses.items()}
+    absorbed = {operator for tail in tails.values() for operator in tail}
+    layers = {}
+    for graph in model.subgraphs:
+        for operator in graph.operators:
+            if operator not in absorbed and not (operator.outputs and operator.outputs[0] in constants):
+                node = Node(graph, operator, facts_of(operator, declared), uses.get(operator, []))
+                layers[_layer(node, tails.get(operator, []), constants)] = node
+    _restore_names(layers)
+    _shorten_names(list(layers))
+    return layers
+
+
+def _layer(node: Node, tail: list[Operator], constants: Mapping[Tensor, Constant]) -> Layer:
+    operator = node.operator
+    results = (tail[-1] if tail else operator).outputs
+    outputs = tuple([tensor.label for tensor in results])
+    inputs = tuple([x.label for x in operator.inputs if x is not None and x not in constants and not x.is_variable])
+    layer = Layer(outputs[0] if outputs else operator.kind, operator.kind, inputs, outputs, aliases=outputs)
+    if results and results[0].quantization:
+        layer.encoding = _INTEGER_SCHEMES.get(results[0].type, UNCHANGED)
+    if node.uses:
+        layer.weights = tuple(dict.fromkeys([use.site.weight for use in node.uses]))
+        layer.aliases += tuple([weight.name for weight in layer.weights])
+        layer.encoding = _encoding(node.uses[0], layer.encoding)
+        layer.fixed = _why_fixed(node)
+        layer.is_depthwise = operator.code == Op.DEPTHWISE_CONV_2D
+        layer.operand = None if layer.fixed else _operand(node, constants)
+        _note_input_factors(node.uses[0], constants)
+    if len(tail) == 3:
+        layer.encoding = Encoding("weight-only", layer.encoding.bits)
+        _apply_row_scales(node.uses[0], constants[tail[1].inputs[0] or results[0]])
+    return layer
+
+
+def _encoding(use: Use, by_output: Encoding) -> Encoding:
+    root = use.constant.root
+    if root.type == TensorType.FLOAT16:
+        return FLOAT16
+    if root.quantization is None and root.blocks is None:
+        return UNCHANGED
+    per_channel = root.quantization is not None and len(root.quantization.scale) > 1
+    granularity: Granularity = "block" if root.blocks else "channel" if per_channel else "tensor"
+    is_hybrid = use.tensor.type == root.type and use.operator.code != Op.GATHER
+    scheme = by_output.scheme if by_output.is_full_integer else "hybrid" if is_hybrid else "weight-only"
+    return Encoding(scheme, BITS.get(root.type, 8), granularity, root.blocks.size if root.blocks else 0)
+
+
+def _why_fixed(node: Node) -> str:
+    operator, facts = node.operator, node.facts
+    if reason := next((use.site.fixed for use in node.uses if use.site.fixed), ""):
+        return reason
+    if facts is None and operator.code == Op.CUSTOM:
+        return "a custom operator, whose weights a recipe can declare"
+    if facts is None:
+        return "no quantized form for this operator"
+    if not operator.outputs or any(x.type != TensorType.FLOAT32 for x in [*operator.outputs, node.uses[0].tensor]):
+        return "does not compute in float32"
+    rank = len(facts.kernel_axes) + 2 if facts.kernel_axes else 2 if operator.code == Op.FULLY_CONNECTED else None
+    is_unusual = rank not in (None, len(node.uses[0].tensor.shape)) or operator.input(facts.activation) is None
+    if is_unusual or operator.option("weights_format") or operator.option("kernel_type"):
+        return "an unusual form of the operator"
+    return ""
+
+
+def _operand(node: Node, constants: Mapping[Tensor, Constant]) -> Operand | None:
+    use, facts = node.uses[0], node.facts
+    if facts is None or len(node.uses) > 1 or not use.is_direct or node.operator.input(facts.activation) in constants:
+        return None
+    corrects_bias = len(use.site.uses) == 1 and bias_of(node, constants) is not None
+    return find_operand(node.operator, facts, use.tensor.shape, corrects_bias)
+
+
+def bias_of(node: Node, constants: Mapping[Tensor, Constant]) -> Constant | None:
+    """The layer's bias, if it is a float constant with a value for each channel."""
+    bias = None if node.facts is None or node.facts.bias is None else node.operator.input(node.facts.bias)
+    if bias is None or bias not in constants or bias.type != TensorType.FLOAT32 or not node.uses:
+        return None
+    constant, use = constants[bias], node.uses[0]
+    is_plain = constant.root.data is not None and not constant.is_fake_quantized
+    return constant if is_plain and bias.size == use.tensor.shape[use.channel_axis] else None
+
+
+def _gather_tail(use: Use, constants: Mapping[Tensor, Constant]) -> list[Operator]:
+    """The operators that turn rows gathered from an encoded table into real values: a DEQUANTIZE and, with a scale
+    for each row, a GATHER of those scales and a MUL."""
+    gather = use.operator
+    widen = _only_reader(gather) if gather.code == Op.GATHER else None
+    if widen is None or widen.code != Op.DEQUANTIZE or not widen.outputs:
+        return []
+    multiply = _only_reader(widen)
+    factor = multiply.input(1) if multiply and multiply.code == Op.MUL and multiply.outputs else None
+    lookup = factor.producer if factor else None
+    if multiply and lookup and lookup.code == Op.GATHER and lookup.input(1) is gather.input(1):
+        scales, shape = lookup.inputs[0], use.tensor.shape
+        along = tuple(size if axis == use.channel_axis else 1 for axis, size in enumerate(shape))
+        if scales is not None and scales.data is not None and scales in constants and scales.shape == along:
+            return [widen, lookup, multiply]
+    return [widen]
+
+
+def _note_input_factors(use: Use, constants: Mapping[Tensor, Constant]) -> None:
+    source = use.operator.inputs[0]
+    factors = source.producer.input(1) if source and source.producer and source.producer.code == Op.MUL else None
+    if factors is not None and factors.name.startswith(f"{SMOOTHING}:") and factors.data is not None:
+        weight = use.site.weight
+        if factors in constants and factors.shape == (weight.size // weight.channels,):
+            weight.input_factors = constants[factors].values()
+
+
+def _only_reader(operator: Operator) -> Operator | None:
+    readers = operator.outputs[0].consumers if operator.outputs else []
+    return readers[0] if len(readers) == 1 else None
+
+
+def _apply_row_scales(use: Use, scales: Constant) -> None:
+    weight = use.site.weight
+    if weight.scales is not None and len(weight.scales) == 1 and use.has_stored_layout:
+        weight.scales = scales.values().reshape(-1) * weight.scales
+        weight.load = lambda: use.constant.values() * scales.values()
+        weight.stored_bytes += 4 * len(weight.scales)
+
+
+def _restore_names(layers: Mapping[Layer, Node]) -> None:
+    """Where a rewrite moved a layer's output tensor to an operator added after it, the layer keeps that name."""
+    by_operator = {node.operator: layer for layer, node in layers.items()}
+    for layer, node in layers.items():
+        if node.operator.code in _ADDED_AFTER or not _STAND_IN.fullmatch(layer.name):
+            continue
+        last = node.operator
+        for _ in range(2):
+            reader = _only_reader(last) if last.outputs and _GENERATED.fullmatch(last.outputs[0].name) else None
+            last = reader if reader and reader.code in _ADDED_AFTER else last
+        holder = by_operator.get(last, layer)
+        layer.name, holder.name = holder.name, layer.name
+
+
+def _shorten_names(layers: list[Layer]) -> None:
+    """The converter joins the names of fused operators with semicolons. The first is enough where it is unique."""
+    heads = [layer.name.partition(";")[0] for layer in layers]
+    counts, names = Counter(heads), UniqueNames()
+    for layer, head in zip(layers, heads, strict=True):
+        layer.name = names.claim(head if head and counts[head] == 1 else layer.name)

@@ -1,0 +1,46 @@
+"""What each kind of layer multiplies its weights by."""
+
+from functools import partial
+
+from quantizer.core.layers import Operand
+from quantizer.formats.tflite.operators import Weights
+from quantizer.numerics.patches import Window, dense_rows
+from tflite_schema.enums import Op, Padding
+from tflite_schema.graph import Operator, Tensor
+
+_CONVOLUTIONS = (Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.TRANSPOSE_CONV, Op.CONV_3D, Op.CONV_3D_TRANSPOSE)
+
+
+def find_operand(operator: Operator, facts: Weights, shape: tuple[int, ...], corrects_bias: bool) -> Operand | None:
+    source = operator.input(facts.activation)
+    if source is None:
+        return None
+    if operator.code == Op.FULLY_CONNECTED:
+        rescales = source.shape[-1:] == shape[-1:] and _has_fixed_rows(source)
+        return Operand(source.label, partial(dense_rows, columns=shape[-1]), 1, corrects_bias, rescales)
+    if operator.code == Op.BATCH_MATMUL and len(shape) >= 2 and set(shape[:-2]) <= {1}:
+        columns, is_transposed = shape[-1 if operator.option("adj_y") else -2], operator.option("adj_x")
+        unfold = partial(dense_rows, columns=columns, transposed=is_transposed)
+        return Operand(source.label, unfold, rescales_input=not is_transposed and _has_fixed_rows(source))
+    if operator.code in _CONVOLUTIONS and len(source.shape) == len(shape):
+        groups = 1
+        if operator.code in (Op.CONV_2D, Op.DEPTHWISE_CONV_2D):
+            groups = source.shape[3] // (shape[3] if operator.code == Op.CONV_2D else 1)
+        axes = "dhw"[-len(facts.kernel_axes) :]
+        window = Window(
+            tuple(shape[axis] for axis in facts.kernel_axes),
+            tuple(operator.option(f"stride_{axis}", 1) for axis in axes),
+            tuple(operator.option(f"dilation_{axis}_factor", 1) for axis in axes),
+            None if operator.option("padding") == Padding.SAME else ((0, 0),) * len(axes),
+            groups,
+            transposed=operator.code in (Op.TRANSPOSE_CONV, Op.CONV_3D_TRANSPOSE),
+        )
+        if groups > 0 and shape[facts.channel_axis] % groups == 0:
+            is_pointwise = operator.code == Op.CONV_2D and groups == 1 and window.kernel == (1, 1)
+            return Operand(source.label, window.unfold, groups, corrects_bias, is_pointwise and _has_fixed_rows(source))
+    return None
+
+
+def _has_fixed_rows(source: Tensor) -> bool:
+    """Whether a MUL can broadcast a vector along its last axis, on any runtime."""
+    return 0 < len(source.shape) <= 4 and (source.shape_signature or source.shape)[-1] > 0

@@ -1,0 +1,92 @@
+"""A copy of a model while passes change it."""
+
+from collections import defaultdict
+from typing import TypeVar
+
+from quantizer.core.target import Version
+from quantizer.formats.tflite import versions
+from tflite_schema.graph import Model, Operator, Subgraph, Tensor
+
+Part = TypeVar("Part", Subgraph, Operator, Tensor)
+_OFFLINE_PLAN = "OfflineMemoryAllocation"
+
+
+class Draft:
+    """Passes queue what they add, and `finish` puts it in place and removes what they left unread.
+
+    Arguments are parts of the copy, which `twin` finds for parts of the original.
+    """
+
+    def __init__(self, original: Model) -> None:
+        self.model, self._twins = original.copy()
+        self.warnings: list[str] = []
+        #: A runtime that the passes need but that no operator version shows.
+        self.release: Version = ()
+        self._original = original
+        self._before: dict[Operator | Subgraph, list[Operator]] = defaultdict(list)
+        self._after: dict[Operator, list[Operator]] = defaultdict(list)
+        self._successors: dict[Tensor, list[Tensor]] = defaultdict(list)
+        self._names = 0
+
+    def twin(self, original: Part) -> Part:
+        twin: Part = self._twins[original]
+        return twin
+
+    def name(self, kind: str) -> str:
+        """A short name for a new tensor, since names take up the file."""
+        self._names += 1
+        return f"{kind}:{self._names}"
+
+    def succeed(self, old: Tensor, new: Tensor) -> Tensor:
+        """Add `new` where `old` stands, so that it takes over the index if `old` is no longer read."""
+        self._successors[old].append(new)
+        return new
+
+    def put_before(self, place: Operator | Subgraph, operator: Operator) -> None:
+        """Before an operator, or at the start of a subgraph."""
+        self._before[place].append(operator)
+
+    def put_after(self, place: Operator, operator: Operator) -> None:
+        self._after[place].append(operator)
+
+    def finish(self) -> Model:
+        was_read = {self._twins[tensor] for tensor in _read_tensors(self._original)}
+        was_listed = was_read | {self._twins[t] for o in self._original.operators() for t in o.outputs}
+        for graph in self.model.subgraphs:
+            placed = (x for o in graph.operators for x in (*self._before.get(o, ()), o, *self._after.get(o, ())))
+            graph.operators = [*self._before.get(graph, ()), *placed]
+            graph.tensors = [x for t in graph.tensors for x in (*self._successors.get(t, ()), t)]
+            _prune(self.model, graph, was_read, was_listed)
+        self._drop_offline_plan()
+        versions.state_release(self.model, self.release)
+        return self.model.link()
+
+    def _drop_offline_plan(self) -> None:
+        if _OFFLINE_PLAN in dict(self.model.metadata):
+            self.model.metadata = [entry for entry in self.model.metadata if entry[0] != _OFFLINE_PLAN]
+            self.warnings.append("the model's offline memory plan no longer fits its tensors, and was removed")
+
+
+def _ends(model: Model, graph: Subgraph) -> list[Tensor]:
+    signatures = (signature for signature in model.signatures if signature.subgraph is graph)
+    return [*graph.inputs, *graph.outputs, *(t for s in signatures for _, t in (*s.inputs, *s.outputs))]
+
+
+def _read_tensors(model: Model) -> list[Tensor]:
+    inputs = [t for o in model.operators() for t in (*o.inputs, *o.intermediates) if t is not None]
+    return inputs + [tensor for graph in model.subgraphs for tensor in _ends(model, graph)]
+
+
+def _prune(model: Model, graph: Subgraph, was_read: set[Tensor], was_listed: set[Tensor]) -> None:
+    """Remove what the passes left unread. What nothing read before is not theirs to remove."""
+    read: set[Tensor | None] = set(_ends(model, graph))
+    kept = []
+    for operator in reversed(graph.operators):
+        is_orphan = len(operator.outputs) == 1 and operator.outputs[0] not in read and operator.outputs[0] in was_read
+        if not is_orphan:
+            kept.append(operator)
+            read.update(operator.inputs, operator.intermediates, operator.outputs)
+    graph.operators = kept[::-1]
+    staying = [tensor for tensor in graph.tensors if tensor in read or (tensor.label and tensor not in was_listed)]
+    read.update(staying, (x for t in staying if t.blocks for x in (t.blocks.scales, t.blocks.zero_points)))
+    graph.tensors = [tensor for tensor in graph.tensors if tensor in read]

@@ -1,0 +1,57 @@
+"""The integer LSTM: int8 matrices, input and output, and an int16 cell."""
+
+import math
+from collections.abc import Mapping
+
+from quantizer.core.target import Target
+from quantizer.formats.tflite.constants import Constant
+from quantizer.formats.tflite.layers import Node
+from quantizer.formats.tflite.passes.integer.graph import Graph
+from quantizer.numerics.ranges import QParams
+from tflite_schema.enums import Activation, Op
+from tflite_schema.graph import Operator, Tensor
+
+CODES = (Op.LSTM, Op.UNIDIRECTIONAL_SEQUENCE_LSTM)
+INPUT_MATRICES, PEEPHOLES, BIASES = range(1, 5), range(9, 12), range(12, 16)
+PROJECTION, PROJECTION_BIAS, STATE, CELL, NORMS = 16, 17, 18, 19, range(20, 24)
+#: Before a projection the output is a product of a sigmoid and a tanh.
+UNPROJECTED = QParams(1 / 128, 0)
+_CELL_POWERS = (-15, -9)  # the scales at which the kernel's tanh is right
+_CELL_HEADROOM = 1.25
+
+
+def obstacle(node: Node, constants: Mapping[Tensor, Constant], target: Target) -> str:
+    operator = node.operator
+    states = [operator.input(STATE), operator.input(CELL)]
+    if operator.option("fused_activation_function") != Activation.TANH:
+        return "the integer LSTM has no activation but tanh"
+    if any(operator.input(position) is not None for position in NORMS):
+        return "an LSTM with layer normalization"
+    if operator.option("diagonal_recurrent_tensors") or (operator.input(PROJECTION) and operator.option("proj_clip")):
+        return "the integer LSTM cannot clip a projection or take diagonal weights"
+    if any(tensor is not None and tensor not in constants for tensor in operator.inputs[1:STATE]):
+        return "its weights are not constant"
+    if not all(state and state.is_variable and state.consumers == [operator] for state in states):
+        return "its state is shared"
+    is_plain = operator.input(1) is not None and not any(operator.input(at) for at in (*PEEPHOLES, PROJECTION))
+    return "" if is_plain or target.runtime != "micro" else "TFLite Micro runs only the plain LSTM"
+
+
+def _cell_peak(graph: Graph, operator: Operator) -> float:
+    cell = operator.inputs[CELL]
+    assert cell is not None
+    return graph.seen(cell).peak
+
+
+def objection(graph: Graph, operator: Operator) -> str:
+    return "its cell state outgrows int16" if _cell_peak(graph, operator) > 2.0 ** (15 + _CELL_POWERS[1]) else ""
+
+
+def output_qparams(graph: Graph, operator: Operator) -> QParams:
+    """Every step's output is fed back, so all of them have to fit, whichever the next layer reads."""
+    return graph.seen(operator.outputs[0]).qparams()
+
+
+def cell_qparams(graph: Graph, operator: Operator) -> QParams:
+    peak = max(_cell_peak(graph, operator), 1) * _CELL_HEADROOM
+    return QParams(2.0 ** min(max(math.ceil(math.log2(peak)) - 15, _CELL_POWERS[0]), _CELL_POWERS[1]), 0, 16)

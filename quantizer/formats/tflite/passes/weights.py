@@ -1,0 +1,224 @@
+"""The rewrite for hybrid, weight-only and float16 layers."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from quantizer.core.encoding import FLOAT16, UNCHANGED, Encoding
+from quantizer.core.layers import Layer
+from quantizer.core.plan import Changes
+from quantizer.formats.tflite import targets, versions
+from quantizer.formats.tflite.constants import Constant
+from quantizer.formats.tflite.layers import SMOOTHING, Node, bias_of
+from quantizer.formats.tflite.passes.draft import Draft
+from quantizer.formats.tflite.sites import Site, Use
+from quantizer.numerics.encoded import Array, Encoded
+from tflite_schema.enums import Op, TensorType
+from tflite_schema.graph import Blocks, Operator, Quantization, Subgraph, Tensor
+from tflite_schema.tables import Record
+
+_TYPES = {4: TensorType.INT4, 8: TensorType.INT8, 16: TensorType.FLOAT16}
+_FLAG = "asymmetric_quantize_inputs"
+_OPTIONS_WITH_FLAG: dict[int, str] = {
+    Op.FULLY_CONNECTED: "FullyConnectedOptions",
+    Op.BATCH_MATMUL: "BatchMatMulOptions",
+    Op.SVDF: "SVDFOptions",
+    Op.RNN: "RNNOptions",
+    Op.UNIDIRECTIONAL_SEQUENCE_RNN: "SequenceRNNOptions",
+    Op.BIDIRECTIONAL_SEQUENCE_RNN: "BidirectionalSequenceRNNOptions",
+    Op.LSTM: "LSTMOptions",
+    Op.UNIDIRECTIONAL_SEQUENCE_LSTM: "UnidirectionalSequenceLSTMOptions",
+    Op.BIDIRECTIONAL_SEQUENCE_LSTM: "BidirectionalSequenceLSTMOptions",
+}
+
+
+def encode_weights(
+    draft: Draft, nodes: Mapping[Layer, Node], constants: Mapping[Tensor, Constant], changes: Changes
+) -> None:
+    rewrite = _Rewrite(draft, constants, changes)
+    for layer, encoding in changes.encodings.items():
+        if layer.weights and encoding != UNCHANGED and not encoding.is_full_integer:
+            rewrite.layer(nodes[layer], encoding)
+
+
+def dequantize(source: Tensor, result: Tensor) -> Operator:
+    return Operator(Op.DEQUANTIZE, [source], [result], version=versions.dequantize_version(source))
+
+
+def symmetric(scales: Array, axis: int = 0) -> Quantization:
+    return Quantization(scales, np.zeros(len(scales), np.int64), axis if len(scales) > 1 else 0)
+
+
+def _fits_float16(values: Array) -> bool:
+    return bool(np.abs(values).max() <= np.finfo(np.float16).max)
+
+
+class _Rewrite:
+    def __init__(self, draft: Draft, constants: Mapping[Tensor, Constant], changes: Changes) -> None:
+        self._draft = draft
+        self._constants = constants
+        self._changes = changes
+        self._stored: dict[tuple[Site, Subgraph], Tensor] = {}
+        self._restored: set[Site] = set()
+        self._dequantized: dict[Tensor, Tensor] = {}
+
+    def layer(self, node: Node, encoding: Encoding) -> None:
+        draft, runtime = self._draft, self._changes.target.runtime_version
+        operator = draft.twin(node.operator)
+        draft.release = max(draft.release, targets.needed_release(node, encoding, runtime))
+        for use in node.uses:
+            if not use.site.is_folded:
+                self._restore_roots(use.site)
+            if targets.gathers_rows(node, encoding, runtime):
+                self._gather_rows(use)
+            elif encoding.scheme == "hybrid":
+                operator.inputs[use.position] = self._hybrid_weights(use)
+            elif use.site.is_folded:
+                operator.inputs[use.position] = self._dequantized_for(use)
+        self._fix_bias(node, encoding)
+        if encoding.scheme == "hybrid":
+            self._make_hybrid(node, encoding)
+
+    def _encoded(self, use: Use) -> Encoded:
+        return self._changes.weights[use.site.weight]
+
+    def _store(self, site: Site, graph: Subgraph, root: Tensor) -> Tensor:
+        """The tensor that holds the encoded weight in one subgraph. All subgraphs share its bytes."""
+        if (site, graph) not in self._stored:
+            encoded = self._changes.weights[site.weight]
+            name = root.name if site.is_folded else self._draft.name("codes")
+            tensor = Tensor(name, encoded.shape, _TYPES[encoded.bits], encoded.data)
+            tensor.rest = root.rest.replace(quantization=None)
+            if encoded.scales is not None and encoded.scales.ndim == 2:
+                scales = Tensor.constant(self._draft.name("scales"), encoded.scales.astype(np.float16))
+                size = site.weight.size // encoded.scales.size
+                tensor.blocks = Blocks(self._draft.twin(graph).add(scales), None, size)
+            elif encoded.scales is not None:
+                tensor.quantization = symmetric(encoded.scales, encoded.channel_axis)
+            self._stored[site, graph] = self._draft.succeed(self._draft.twin(root), tensor)
+        return self._stored[site, graph]
+
+    def _stored_for(self, use: Use) -> Tensor:
+        return self._store(use.site, use.graph, use.constant.root)
+
+    def _with_scales(self, use: Use, scales: Array) -> Tensor:
+        """The same bytes under other scales."""
+        stored = self._stored_for(use)
+        name = stored.name if len(use.site.uses) == 1 and use.site.is_folded else self._draft.name("codes")
+        variant = replace(stored, name=name, quantization=symmetric(scales, use.channel_axis), consumers=[])
+        return self._draft.succeed(self._draft.twin(use.constant.root), variant)
+
+    def _restore_roots(self, site: Site) -> None:
+        """Give the readers that need floats their tensor back, from the one stored copy."""
+        if site in self._restored:
+            return
+        self._restored.add(site)
+        for graph, root in site.roots:
+            if root.type == TensorType.FLOAT16:
+                for widen in map(self._draft.twin, root.consumers):
+                    stored = self._store(site, graph, root)
+                    widen.inputs[0], widen.version = stored, versions.dequantize_version(stored)
+            elif root.consumers:
+                restored = self._draft.twin(root)
+                restored.data = None
+                self._draft.put_before(self._draft.twin(graph), dequantize(self._store(site, graph, root), restored))
+            else:
+                self._draft.twin(root).data = None
+
+    def _dequantized_for(self, use: Use) -> Tensor:
+        stored = self._stored_for(use)
+        if stored not in self._dequantized:
+            result = self._draft.twin(use.graph).add(Tensor(self._draft.name("float"), stored.shape))
+            first_reader = next(each.operator for each in use.site.uses if each.graph is use.graph)
+            self._draft.put_before(self._draft.twin(first_reader), dequantize(stored, result))
+            self._dequantized[stored] = result
+        return self._dequantized[stored]
+
+    def _hybrid_weights(self, use: Use) -> Tensor:
+        scales, channels = self._encoded(use).scales, use.tensor.shape[use.channel_axis]
+        assert scales is not None
+        if use.operator.code == Op.DEPTHWISE_CONV_2D and len(scales) < channels:
+            return self._with_scales(use, np.repeat(scales, channels))
+        if versions.is_grouped(use.operator) and (scales == scales[0]).all():
+            # Equal scales select a built-in kernel that cannot do groups, and the last bit of one is enough.
+            return self._with_scales(use, np.append(scales[:-1], np.nextafter(scales[-1], np.float32(np.inf))))
+        if len(scales) == 1 and (len(use.site.uses) > 1 or not use.site.is_folded):
+            # XNNPACK spreads a lone scale along its reader's axis, in place, so no other reader may see it.
+            return self._with_scales(use, scales)
+        return self._stored_for(use)
+
+    def _make_hybrid(self, node: Node, encoding: Encoding) -> None:
+        operator = self._draft.twin(node.operator)
+        if table := _OPTIONS_WITH_FLAG.get(operator.code):
+            options = Record(table) if operator.options is None else operator.options
+            if options.table == table:
+                operator.options = options.replace(**{_FLAG: encoding.granularity != "tensor"})
+        operator.version = max(operator.version, versions.hybrid_version(operator, encoding))
+        source, factors = operator.inputs[0], self._encoded(node.uses[0]).input_factors
+        if source is not None and factors is not None:
+            constant = self._draft.twin(node.graph).add(Tensor.constant(self._draft.name(SMOOTHING), factors))
+            operator.inputs[0] = smooth = self._like(node.graph, source, "smooth")
+            self._draft.put_before(operator, Operator(Op.MUL, [source, constant], [smooth], Record("MulOptions")))
+        fused = targets.FUSED_ACTIVATIONS.get(operator.option("fused_activation_function"))
+        if encoding.granularity == "block" and fused is not None and operator.options is not None:
+            operator.options = operator.options.replace(fused_activation_function=0)
+            result, operator.outputs[0] = operator.outputs[0], self._like(node.graph, operator.outputs[0], "linear")
+            self._draft.put_after(operator, Operator(fused, [operator.outputs[0]], [result]))
+
+    def _fix_bias(self, node: Node, encoding: Encoding) -> None:
+        """Correct the bias, and beside integer weights make it a stored float32.
+
+        XNNPACK takes no other for a hybrid layer, nor in LiteRT 2.19 for a weight-only one.
+        """
+        if node.facts is None or node.facts.bias is None:
+            return
+        operator, use = self._draft.twin(node.operator), node.uses[0]
+        bias, shift = bias_of(node, self._constants), self._encoded(use).bias_shift
+        is_hybrid = encoding.scheme == "hybrid"
+        if bias is not None and encoding == FLOAT16 and targets.halves_bias(node) and _fits_float16(bias.values()):
+            graph = self._draft.twin(node.graph)
+            halved = graph.add(Tensor.constant(self._draft.name("bias"), bias.values().astype(np.float16).reshape(-1)))
+            tensor = self._like(node.graph, halved, "float")
+            self._draft.put_before(operator, dequantize(halved, tensor))
+        elif bias is not None and (shift is not None or (encoding.has_integer_weights and bias.steps)):
+            values = bias.values().astype(np.float32).reshape(-1) + (np.float32(0) if shift is None else shift)
+            name = bias.root.name if len(bias.root.consumers) == 1 else self._draft.name("bias")
+            tensor = self._draft.succeed(self._draft.twin(bias.root), Tensor.constant(name, values))
+        elif is_hybrid and node.facts.needs_bias and operator.input(node.facts.bias) is None:
+            zeros = np.zeros(use.tensor.shape[use.channel_axis], np.float32)
+            tensor = self._draft.twin(node.graph).add(Tensor.constant(self._draft.name("bias"), zeros))
+        else:
+            return
+        operator.inputs[node.facts.bias : node.facts.bias + 1] = [tensor]
+
+    def _like(self, graph: Subgraph, model: Tensor, kind: str) -> Tensor:
+        tensor = Tensor(self._draft.name(kind), model.shape, shape_signature=model.shape_signature)
+        return self._draft.twin(graph).add(tensor)
+
+    def _gather_rows(self, use: Use) -> None:
+        """Gather codes and dequantize them. With a scale for each row, gather those as well and multiply."""
+        draft, gather, scales = self._draft, self._draft.twin(use.operator), self._encoded(use).scales
+        has_row_scales = scales is not None and len(scales) > 1
+        table = self._with_scales(use, np.ones(1, np.float32)) if has_row_scales else self._stored_for(use)
+        result, codes = gather.outputs[0], self._like(use.graph, gather.outputs[0], "rows")
+        codes.type, codes.quantization = table.type, table.quantization
+        lookup = replace(gather, inputs=list(gather.inputs), outputs=[])
+        gather.inputs[0], gather.outputs[0] = table, codes
+        gather.version = max(gather.version, {TensorType.INT8: 2, TensorType.INT4: 7}.get(TensorType(table.type), 1))
+        if scales is None or not has_row_scales:
+            draft.put_after(gather, dequantize(codes, result))
+            return
+
+        def collapsed(shape: tuple[int, ...]) -> tuple[int, ...]:
+            indexed = range(use.channel_axis, len(shape) - (len(table.shape) - 1 - use.channel_axis))
+            return tuple(size if axis in indexed else 1 for axis, size in enumerate(shape))
+
+        unscaled, factors = self._like(use.graph, result, "float"), self._like(use.graph, result, "factors")
+        factors.shape = collapsed(result.shape)
+        factors.shape_signature = result.shape_signature and collapsed(result.shape_signature)
+        all_scales = Tensor.constant(draft.name("scales"), scales.reshape(collapsed(table.shape)))
+        lookup.inputs[0], lookup.outputs = draft.twin(use.graph).add(all_scales), [factors]
+        draft.put_after(gather, dequantize(codes, unscaled))
+        draft.put_after(gather, lookup)
+        draft.put_after(gather, Operator(Op.MUL, [unscaled, factors], [result], Record("MulOptions")))

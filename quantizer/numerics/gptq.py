@@ -1,0 +1,142 @@
+"""Rounding that minimizes a layer's output error, after GPTQ (Frantar et al. 2022).
+
+Columns are rounded one at a time, and those still to come make up for the errors so far as far as the inputs'
+correlations allow. With the covariance factored as U D U', U unit upper triangular, column k is rounded after adding
+`errors[:k] @ U[:k, k]`, and the output error is the sum of D times each column's own squared rounding error.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from quantizer.numerics import scaling
+from quantizer.numerics.encoded import Array, largest_code
+from quantizer.numerics.hessian import Hessian
+
+#: Added to the covariance's diagonal, as shares of its mean and of itself, so that few samples are not overfitted.
+_DAMPING = 0.01
+_SHRINKAGE = 0.1  # when there are as many columns as rows of samples
+_BATCH = 64
+_PIECE_ELEMENTS = 1 << 24
+_LARGE_COLUMNS = 2048
+
+
+@dataclass(frozen=True)
+class Cholesky:
+    order: Array  # (groups, columns), most important first
+    upper: Array  # (groups, columns, columns): U, in that order
+    pivots: Array  # (groups, columns): D
+    importance: Array  # (groups, columns): the diagonal, in the weights' own order
+
+    def rescaled(self, factors: Array) -> "Cholesky":
+        """For one group's inputs with each column multiplied by its factor."""
+        ordered = factors[self.order]
+        upper = self.upper * ordered[:, :, None] / ordered[:, None, :]
+        return Cholesky(self.order, upper, self.pivots * ordered**2, self.importance * factors**2)
+
+
+def factorize(hessian: Hessian, about_mean: bool) -> Cholesky | None:
+    """None where the samples say nothing. Errors count `about_mean` if the bias will absorb the mean's."""
+    mean, covariance = hessian.mean, hessian.covariance
+    if covariance.ndim != 3 or not np.einsum("gii->", covariance) > 1e-10 * np.einsum("gi,gi->", mean, mean):
+        return None
+    if not about_mean:
+        covariance = covariance + mean[:, :, None] * mean[:, None, :]
+    diagonal = np.einsum("gii->gi", covariance).clip(0)
+    level = np.maximum(diagonal.mean(1, keepdims=True), max(1e-6 * diagonal.mean(), 1e-30))
+    shrinkage = _SHRINKAGE * diagonal.shape[1] / hessian.rows
+    importance = (diagonal * (1 + shrinkage) / level + _DAMPING * (1 + 3 * shrinkage)).astype(np.float32)
+    # Cholesky's factor of the matrix in reverse order, reversed again, is upper triangular.
+    rising = np.argsort(importance, axis=1, kind="stable")
+    matrix = np.stack([each.take(order, 0).take(order, 1) for each, order in zip(covariance, rising, strict=True)])
+    matrix /= level[:, :, None]
+    np.einsum("gii->gi", matrix)[:] = np.take_along_axis(importance, rising, 1)
+    try:
+        lower = _cholesky(matrix)
+    except np.linalg.LinAlgError:
+        return None
+    roots = np.einsum("gii->gi", lower).copy()
+    lower /= roots[:, None, :]
+    return Cholesky(rising[:, ::-1], np.ascontiguousarray(lower[:, ::-1, ::-1]), roots[:, ::-1] ** 2, importance)
+
+
+def _cholesky(matrix: Array) -> Array:
+    if matrix.shape[1] < _LARGE_COLUMNS:
+        return np.linalg.cholesky(matrix)
+    from scipy.linalg import cholesky  # NumPy's would work in float64, in four times the memory
+
+    return np.stack([cholesky(each.T, overwrite_a=True, check_finite=False).T for each in matrix])
+
+
+def gptq(matrix: Array, cholesky: Cholesky, bits: int, run: int, granularity: str) -> tuple[Array, Array]:
+    """int8 codes for a matrix view, and (channels, runs) scales: one for every `run` columns, or all equal."""
+    groups, columns = cholesky.order.shape
+    weights = matrix.reshape(groups, -1, columns)
+    candidates = _candidate_scales(weights.reshape(*weights.shape[:2], -1, run), cholesky, bits, granularity)
+    codes, scales = np.empty(weights.shape, np.int8), np.empty(candidates.shape[1:], np.float32)
+    step = max(_PIECE_ELEMENTS // (groups * columns * len(candidates)), 1)
+    for start in range(0, weights.shape[1], step):
+        rows = slice(start, start + step)
+        codes[:, rows], scales[:, rows] = _best_of(weights[:, rows], candidates[:, :, rows], cholesky, bits)
+    return codes.reshape(matrix.shape), scales.reshape(len(matrix), -1)
+
+
+def _candidate_scales(runs: Array, cholesky: Cholesky, bits: int, granularity: str) -> Array:
+    """(candidates, groups, rows, runs)."""
+    groups, _, count, run = runs.shape
+    importance = cholesky.importance.reshape(groups, 1, count, run)
+    if granularity == "tensor":
+        flat = np.broadcast_to(importance, runs.shape).reshape(1, -1)
+        return np.broadcast_to(scaling.search_scales(runs.reshape(1, -1), bits, False, flat), (1, *runs.shape[:3]))
+    peak = scaling.peaks(runs)
+    if granularity == "block":
+        return np.stack([scaling.search_scales(runs, bits, True, importance), scaling.scales_for(peak, bits, True)])
+    return np.stack([scaling.scales_for(peak * np.float32(share), bits) for share in scaling.CLIPPINGS[bits]])
+
+
+def _best_of(weights: Array, candidates: Array, cholesky: Cholesky, bits: int) -> tuple[Array, Array]:
+    """Round each row under every candidate's scales, and keep what leaves it the least output error."""
+    groups, rows, columns = weights.shape
+    every_group = np.arange(groups)[:, None]
+    # In units of each row's first scale, since squares of tiny or huge weights leave float32's range.
+    unit = candidates[0].max(-1, keepdims=True)
+    ordered = (weights / unit).mT[every_group, cholesky.order]
+    steps = (candidates / unit).transpose(1, 3, 0, 2).reshape(groups, -1, len(candidates) * rows)
+    steps = steps[every_group, cholesky.order // (columns // steps.shape[1])] if steps.shape[1] > 1 else steps
+    codes, loss = _round_in_order(np.tile(ordered, len(candidates)), steps, cholesky, largest_code(bits))
+    best = loss.reshape(groups, len(candidates), rows).argmin(1)
+    chosen = np.take_along_axis(codes.reshape(groups, columns, -1, rows), best[:, None, None], 2)[:, :, 0]
+    return chosen[every_group, np.argsort(cholesky.order, 1)].mT, candidates[best, every_group, np.arange(rows)]
+
+
+def _round_in_order(weights: Array, steps: Array, cholesky: Cholesky, limit: int) -> tuple[Array, Array]:
+    """`weights` is (groups, columns, rows) and becomes the errors. Gives the codes, and each row's output error."""
+    groups, columns, rows = weights.shape
+    steps, inverse = np.broadcast_to(steps, weights.shape), np.broadcast_to(1 / steps, weights.shape)
+    codes, loss, errors = np.empty(weights.shape, np.int8), np.zeros((groups, rows), np.float32), weights
+    for start in range(0, columns, _BATCH):
+        stop = min(start + _BATCH, columns)
+        wanted = weights[:, start:stop] + cholesky.upper[:, :start, start:stop].mT @ errors[:, :start]
+        within = np.ascontiguousarray(cholesky.upper[:, start:stop, start:stop].mT)
+        for offset, column in enumerate(range(start, stop)):
+            value = wanted[:, offset]
+            value += (within[:, offset, None, :offset] @ errors[:, start:column])[:, 0]
+            code = np.rint(value * inverse[:, column])
+            np.minimum(np.maximum(code, -limit, out=code), limit, out=code)
+            codes[:, column] = code
+            code *= steps[:, column]
+            errors[:, column] -= code
+            value -= code
+        loss += np.einsum("gc,gcr->gr", cholesky.pivots[:, start:stop], wanted * wanted)
+    return codes, loss
+
+
+def bias_shift(error: Array, hessian: Hessian) -> Array:
+    """What to add to the bias for a matrix view's `error`: the float weights minus the rounded ones."""
+    groups, columns = hessian.mean.shape
+    variance = hessian.covariance if hessian.covariance.ndim == 2 else np.einsum("gii->gi", hessian.covariance)
+    # Shrunk by as much of the mean as could be the samples' own scatter.
+    size = np.maximum((hessian.mean.astype(np.float64) ** 2).sum(1), 1e-300)
+    trust = (1 - variance.sum(1) / hessian.rows / size).clip(0, 1)
+    shift: Array = np.einsum("grc,gc->gr", error.reshape(groups, -1, columns), hessian.mean) * trust[:, None]
+    return shift.reshape(-1).astype(np.float32)

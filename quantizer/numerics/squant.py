@@ -1,0 +1,58 @@
+"""Rounding without data whose errors cancel, after SQuant (Guo et al. 2022).
+
+A layer's inputs are alike across a kernel's positions, and mostly share a sign across channels. So what reaches the
+output is mostly the sum of the rounding errors, and a few flipped roundings can bring that sum to about zero.
+"""
+
+import numpy as np
+
+from quantizer.numerics.encoded import Array, largest_code
+
+
+def squant(scaled: Array, bits: int) -> Array:
+    """Codes, as floats, for weights in units of their scale, shaped (channels, kernels, positions in a kernel)."""
+    limit = largest_code(bits)
+    scaled = np.ascontiguousarray(scaled)
+    codes: Array = np.rint(scaled).clip(-limit, limit)
+    error = codes - scaled
+    channels, kernels, positions = codes.shape
+    if positions > 1:
+        _balance_kernels(codes.reshape(-1, positions), error.reshape(-1, positions), limit)
+    if kernels > 1:
+        _balance_channels(codes, error, limit)
+    return codes.reshape(channels, kernels, positions)
+
+
+def _gains(codes: Array, error: Array, direction: Array, limit: int) -> Array:
+    """How far each rounding leans in the direction of the excess; negative where it cannot be flipped."""
+    gains: Array = error * direction
+    gains[codes * direction <= -limit] = -1
+    return gains
+
+
+def _balance_kernels(codes: Array, error: Array, limit: int) -> None:
+    excess = np.rint(np.einsum("ij->i", error))
+    rows = np.flatnonzero(excess)
+    while len(rows):
+        direction = np.sign(excess[rows])
+        gains = _gains(codes[rows], error[rows], direction[:, None], limit)
+        cheapest = gains.argmax(1)
+        possible = gains[np.arange(len(rows)), cheapest] > 0
+        rows, cheapest, direction = rows[possible], cheapest[possible], direction[possible]
+        codes[rows, cheapest] -= direction
+        error[rows, cheapest] -= direction
+        excess[rows] -= direction
+        rows = rows[excess[rows] != 0]
+
+
+def _balance_channels(codes: Array, error: Array, limit: int) -> None:
+    """Flip one more rounding in the kernels whose sums lean furthest the way of their channel's."""
+    sums = np.einsum("ijk->ij", error)
+    excess = np.rint(sums.sum(1))
+    most = int(min(np.abs(excess).max(), sums.shape[1]))
+    order = np.argsort(sums * -np.sign(excess)[:, None], axis=1)[:, :most]
+    channel, rank = np.nonzero(np.arange(most) < np.abs(excess)[:, None])
+    kernel, direction = order[channel, rank], np.sign(excess)[channel]
+    gains = _gains(codes[channel, kernel], error[channel, kernel], direction[:, None], limit)
+    possible = gains.max(1) > 0
+    codes[channel[possible], kernel[possible], gains.argmax(1)[possible]] -= direction[possible]

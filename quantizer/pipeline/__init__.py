@@ -1,0 +1,1 @@
+"""The stages from an open model to a quantized one."""

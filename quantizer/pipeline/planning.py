@@ -1,0 +1,139 @@
+"""From what the user asked to what each layer gets."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from quantizer.core.encoding import FLOAT16, UNCHANGED, Choice, Encoding, Rounding
+from quantizer.core.layers import Layer, Weight
+from quantizer.core.model import Model
+from quantizer.core.target import Target
+from quantizer.recipe.matching import match_rules
+from quantizer.recipe.rules import DEFAULT_MIN_ELEMENTS, Recipe, Rule, Settings
+
+Choices = dict[Layer, Choice]
+NO_GAIN = Choice(UNCHANGED, "would make the file larger")
+_SHARED = "shares a weight with a layer that cannot take it"
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """What the options and the rules ask for one layer."""
+
+    choice: Choice
+    rounding: Rounding
+    is_open: bool  # whether a budget may give it another encoding
+
+
+def requests(model: Model, recipe: Recipe) -> dict[Layer, Request]:
+    """For the layers with weights and, where arithmetic is to be in integers, for the others too."""
+    rules = match_rules(recipe.rules, model.layers)
+
+    @cache
+    def resolved(own: Settings | None) -> tuple[Settings, Encoding]:
+        settings = own.over(recipe.settings) if own else recipe.settings
+        return settings, settings.encoding()
+
+    is_integer = resolved(None)[1].is_full_integer
+    result = {}
+    for layer in model.layers:
+        rule = rules.get(layer)
+        settings, encoding = resolved(rule and rule.settings)
+        if layer.weights or is_integer or encoding.is_full_integer:
+            result[layer] = _request(layer, rule, settings, encoding)
+    return result
+
+
+def _request(layer: Layer, rule: Rule | None, settings: Settings, encoding: Encoding) -> Request:
+    rounding = settings.rounding or "auto"
+    least = DEFAULT_MIN_ELEMENTS if settings.min_elements is None else settings.min_elements
+    if encoding == UNCHANGED:
+        reason = "--skip" if rule and rule.origin == "--skip" else "the recipe"
+        return Request(Choice(UNCHANGED, f"left alone by {reason}"), rounding, False)
+    if not encoding.is_full_integer and layer.weights and not layer.fixed and layer.elements < least:
+        return Request(Choice(UNCHANGED, f"fewer than {least:,} elements (--min-elements)"), rounding, False)
+    if not (rule and rule.settings.scheme):
+        encoding = usual_for(layer, encoding)
+    return Request(Choice(encoding), rounding, not (rule and (rule.settings.scheme or rule.settings.bits)))
+
+
+def usual_for(layer: Layer, encoding: Encoding) -> Encoding:
+    """Depthwise layers are weight-only, which measures both faster and more accurate than hybrid."""
+    return replace(encoding, scheme="weight-only") if layer.is_depthwise and encoding.scheme == "hybrid" else encoding
+
+
+def sharing_groups(layers: Iterable[Layer]) -> list[list[Layer]]:
+    """The layers, in groups that are joined by shared weights."""
+    readers: dict[Weight, list[Layer]] = {}
+    layers = list(layers)
+    for layer in layers:
+        for weight in layer.weights:
+            readers.setdefault(weight, []).append(layer)
+    groups, seen = [], set()
+    for layer in layers:
+        if layer not in seen:
+            seen.add(layer)
+            groups.append(group := [layer])
+            for member in group:
+                for other in (other for weight in member.weights for other in readers.pop(weight, ())):
+                    if other not in seen:
+                        seen.add(other)
+                        group.append(other)
+    return groups
+
+
+def plan(model: Model, wanted: Mapping[Layer, Choice], target: Target) -> Choices:
+    choices: Choices = dict(wanted)
+    for group in sharing_groups(wanted):
+        choices.update(settle(model, {layer: wanted[layer] for layer in group}, target))
+    return choices
+
+
+def settle(model: Model, wanted: Choices, target: Target) -> Choices:
+    """What a group of layers gets, so that each is right on the target and their weights are stored once."""
+    choices = {layer: _nearest(model, layer, choice, target) for layer, choice in wanted.items()}
+    # Every step is a fallback, so this ends.
+    while len(choices) > 1 and (steps := _steps_to_agree(choices)):
+        for layer, encoding in steps.items():
+            choices[layer] = _nearest(model, layer, Choice(encoding, _SHARED), target)
+    changed = {layer: choice.encoding for layer, choice in choices.items() if choice.encoding != UNCHANGED}
+    if changed and not any(encoding.is_full_integer for encoding in changed.values()):
+        saved = sum(model.cost(layer, UNCHANGED) - model.cost(layer, x) for layer, x in changed.items())
+        if saved <= 0:
+            choices.update(dict.fromkeys(changed, NO_GAIN))
+    return choices
+
+
+def _nearest(model: Model, layer: Layer, wanted: Choice, target: Target) -> Choice:
+    encoding = wanted.encoding
+    if encoding == UNCHANGED:
+        return Choice(UNCHANGED, layer.fixed or wanted.reason)
+    if not encoding.is_full_integer and (layer.fixed or not layer.weights):
+        return Choice(UNCHANGED, layer.fixed or wanted.reason)
+    found = model.choose(layer, encoding, target)
+    if found.encoding == FLOAT16 == layer.encoding:
+        return Choice(UNCHANGED, found.reason or "already float16")
+    return Choice(found.encoding, found.reason or wanted.reason)
+
+
+def _steps_to_agree(choices: Choices) -> dict[Layer, Encoding]:
+    encodings = {layer: choice.encoding for layer, choice in choices.items()}
+    # A full-integer layer has its own copy of the codes, whatever the float layers beside it keep.
+    floats = {layer: encoding for layer, encoding in encodings.items() if not encoding.is_full_integer}
+    agreed = dict(encodings)
+    if UNCHANGED in floats.values() or (FLOAT16 in floats.values() and len(floats) < len(encodings)):
+        agreed.update(dict.fromkeys(floats, UNCHANGED))
+    elif FLOAT16 in floats.values():
+        agreed.update(dict.fromkeys(floats, FLOAT16))
+    if integers := [layer for layer, encoding in agreed.items() if encoding.has_integer_weights]:
+        common = _common_storage([agreed[layer] for layer in integers])
+        agreed.update({layer: replace(common, scheme=agreed[layer].scheme) for layer in integers})
+    return {layer: encoding for layer, encoding in agreed.items() if encoding != encodings[layer]}
+
+
+def _common_storage(encodings: Sequence[Encoding]) -> Encoding:
+    bits = max(encoding.bits for encoding in encodings)
+    if len({(encoding.granularity, encoding.block_size) for encoding in encodings}) == 1:
+        return replace(encodings[0], bits=bits)
+    has_one_scale = any(encoding.granularity == "tensor" for encoding in encodings)
+    return Encoding(encodings[0].scheme, bits, "tensor" if has_one_scale else "channel")

@@ -1,0 +1,83 @@
+"""The `Runner` protocol, on LiteRT."""
+
+from collections.abc import Collection, Mapping
+from functools import cached_property
+
+from quantizer.core.model import EntryPoint
+from quantizer.core.runner import Tap
+from quantizer.runtimes.interpreter.coding import decode
+from quantizer.runtimes.interpreter.machine import State
+from quantizer.runtimes.interpreter.runner import Ends, ReferenceRunner, blaming
+from quantizer.runtimes.litert.session import Session
+from tflite_schema.enums import Op, TensorType
+from tflite_schema.graph import Array, Tensor
+
+
+class LiteRTRunner:
+    """LiteRT runs whole graphs only. Parts of one, and taps that it cannot show, are the reference interpreter's."""
+
+    def __init__(self, session: Session, entry: EntryPoint, name: str, state: State) -> None:
+        self._session, self._entry, self._name, self._state = session, entry, name, state
+        self._ends = Ends(session.model, entry, name)
+        graph = self._ends.subgraph
+        self._visible = {t.label: t for o in graph.operators for t in o.outputs if _is_visible(t)}
+        with blaming(name):
+            session.prepare(graph)
+
+    @cached_property
+    def _reference(self) -> ReferenceRunner:
+        return ReferenceRunner(self._session.program, self._entry, self._name, self._state)
+
+    def sibling(self, entry: EntryPoint) -> "LiteRTRunner":
+        return LiteRTRunner(self._session, entry, self._name, self._state)
+
+    def run(
+        self, feeds: Mapping[str, Array], taps: Collection[str] = (), on_tap: Tap | None = None
+    ) -> dict[str, Array]:
+        ends, wanted = self._ends, set(taps if on_tap else ())
+        tapped = [tensor for label, tensor in self._visible.items() if label in wanted] if wanted else []
+        with blaming(self._name):
+            inputs = ends.stored_inputs(feeds)
+            results = self._session.run(ends.subgraph, self._in_order(inputs), ends.outputs + tapped)
+            seen = inputs | dict(zip(tapped, results[len(ends.outputs) :], strict=True))
+            real = {tensor.label: decode(value, tensor) for tensor, value in seen.items() if tensor.label in wanted}
+            outputs = ends.real_outputs(results[: len(ends.outputs)])
+        if on_tap:
+            for label, value in real.items():
+                on_tap(label, value)
+            if others := wanted - real.keys():
+                self._reference.run(feeds, others, on_tap)
+        return outputs
+
+    def latency(self, feeds: Mapping[str, Array]) -> float:
+        """The median seconds of one invoke, without the copying around it. The state is left as it was."""
+        with blaming(self._name):
+            return self._session.latency(self._ends.subgraph, self._in_order(self._ends.stored_inputs(feeds)))
+
+    def compute(self, label: str, given: Mapping[str, Array]) -> Array | None:
+        return self._reference.compute(label, given)
+
+    def resume(self, known: Mapping[str, Array], label: str, value: Array) -> dict[str, Array] | None:
+        return self._reference.resume(known, label, value)
+
+    def reset(self) -> None:
+        self._state.clear()
+        with blaming(self._name):
+            self._session.reset()
+
+    def close(self) -> None:
+        self._state.clear()
+        self._session.close()
+
+    def _in_order(self, inputs: Mapping[Tensor, Array]) -> list[Array]:
+        return [inputs[tensor] for tensor in self._ends.subgraph.inputs]
+
+
+def _is_visible(tensor: Tensor) -> bool:
+    """XNNPACK folds the unpacking of a constant, and never writes its result."""
+    maker = tensor.producer
+    while maker and maker.code in (Op.DEQUANTIZE, Op.DENSIFY) and (source := maker.input(0)):
+        if source.data is not None:
+            return False
+        maker = source.producer if source.producer and source.producer.code == Op.DENSIFY != maker.code else None
+    return tensor.type not in (TensorType.RESOURCE, TensorType.VARIANT)

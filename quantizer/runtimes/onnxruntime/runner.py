@@ -1,0 +1,179 @@
+"""Running an ONNX model, or any part of one, on ONNX Runtime."""
+
+import time
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from quantizer.core.runner import Tap
+from quantizer.formats.onnx.file.protos import TYPES, Type, pb
+from quantizer.formats.onnx.file.stored import Stored
+from quantizer.formats.onnx.file.wire import copied_without
+from quantizer.formats.onnx.graph import ADDED, ModelGraph, Node, Value
+from quantizer.formats.onnx.operators import WEIGHTS
+from quantizer.numerics.encoded import Array
+from quantizer.runtimes.onnxruntime.noise import with_fixed_noise
+from quantizer.runtimes.onnxruntime.session import Session, runtime
+from quantizer.runtimes.onnxruntime.taps import tapped
+
+_KEPT_SESSIONS = 2  # of the whole model, each with its own taps
+
+
+class OnnxRunner:
+    def __init__(self, model: ModelGraph, name: str, threads: int | None) -> None:
+        runtime()
+        self._model, self._name, self._threads = with_fixed_noise(model), name, threads
+        self._whole: dict[frozenset[str], tuple[Session, dict[str, str]]] = {}
+        self._pieces: dict[object, Session] = {}
+        self._positions = {node: position for position, node in enumerate(self._model.nodes)}
+
+    def run(
+        self, feeds: Mapping[str, Array], taps: Collection[str] = (), on_tap: Tap | None = None
+    ) -> dict[str, Array]:
+        main = self._model.main
+        session, exposed = self._session(frozenset(taps if on_tap else ()))
+        names = list(dict.fromkeys([*(value.name for value in main.outputs), *exposed.values()]))
+        given = {value.name: _fed(feeds[value.label]) for value in main.inputs if value.label in feeds}
+        results = dict(zip(names, session.run(names, given), strict=True))
+        for label, name in exposed.items():
+            is_computed = isinstance(results[name], np.ndarray) and (results[name].size or name in main.values)
+            if on_tap and is_computed:
+                on_tap(label, results[name])
+        return {value.label: _flattened(results[value.name]) for value in main.outputs}
+
+    def latency(self, feeds: Mapping[str, Array]) -> float:
+        if frozenset() not in self._whole:
+            self.run(feeds)
+        start = time.perf_counter()
+        self.run(feeds)
+        return time.perf_counter() - start
+
+    def _session(self, taps: frozenset[str]) -> tuple[Session, dict[str, str]]:
+        if taps not in self._whole:
+            if len(self._whole) >= _KEPT_SESSIONS:
+                del self._whole[next(key for key in self._whole if key)]
+            stored, exposed = tapped(self._model, taps)
+            self._whole[taps] = Session(stored, self._name, self._threads), exposed
+        return self._whole[taps]
+
+    def compute(self, label: str, given: Mapping[str, Array]) -> Array | None:
+        values = self._model.values
+        if label not in values:
+            return None
+        state = {_before_qdq(values[key]): array for key, array in given.items() if key in values}
+        result = (self._evaluate([values[label]], state) or [None])[0]
+        return result if isinstance(result, np.ndarray) else None
+
+    def resume(self, known: Mapping[str, Array], label: str, value: Array) -> dict[str, Array] | None:
+        values, outputs = self._model.values, self._model.main.outputs
+        start = values.get(label)
+        if start is None or start.graph is not self._model.main:
+            return None
+        changed = {start}
+        for node in self._model.main.nodes:
+            if not changed.isdisjoint(node.reads):
+                changed.update(node.outputs)
+        state = {values[key]: array for key, array in known.items() if key in values and values[key] not in changed}
+        state[start] = value
+        for exports in self._stages:
+            wanted = [each for each in exports if each in changed and each is not start]
+            results = self._evaluate(wanted, state) if wanted else []
+            if results is None:
+                return None
+            # A sequence cannot be fed, so the stage that reads it computes it again.
+            state.update((each, x) for each, x in zip(wanted, results, strict=True) if isinstance(x, np.ndarray))
+        missing = [each for each in dict.fromkeys(outputs) if each not in state]
+        results = self._evaluate(missing, state) if missing else []
+        if results is None:
+            return None
+        state.update(zip(missing, map(_flattened, results), strict=True))
+        return {each.label: state[each] for each in outputs}
+
+    @cached_property
+    def _stages(self) -> list[list[Value]]:
+        """The main graph cut around each layer with weights, as what each part hands on. Resuming from any layer
+        runs the same parts, so their sessions together hold each weight once."""
+        stage_of: dict[Node | None, int] = {}
+        stage = 0
+        for node in self._model.main.nodes:
+            is_heavy = bool(node.graphs) or (node.operator in WEIGHTS and node.operator != "Gather")
+            stage_of[node] = stage + is_heavy
+            stage += 2 * is_heavy
+        nodes = self._model.main.nodes
+        crossing = {value for node in nodes for value in node.reads if stage_of.get(value.producer) != stage_of[node]}
+        exports: list[list[Value]] = [[] for _ in range(stage + 1)]
+        for node in nodes:
+            exports[stage_of[node]] += [value for value in node.outputs if value.is_output or value in crossing]
+        return exports
+
+    def _evaluate(self, wanted: Sequence[Value], state: Mapping[Value, Array]) -> list[Any] | None:
+        """Run just the nodes between what is known and what is wanted."""
+        nodes, fed, stored, seen = set[Node](), [], [], set(wanted)
+        pending = list(wanted)
+        for value in pending:
+            if value in state:
+                fed.append(value)
+            elif value.producer:
+                nodes.add(value.producer)
+                fresh = [each for each in dict.fromkeys(value.producer.reads) if each not in seen]
+                seen.update(fresh)
+                pending += fresh
+            elif value.tensor is not None:
+                stored.append(value.tensor)
+            else:
+                return None
+        if not nodes and all(value in state for value in wanted):
+            return [state[value] for value in wanted]
+        fed = [value for value in fed if value.producer not in nodes]  # another output of its node is needed
+        feeds = {value.name: _fed(state[value]) for value in fed}
+        key = (tuple(wanted), tuple(fed), tuple(array.dtype for array in feeds.values()))
+        if key not in self._pieces:
+            self._pieces[key] = Session(self._piece(nodes, stored, feeds, wanted), self._name, 1, is_piece=True)
+        return self._pieces[key].run([value.name for value in wanted], feeds)
+
+    def _piece(
+        self, nodes: set[Node], tensors: list[pb.TensorProto], feeds: Mapping[str, Array], wanted: Sequence[Value]
+    ) -> Stored:
+        proto: pb.ModelProto = copied_without(self._model.stored.proto, "graph", "metadata_props")
+        proto.ir_version = max(proto.ir_version, 4)
+        graph = proto.graph
+        graph.name = "piece"
+        graph.node.extend(node.proto for node in sorted(nodes, key=self._positions.__getitem__))
+        graph.initializer.extend(tensors)
+        for name, array in feeds.items():
+            graph.input.add(name=name).type.tensor_type.elem_type = TYPES.get(array.dtype, Type.STRING)
+        for value in wanted:
+            graph.output.add(name=value.name)
+        return Stored(proto, self._model.stored.blobs)
+
+    def reset(self) -> None:
+        """An ONNX model keeps no state between runs."""
+
+    def close(self) -> None:
+        self._whole.clear()
+        self._pieces.clear()
+
+
+def _before_qdq(value: Value) -> Value:
+    """Real values given for a quantized tensor go in ahead of its QuantizeLinear, so that they are rounded too."""
+    if value.producer and value.comes_from("DequantizeLinear"):
+        quantize = value.producer.reads[0].producer
+        if quantize and quantize.operator == "QuantizeLinear" and quantize.reads[0].name.startswith(ADDED):
+            return quantize.reads[0]
+    return value
+
+
+def _fed(array: Array) -> Array:
+    return array.astype(str).astype(object) if array.dtype.kind in "SU" else np.asarray(array, order="C")
+
+
+def _flattened(result: Any) -> Array:
+    """A sequence or a map as one vector, so that it can be measured and saved."""
+    if isinstance(result, np.ndarray):
+        return result
+    if isinstance(result, dict):
+        return np.array(list(result.values()))
+    parts = [_flattened(part).reshape(-1) for part in result or ()]
+    return np.concatenate(parts) if parts else np.zeros(0, np.float32)

@@ -1,0 +1,1 @@
+"""What each device accepts, and what that costs."""

@@ -1,13 +1,20 @@
 """What a runtime has to provide."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from quantizer.numerics.encoded import Array
 
 Engine = Literal["reference", "litert"]
 #: Called with a tensor's label and its real values, each time that it is computed. Must not change the array.
 Tap = Callable[[str, Array], None]
+
+
+class Call(NamedTuple):
+    """One run of one entry point."""
+
+    signature: str | None  # None is the default entry point
+    feeds: Mapping[str, Array]  # real values, by port name
 
 
 class Runner(Protocol):

@@ -8,6 +8,7 @@ import numpy as np
 
 from quantizer.core.errors import DataError, OptionError
 from quantizer.core.model import Port
+from quantizer.core.runner import Call
 from quantizer.data.feeds import Sample, feed, shape_text
 from quantizer.numerics.encoded import Array
 
@@ -97,7 +98,7 @@ class ImageFolder:
             axis = self._layout.channel_axis
             values = values[..., 0] if axis is None else np.moveaxis(values, -1, axis)
             feeds = {self._port.name: feed(values, self._port, repr(str(path)))}
-            yield Sample(feeds, self._classes.get(relative.parts[0]), relative.as_posix())
+            yield Sample((Call(None, feeds),), self._classes.get(relative.parts[0]), relative.as_posix())
 
     def _number_classes(self) -> dict[str, int]:
         places = [path.relative_to(self._folder).parts for path in self._files]

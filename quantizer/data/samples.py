@@ -15,6 +15,7 @@ import numpy as np
 
 from quantizer.core.errors import DataError
 from quantizer.core.model import Port
+from quantizer.core.runner import Call
 from quantizer.data import feeds
 from quantizer.data.array_files import MAX_EXPANDED_BYTES, StoredArray, stored_arrays
 from quantizer.data.feeds import Sample
@@ -126,7 +127,7 @@ def random_samples(
         for index in indices:
             generator = np.random.default_rng((seed, index))
             made = {port.name: feeds.feed(values(port, generator), port, "random input") for port in inputs}
-            yield Sample(made, None, f"random #{index}")
+            yield Sample((Call(None, made),), None, f"random #{index}")
 
     return Samples("random inputs", range(count), read, stateful, is_random=True)
 
@@ -204,7 +205,7 @@ def _rows(column: _Column, indices: Sequence[int], stacked: bool) -> Generator[A
 def _sample(values: Sequence[Array], label: Array | None, inputs: Sequence[Port], name: str, where: str) -> Sample:
     fed = {port.name: feeds.feed(value, port, where) for port, value in zip(inputs, values, strict=True)}
     is_codes = any(map(feeds.holds_codes, values, inputs))
-    return Sample(fed, None if label is None else feeds.class_of(label, where), name, is_codes)
+    return Sample((Call(None, fed),), None if label is None else feeds.class_of(label, where), name, is_codes)
 
 
 def _folder(folder: Path, inputs: Sequence[Port], options: ImageOptions) -> Samples:
@@ -269,7 +270,7 @@ def _stream(items: object, inputs: Sequence[Port], signature: str | None) -> Sam
         labels.append(sample.label)
 
     def read(indices: Sequence[int]) -> Iterator[Sample]:
-        return (Sample(spool[index], labels[index], f"#{index}") for index in indices)
+        return (Sample((Call(None, spool[index]),), labels[index], f"#{index}") for index in indices)
 
     return Samples("data", range(len(spool)), read)
 

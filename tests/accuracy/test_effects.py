@@ -39,7 +39,7 @@ def study(*noises, **options):
     original = open_model(chain([0] * len(noises[0])))
     entry, names = original.entry_points[0], [layer.name for layer in original.layers]
     reference, samples = Counting(open_runner(original, entry)), random_samples(entry.inputs, 4)
-    candidates = [Candidate(open_model(chain(each)).runner(entry), names) for each in noises]
+    candidates = [Candidate(open_runner(open_model(chain(each)), entry), names) for each in noises]
     found = layer_sensitivities(reference, entry, original.layers, candidates, samples, [names[-1]], **options)
     return found, samples, reference.resumed
 

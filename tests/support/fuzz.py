@@ -6,8 +6,10 @@ The folder is seeded with files that the tests build. tests/fuzzing runs the sam
 """
 
 import contextlib
+import importlib
 import io
 import json
+import pkgutil
 import sys
 import tempfile
 import tomllib
@@ -115,7 +117,8 @@ def main(name, folder, *options):
 
     sys.path[0] = str(TESTS)
     with atheris.instrument_imports(include=["quantizer", "tflite_schema"]):
-        pass
+        for module in pkgutil.walk_packages(importlib.import_module("quantizer").__path__, "quantizer."):
+            importlib.import_module(module.name)
 
     target, seeds = TARGETS[name]
     Path(folder).mkdir(parents=True, exist_ok=True)

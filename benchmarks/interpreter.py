@@ -12,7 +12,7 @@ from ai_edge_litert.interpreter import Interpreter
 from threadpoolctl import threadpool_limits
 
 from quantizer.core.errors import QuantizerError
-from quantizer.data.samples import random_samples
+from quantizer.data.generators.uniform import random_samples
 from quantizer.formats.opening import entry_point, open_model
 from quantizer.runtimes.engines import open_runner
 

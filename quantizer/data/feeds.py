@@ -1,15 +1,13 @@
 """Fitting the user's arrays to a model's inputs: names, shapes and types."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from quantizer.core.errors import DataError
 from quantizer.core.model import Port
-from quantizer.core.runner import Call
 from quantizer.numerics.encoded import Array
 
 LABELS = "labels"
@@ -17,21 +15,6 @@ MAX_SAMPLE_ELEMENTS = 1 << 28
 _TEXT = "SUO"
 
 Shape = tuple[int, ...]
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Sample:
-    """Calls that run in order and share the model's state. Most samples are one call."""
-
-    calls: tuple[Call, ...]
-    label: int | None
-    name: str
-    is_codes: bool = False  # whether a quantized input was given as its codes
-
-    @property
-    def feeds(self) -> Mapping[str, Array]:
-        """Of the last call, whose outputs are the sample's."""
-        return self.calls[-1].feeds
 
 
 def assign(names: Collection[str], inputs: Sequence[Port], where: str) -> tuple[list[str], str | None]:

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from quantizer.data.samples import random_samples
+from quantizer.data.generators.uniform import random_samples
 from quantizer.evaluation import sensitivity
 from quantizer.evaluation.sensitivity import Candidate, layer_sensitivities
 from quantizer.formats.opening import open_model

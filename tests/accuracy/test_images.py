@@ -4,12 +4,12 @@ from PIL import Image
 
 from quantizer.core.errors import DataError, OptionError
 from quantizer.core.model import Port
-from quantizer.data.samples import ImageOptions, load_samples
+from support.samples import samples_for
 
 
 def read(folder, shape=(1, 4, 6, 3), dtype="float32", quantization=None, **options):
     port = Port("x", "x", tuple(n or 1 for n in shape), tuple(n is None for n in shape), np.dtype(dtype), quantization)
-    return load_samples(folder, [port], ImageOptions(**options))
+    return samples_for(folder, [port], **{f"image_{name}": value for name, value in options.items()})
 
 
 def paint(path, colour=(255, 102, 0), mode="RGB", size=(20, 10)):

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from quantizer.core.model import Port
-from quantizer.data.samples import load_samples
 from quantizer.evaluation.measure import measure, record_baseline
 from quantizer.numerics.snr import energies, snr_db
+from support.samples import samples_for
 
 INDEX = Port("i", "i", (), (), np.dtype(np.int64))
 
@@ -27,7 +27,7 @@ def measured(expected, actual, labels=None, drift=0, stateful=False):
     if not isinstance(expected, dict):
         expected, actual = {"y": expected}, {"y": actual}
     data = {"i": np.arange(len(expected["y"]))} | ({} if labels is None else {"labels": labels})
-    samples = load_samples(data, [INDEX], stateful=stateful)
+    samples = samples_for(data, [INDEX], stateful=stateful)
     return measure(record_baseline(Playback(expected), samples, list(expected)), Playback(actual, drift))
 
 

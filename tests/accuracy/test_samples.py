@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from quantizer.core.errors import DataError
 from quantizer.core.model import Port
-from quantizer.data.samples import load_samples, random_samples
+from quantizer.data.generators.uniform import random_samples
+from support.samples import samples_for
 
 
 def port(name="x", shape=(1, 4), dtype="float32", quantization=None):
@@ -72,7 +73,7 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_samples_each_time(form, tmp_path):
-    samples = load_samples(FORMS[form](tmp_path), [port()], signature="main")
+    samples = samples_for(FORMS[form](tmp_path), [port()], signature="main")
     assert len(samples) == 6
     for _ in range(2):
         np.testing.assert_array_equal(stacked(samples), X, strict=True)
@@ -82,52 +83,52 @@ def test_every_form_gives_the_same_samples_each_time(form, tmp_path):
 def test_free_axes_take_each_samples_own_length(tmp_path):
     for length in (3, 5):
         np.savez(tmp_path / f"{length}.npz", mask=np.ones(length, bool), ids=np.arange(length), labels=length)
-    first, second = load_samples(tmp_path, TEXT)
+    first, second = samples_for(tmp_path, TEXT)
     assert (first.name, first.label, second.feeds["mask"].shape) == ("3.npz", 3, (1, 5))
     np.testing.assert_array_equal(first.feeds["ids"], np.array([[0, 1, 2]], np.int32), strict=True)
 
 
 def test_axis_0_counts_samples_even_where_every_axis_is_free():
-    samples = load_samples({"x": X[:, 0]}, [port(shape=(None, None))])
+    samples = samples_for({"x": X[:, 0]}, [port(shape=(None, None))])
     np.testing.assert_array_equal(stacked(samples), X)
 
 
 def test_a_folder_may_hold_a_file_for_each_input(tmp_path):
     for name, array in {"ids": X, "mask": X > 3, "labels": np.arange(6)}.items():
         np.save(tmp_path / name, array)
-    samples = load_samples(tmp_path, TEXT)
+    samples = samples_for(tmp_path, TEXT)
     np.testing.assert_array_equal(stacked(samples, "mask"), X > 3)
     assert [sample.label for sample in samples] == list(range(6))
 
 
 def test_grey_images_may_lack_their_channel_axis():
-    assert stacked(load_samples(np.zeros((3, 8, 8)), [port(shape=(1, 8, 8, 1))])).shape == (3, 1, 8, 8, 1)
+    assert stacked(samples_for(np.zeros((3, 8, 8)), [port(shape=(1, 8, 8, 1))])).shape == (3, 1, 8, 8, 1)
 
 
 def test_scalar_inputs():
-    samples = load_samples({"x": np.arange(3)}, [port(shape=(), dtype="int32")])
+    samples = samples_for({"x": np.arange(3)}, [port(shape=(), dtype="int32")])
     np.testing.assert_array_equal(stacked(samples), np.arange(3, dtype=np.int32), strict=True)
 
 
 def test_a_quantized_input_takes_real_values_or_its_own_codes():
     inputs = [port(dtype="int8", quantization=(0.5, -10))]
-    np.testing.assert_array_equal(stacked(load_samples(X / 3, inputs)), X / 3, strict=True)
-    np.testing.assert_array_equal(stacked(load_samples(X.astype(np.int8), inputs)), (X + 10) / 2, strict=True)
+    np.testing.assert_array_equal(stacked(samples_for(X / 3, inputs)), X / 3, strict=True)
+    np.testing.assert_array_equal(stacked(samples_for(X.astype(np.int8), inputs)), (X + 10) / 2, strict=True)
 
 
 @pytest.mark.parametrize("labels", [np.arange(6), np.arange(6.0)[:, None], np.eye(7)[:6]])
 def test_labels_are_numbers_or_one_hot(labels):
-    assert [sample.label for sample in load_samples({"a": X, "labels": labels}, [port()])] == list(range(6))
+    assert [sample.label for sample in samples_for({"a": X, "labels": labels}, [port()])] == list(range(6))
 
 
 def test_an_input_may_be_called_labels():
-    (sample,) = load_samples({"labels": X[:1], "x": X[1:2]}, [port(), port("labels")])
+    (sample,) = samples_for({"labels": X[:1], "x": X[1:2]}, [port(), port("labels")])
     assert sample.label is None
     np.testing.assert_array_equal(sample.feeds["labels"], X[0])
 
 
 def test_an_infinite_mask_is_kept():
-    assert np.isneginf(stacked(load_samples(np.full((1, 4), -np.inf), [port()]))).all()
+    assert np.isneginf(stacked(samples_for(np.full((1, 4), -np.inf), [port()]))).all()
 
 
 IMAGE = [port(shape=(1, 8, 8, 3))]
@@ -163,7 +164,7 @@ IMAGE = [port(shape=(1, 8, 8, 3))]
 )
 def test_a_misfit_says_what_was_found(data, inputs, message):
     with pytest.raises(DataError, match=message):
-        list(load_samples(data, inputs))
+        list(samples_for(data, inputs))
 
 
 def npy_bytes(array):
@@ -206,7 +207,7 @@ def claiming(size):
 def test_a_bad_file_names_the_cause(content, message, tmp_path):
     (tmp_path / "a.npz").write_bytes(content)
     with pytest.raises(DataError, match=message):
-        list(load_samples(tmp_path / "a.npz", [port(shape=(1, None))]))
+        list(samples_for(tmp_path / "a.npz", [port(shape=(1, None))]))
 
 
 SEEDS = [npy_bytes(X), npz_bytes(npy_bytes(X)), npz_bytes(npy_bytes(np.asfortranarray(X)), zipfile.ZIP_STORED)]
@@ -222,7 +223,7 @@ def test_any_bytes_give_samples_or_a_data_error(tmp_path, seed, edits):
         content[position % len(content)] = byte
     (tmp_path / "a.npz").write_bytes(content)
     try:
-        samples = list(load_samples(tmp_path / "a.npz", [port()]))
+        samples = list(samples_for(tmp_path / "a.npz", [port()]))
     except DataError:
         return
     assert {(sample.feeds["x"].shape, sample.feeds["x"].dtype) for sample in samples} == {((1, 4), X.dtype)}
@@ -235,7 +236,7 @@ def test_memory_does_not_grow_with_the_samples(is_file, tmp_path):
     data = saved(tmp_path / "a.npz", np.savez_compressed, x=rows) if is_file else iter(rows)
     tracemalloc.start()
     try:
-        total = sum(sample.feeds["x"][0, -1] for sample in load_samples(data, [port(shape=(1, len(row)))]))
+        total = sum(sample.feeds["x"][0, -1] for sample in samples_for(data, [port(shape=(1, len(row)))]))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -253,12 +254,12 @@ def test_a_quarter_is_held_out(count):
 
 @pytest.mark.parametrize("labels", [np.arange(400) // 100, np.arange(400) % 4], ids=["sorted", "in rotation"])
 def test_every_class_is_held_out_alike(labels):
-    _, held = load_samples({"x": np.zeros((400, 4)), "labels": labels}, [port()]).split()
+    _, held = samples_for({"x": np.zeros((400, 4)), "labels": labels}, [port()]).split()
     assert np.abs(np.bincount([sample.label for sample in held]) - 25).max() <= 2
 
 
 def test_stateful_samples_split_into_two_runs():
-    calibration, held = load_samples(np.zeros((8, 4)), [port()], stateful=True).split()
+    calibration, held = samples_for(np.zeros((8, 4)), [port()], stateful=True).split()
     assert (calibration.indices, held.indices, held.stateful) == ([0, 1, 2, 3, 4, 5], [6, 7], True)
 
 

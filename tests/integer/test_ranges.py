@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from quantizer.calibration.ranges import collect_distributions, without_outliers
-from quantizer.data.samples import load_samples
 from quantizer.formats.opening import open_model
 from quantizer.numerics.ranges import Distribution, HistogramObserver, QParams
 from quantizer.runtimes.engines import open_runner
 from support.builder import Builder
+from support.samples import samples_for
 from tflite_schema.enums import Op
 
 
@@ -67,7 +67,7 @@ def test_outliers_are_told_from_samples_that_simply_vary():
     inputs = open_model(b.build(b.op(Op.ABS, [b.input((1,))], (1,))), ()).entry_points[0].inputs
     steady, varied = np.linspace(1, 2, 40), np.geomspace(1e-3, 1, 40)
     for values, kept in (([*steady, 9], 40), ([*varied, 9], 41), ([*varied, 900], 40), ([1, 900], 2), ([0] * 9, 9)):
-        assert len(without_outliers(load_samples(np.float32(values)[:, None], inputs))) == kept
+        assert len(without_outliers(samples_for(np.float32(values)[:, None], inputs))) == kept
 
 
 def test_a_rare_event_in_one_tensor_is_not_an_outlier():
@@ -75,6 +75,6 @@ def test_a_rare_event_in_one_tensor_is_not_an_outlier():
     hidden = b.op(Op.ABS, [b.op(Op.NEG, [b.input((1,))], (1,))], (1,))
     document = open_model(b.build(b.op(Op.EXP, [hidden], (1,), name="score")), ())
     entry = document.entry_points[0]
-    samples = load_samples(np.float32([*np.linspace(1, 3, 40), 7])[:, None], entry.inputs)
+    samples = samples_for(np.float32([*np.linspace(1, 3, 40), 7])[:, None], entry.inputs)
     seen = collect_distributions(open_runner(document, entry), samples, document.activations())["score"]
     assert seen.high == pytest.approx(np.exp(7)) and not seen.ignored

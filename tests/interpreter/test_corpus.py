@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from quantizer.api.interpreter import Interpreter
-from quantizer.data.samples import random_samples
+from quantizer.data.generators.uniform import random_samples
 from quantizer.formats.opening import entry_point, open_model
 from quantizer.runtimes.engines import open_runner
 from quantizer.runtimes.interpreter.program import find_kernel

@@ -44,14 +44,14 @@ def read_recipe(data):
 
 def read_samples(data):
     import quantizer
-    from quantizer.data.samples import load_samples
+    from support.samples import samples_for
 
     port = quantizer.Port("image", "image", (1, 4, 4, 3), (False,) * 4, np.dtype(np.float32))
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(quantizer.QuantizerError):
         is_array = data.startswith((b"PK", b"\x93"))
         path = Path(folder, "samples.npz" if is_array else "picture.png")
         path.write_bytes(data)
-        for sample in load_samples(path if is_array else folder, [port]):
+        for sample in samples_for(path if is_array else folder, [port]):
             assert sample.feeds["image"].shape == port.shape
 
 

@@ -1,0 +1,1 @@
+"""Samples that are made up, for when the user has none."""

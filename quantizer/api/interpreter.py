@@ -14,7 +14,7 @@ from quantizer.core.model import EntryPoint, Port
 from quantizer.core.runner import Engine, Runner
 from quantizer.data import feeds
 from quantizer.formats.opening import ModelSource, entry_point, open_model
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 from quantizer.runtimes.engines import open_runner
 from quantizer.runtimes.interpreter.registry import register_user_kernel
 

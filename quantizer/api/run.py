@@ -18,7 +18,7 @@ from quantizer.data.samples import ImageOptions, load_samples
 from quantizer.data.spool import Spool
 from quantizer.evaluation.measure import judged_outputs, run_samples
 from quantizer.formats.opening import entry_point, open_model
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 from quantizer.runtimes.engines import open_runner
 
 

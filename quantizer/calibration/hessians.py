@@ -12,7 +12,7 @@ from quantizer.core.progress import Progress
 from quantizer.core.runner import Runner
 from quantizer.data.samples import Samples
 from quantizer.evaluation.measure import run_samples
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 from quantizer.numerics.hessian import Hessian, HessianAccumulator, bytes_needed
 
 #: Statistics held at one time. A model that needs more is run over the samples again for the rest.

@@ -9,7 +9,7 @@ import numpy as np
 from quantizer.core.progress import Progress, silent
 from quantizer.core.runner import Runner
 from quantizer.data.samples import Sample, Samples
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 from quantizer.numerics.ranges import Distribution, HistogramObserver
 
 #: Ranges have long settled by this many samples. Of more, this many are taken from all over.

@@ -9,7 +9,7 @@ from quantizer.core.layers import Layer, Operand
 from quantizer.core.model import EntryPoint
 from quantizer.core.runner import Runner
 from quantizer.data.samples import Samples
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 from quantizer.numerics.snr import energies
 
 #: For the activations of all samples, twice over. Fewer samples are taken to keep within it, down to `_FEWEST`.

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from quantizer.core.encoding import UNCHANGED, Encoding
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 
 
 @dataclass(frozen=True, slots=True)

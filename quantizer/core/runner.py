@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Literal, NamedTuple, Protocol
 
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 
 Engine = Literal["reference", "litert"]
 #: Called with a tensor's label and its real values, each time that it is computed. Must not change the array.

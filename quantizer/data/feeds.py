@@ -8,7 +8,7 @@ import numpy as np
 
 from quantizer.core.errors import DataError
 from quantizer.core.model import Port
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 
 LABELS = "labels"
 MAX_SAMPLE_ELEMENTS = 1 << 28

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from quantizer.core.errors import OptionError
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 
 Data: TypeAlias = str | os.PathLike[str] | Array | Mapping[str, Any] | Iterable[Any] | Callable[[], Iterable[Any]]
 

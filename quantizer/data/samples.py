@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from quantizer.core.runner import Call
 from quantizer.data import positions
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from quantizer.core.errors import DataError
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 
 IN_MEMORY_BYTES = 16 << 20
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from quantizer.core.layers import Layer
 from quantizer.core.runner import Runner
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 from quantizer.numerics.snr import energies
 
 DEPTH = 3  # the reader that clips may come after a reshape and a pad

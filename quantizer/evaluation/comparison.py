@@ -16,7 +16,7 @@ from quantizer.evaluation.matching import Match, Translated, match_models
 from quantizer.evaluation.measure import Measurement, judged_outputs, measure, record_baseline
 from quantizer.evaluation.sensitivity import Candidate, Sensitivity, affordable_count, layer_sensitivities
 from quantizer.formats.opening import entry_point
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 from quantizer.runtimes.engines import open_runner
 
 _TIMINGS = 3

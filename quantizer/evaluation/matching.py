@@ -16,7 +16,7 @@ from quantizer.core.model import EntryPoint, Model, Port
 from quantizer.core.runner import Runner, Tap
 from quantizer.data.feeds import fitted_shape, shape_text
 from quantizer.evaluation.weights import likeness
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 
 _RIVALS = 16  # look-alikes whose weights are compared
 _EXPANSION = 12  # operators that one layer may have become

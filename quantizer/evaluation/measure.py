@@ -12,8 +12,7 @@ from quantizer.core.progress import Progress, silent
 from quantizer.core.runner import Runner, Tap
 from quantizer.data.samples import Sample, Samples
 from quantizer.data.spool import Spool
-from quantizer.numerics import snr
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array, snr
 
 WORST_SAMPLES = 5
 

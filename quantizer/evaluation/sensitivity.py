@@ -17,7 +17,7 @@ from quantizer.core.progress import Progress, silent
 from quantizer.core.runner import Runner
 from quantizer.data.samples import Samples
 from quantizer.evaluation.clipping import DEPTH, Readers
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 from quantizer.numerics.snr import energies, relative_noise
 
 SAMPLES = 8

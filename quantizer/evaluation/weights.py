@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantizer.core.layers import Weight
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 from quantizer.numerics.snr import energies
 
 _GLIMPSE = 4096

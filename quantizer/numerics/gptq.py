@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantizer.numerics import scaling
-from quantizer.numerics.encoded import Array, largest_code
+from quantizer.numerics import Array, scaling
+from quantizer.numerics.codecs import Codec
 from quantizer.numerics.hessian import Hessian
 
 #: Added to the covariance's diagonal, as shares of its mean and of itself, so that few samples are not overfitted.
@@ -68,33 +68,33 @@ def _cholesky(matrix: Array) -> Array:
     return np.stack([cholesky(each.T, overwrite_a=True, check_finite=False).T for each in matrix])
 
 
-def gptq(matrix: Array, cholesky: Cholesky, bits: int, run: int, granularity: str) -> tuple[Array, Array]:
+def gptq(matrix: Array, cholesky: Cholesky, codec: Codec, run: int, granularity: str) -> tuple[Array, Array]:
     """int8 codes for a matrix view, and (channels, runs) scales: one for every `run` columns, or all equal."""
     groups, columns = cholesky.order.shape
     weights = matrix.reshape(groups, -1, columns)
-    candidates = _candidate_scales(weights.reshape(*weights.shape[:2], -1, run), cholesky, bits, granularity)
+    candidates = _candidate_scales(weights.reshape(*weights.shape[:2], -1, run), cholesky, codec, granularity)
     codes, scales = np.empty(weights.shape, np.int8), np.empty(candidates.shape[1:], np.float32)
     step = max(_PIECE_ELEMENTS // (groups * columns * len(candidates)), 1)
     for start in range(0, weights.shape[1], step):
         rows = slice(start, start + step)
-        codes[:, rows], scales[:, rows] = _best_of(weights[:, rows], candidates[:, :, rows], cholesky, bits)
+        codes[:, rows], scales[:, rows] = _best_of(weights[:, rows], candidates[:, :, rows], cholesky, codec)
     return codes.reshape(matrix.shape), scales.reshape(len(matrix), -1)
 
 
-def _candidate_scales(runs: Array, cholesky: Cholesky, bits: int, granularity: str) -> Array:
+def _candidate_scales(runs: Array, cholesky: Cholesky, codec: Codec, granularity: str) -> Array:
     """(candidates, groups, rows, runs)."""
     groups, _, count, run = runs.shape
     importance = cholesky.importance.reshape(groups, 1, count, run)
     if granularity == "tensor":
         flat = np.broadcast_to(importance, runs.shape).reshape(1, -1)
-        return np.broadcast_to(scaling.search_scales(runs.reshape(1, -1), bits, False, flat), (1, *runs.shape[:3]))
+        return np.broadcast_to(scaling.search_scales(runs.reshape(1, -1), codec, False, flat), (1, *runs.shape[:3]))
     peak = scaling.peaks(runs)
     if granularity == "block":
-        return np.stack([scaling.search_scales(runs, bits, True, importance), scaling.scales_for(peak, bits, True)])
-    return np.stack([scaling.scales_for(peak * np.float32(share), bits) for share in scaling.CLIPPINGS[bits]])
+        return np.stack([scaling.search_scales(runs, codec, True, importance), scaling.scales_for(peak, codec, True)])
+    return np.stack([scaling.scales_for(peak * np.float32(share), codec) for share in codec.clippings])
 
 
-def _best_of(weights: Array, candidates: Array, cholesky: Cholesky, bits: int) -> tuple[Array, Array]:
+def _best_of(weights: Array, candidates: Array, cholesky: Cholesky, codec: Codec) -> tuple[Array, Array]:
     """Round each row under every candidate's scales, and keep what leaves it the least output error."""
     groups, rows, columns = weights.shape
     every_group = np.arange(groups)[:, None]
@@ -103,7 +103,7 @@ def _best_of(weights: Array, candidates: Array, cholesky: Cholesky, bits: int) -
     ordered = (weights / unit).mT[every_group, cholesky.order]
     steps = (candidates / unit).transpose(1, 3, 0, 2).reshape(groups, -1, len(candidates) * rows)
     steps = steps[every_group, cholesky.order // (columns // steps.shape[1])] if steps.shape[1] > 1 else steps
-    codes, loss = _round_in_order(np.tile(ordered, len(candidates)), steps, cholesky, largest_code(bits))
+    codes, loss = _round_in_order(np.tile(ordered, len(candidates)), steps, cholesky, codec.limit)
     best = loss.reshape(groups, len(candidates), rows).argmin(1)
     chosen = np.take_along_axis(codes.reshape(groups, columns, -1, rows), best[:, None, None], 2)[:, :, 0]
     return chosen[every_group, np.argsort(cholesky.order, 1)].mT, candidates[best, every_group, np.arange(rows)]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 
 #: Wider inputs get only a mean and a variance for each column.
 MAX_COLUMNS = 8192

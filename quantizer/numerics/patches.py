@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 
 # A value's bin is the top of its float32 pattern: sign, exponent and five more bits. So bins are 3% wide at any
 # magnitude, and need no first pass to find the range.

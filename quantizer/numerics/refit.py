@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 from quantizer.numerics.hessian import Hessian, HessianAccumulator
 
 _RIDGE = 0.01

@@ -3,15 +3,14 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from quantizer.numerics.encoded import Array, largest_code
+from quantizer.numerics import Array
+from quantizer.numerics.codecs import Codec
 
 #: XNNPACK refuses a zero or denormal scale.
 SMALLEST_SCALE = np.float32(2.0**-120)
 _SMALL_ELEMENTS = 1 << 15
 _SMALLEST_HALF = np.float32(2.0**-24)
 _LARGEST_BLOCK_SCALE = 65280  # the largest float16 that is also a bfloat16
-#: The shares of a row's peak that the clipping search tries.
-CLIPPINGS = {8: (1.0, 0.97, 0.94, 0.9, 0.85, 0.8), 4: (1.0, 0.93, 0.86, 0.79, 0.72, 0.65, 0.58, 0.5, 0.42, 0.34)}
 
 Scales = NDArray[np.float32]
 
@@ -29,9 +28,9 @@ def peaks(values: Array, axis: int | tuple[int, ...] = -1) -> Scales:
     return result
 
 
-def scales_for(peak: Array, bits: int, is_block: bool = False) -> Scales:
+def scales_for(peak: Array, codec: Codec, is_block: bool = False) -> Scales:
     """The scales that put each peak on the largest code."""
-    scales: Scales = np.maximum(peak / np.float32(largest_code(bits)), SMALLEST_SCALE).astype(np.float32, copy=False)
+    scales: Scales = np.maximum(peak / np.float32(codec.limit), SMALLEST_SCALE).astype(np.float32, copy=False)
     if not is_block:
         return scales
     # A block's scale is stored as float16 and XNNPACK rounds it to bfloat16, so round up to a value that both hold.
@@ -47,22 +46,21 @@ def check_block_scales(scales: Scales) -> None:
         raise Unencodable("its block scales are too small for float16")
 
 
-def nearest(values: Array, scales: Array, bits: int, may_overflow: bool = True) -> Array:
+def nearest(values: Array, scales: Array, codec: Codec, may_overflow: bool = True) -> Array:
     """Codes, as floats. `scales` broadcasts against `values`; scales made from the peaks cannot overflow."""
-    limit = largest_code(bits)
     codes: Array = values * (1 / scales)
     np.rint(codes, out=codes)
-    return codes.clip(-limit, limit, out=codes) if may_overflow else codes
+    return codes.clip(-codec.limit, codec.limit, out=codes) if may_overflow else codes
 
 
-def search_scales(units: Array, bits: int, is_block: bool = False, importance: Array | None = None) -> Scales:
+def search_scales(units: Array, codec: Codec, is_block: bool = False, importance: Array | None = None) -> Scales:
     """For each run along the last axis, the scale whose nearest rounding leaves the least weighted squared error."""
     peak = peaks(units)
-    best, least = scales_for(peak, bits, is_block), np.full(peak.shape, np.inf)
+    best, least = scales_for(peak, codec, is_block), np.full(peak.shape, np.inf)
     unit = 1 / best[..., None]  # errors in steps, since squares of tiny or huge weights leave float32's range
-    for share in CLIPPINGS[bits]:
-        scales = scales_for(peak * np.float32(share), bits, is_block)
-        error = nearest(units, scales[..., None], bits)
+    for share in codec.clippings:
+        scales = scales_for(peak * np.float32(share), codec, is_block)
+        error = nearest(units, scales[..., None], codec)
         error *= scales[..., None]
         error -= units
         error *= unit

@@ -6,7 +6,7 @@ others. Multiplying those columns by less than 1, and dividing the weights to ma
 
 import numpy as np
 
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 from quantizer.numerics.hessian import Hessian
 
 #: It costs an operator and a float for each column. One more bit for each weight would buy 6 dB, and these bytes have

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 
 SNR_LIMIT_DB = 200.0
 _PIECE = 1 << 16

@@ -6,12 +6,11 @@ output is mostly the sum of the rounding errors, and a few flipped roundings can
 
 import numpy as np
 
-from quantizer.numerics.encoded import Array, largest_code
+from quantizer.numerics import Array
 
 
-def squant(scaled: Array, bits: int) -> Array:
-    """Codes, as floats, for weights in units of their scale, shaped (channels, kernels, positions in a kernel)."""
-    limit = largest_code(bits)
+def squant(scaled: Array, limit: int) -> Array:
+    """Codes up to `limit`, as floats, for weights in units of their scale: (channels, kernels, kernel positions)."""
     scaled = np.ascontiguousarray(scaled)
     codes: Array = np.rint(scaled).clip(-limit, limit)
     error = codes - scaled

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 
 #: For each group of layers, the position of its chosen option.
 Picks = tuple[int, ...]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from quantizer.core.errors import OptionError
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 from quantizer.numerics.snr import snr_db
 from quantizer.recipe.rules import byte_count, finite_number
 

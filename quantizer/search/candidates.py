@@ -11,7 +11,7 @@ from quantizer.core.layers import Layer
 from quantizer.core.target import Target
 from quantizer.evaluation.measure import Baseline
 from quantizer.evaluation.sensitivity import Candidate, affordable_count, layer_sensitivities
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 from quantizer.numerics.snr import energies, relative_noise
 from quantizer.pipeline import planning
 from quantizer.pipeline.job import Job

@@ -15,8 +15,6 @@ from numpy.typing import NDArray
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.tables import Record
 
-Array = NDArray[Any]
-
 #: The types whose elements NumPy holds as the file does.
 DTYPES: dict[int, np.dtype[Any]] = {
     kind: np.dtype(kind.name.lower())
@@ -78,7 +76,7 @@ class Tensor:
     consumers: list["Operator"] = field(default_factory=list, repr=False)
 
     @classmethod
-    def constant(cls, name: str, values: Array, quantization: Quantization | None = None) -> "Tensor":
+    def constant(cls, name: str, values: np.ndarray, quantization: Quantization | None = None) -> "Tensor":
         kind = TensorType[values.dtype.name.upper()]
         return cls(name, values.shape, kind, np.ascontiguousarray(values).reshape(-1).view(np.uint8), quantization)
 

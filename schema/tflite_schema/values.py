@@ -7,20 +7,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tflite_schema.enums import DimensionType, TensorType
-from tflite_schema.graph import BITS, DTYPES, Array, FormatError, Tensor
+from tflite_schema.graph import BITS, DTYPES, FormatError, Tensor
 from tflite_schema.tables import Record
 
 MAX_DENSIFIED_ELEMENTS = 1 << 28
 _PACKED = (TensorType.INT4, TensorType.UINT4, TensorType.INT2)
 
 
-def unpack(packed: NDArray[np.uint8], count: int, bits: int = 4, signed: bool = True) -> Array:
+def unpack(packed: NDArray[np.uint8], count: int, bits: int = 4, signed: bool = True) -> np.ndarray:
     """The first `count` codes of `bits` bits each, lowest bits first."""
     raised = np.stack([packed << np.uint8(shift) for shift in range(8 - bits, -1, -bits)], axis=-1).reshape(-1)[:count]
     return (raised.view(np.int8) if signed else raised) >> (8 - bits)
 
 
-def stored_values(tensor: Tensor) -> Array:
+def stored_values(tensor: Tensor) -> np.ndarray:
     """A constant's elements in its shape: a view of the file, unless they are packed, sparse or strings."""
     data = np.zeros(0, np.uint8) if tensor.data is None else tensor.data
     try:
@@ -35,11 +35,11 @@ def stored_values(tensor: Tensor) -> Array:
         raise FormatError(f"tensor '{tensor.label}' cannot be read: {error}") from error
 
 
-def real_values(tensor: Tensor) -> Array:
+def real_values(tensor: Tensor) -> np.ndarray:
     return dequantize(stored_values(tensor), tensor)
 
 
-def dequantize(codes: Array, tensor: Tensor) -> Array:
+def dequantize(codes: np.ndarray, tensor: Tensor) -> np.ndarray:
     """The float32 values that codes stand for under the tensor's scales; the codes themselves if it has none."""
     if codes.dtype.kind not in "iu":
         return codes
@@ -47,7 +47,7 @@ def dequantize(codes: Array, tensor: Tensor) -> Array:
         if blocks := tensor.blocks:
             scales = stored_values(blocks.scales).astype(np.float32).reshape(-1, 1)
             zero = 0 if blocks.zero_points is None else stored_values(blocks.zero_points).reshape(-1, 1)
-            blocked: Array = (codes.reshape(-1, blocks.size).astype(np.float32) - zero) * scales
+            blocked: np.ndarray = (codes.reshape(-1, blocks.size).astype(np.float32) - zero) * scales
             return blocked.astype(np.float32, copy=False).reshape(codes.shape)
         if quantization := tensor.quantization:
             axis = min(quantization.axis, codes.ndim - 1)  # old files give a bias its weights' axis
@@ -63,7 +63,7 @@ def dequantize(codes: Array, tensor: Tensor) -> Array:
     return codes
 
 
-def _elements(data: NDArray[np.uint8], tensor: Tensor, count: int) -> Array:
+def _elements(data: NDArray[np.uint8], tensor: Tensor, count: int) -> np.ndarray:
     if tensor.type in _PACKED:
         return unpack(data, count, BITS[tensor.type], signed=tensor.type != TensorType.UINT4)
     if tensor.type == TensorType.BFLOAT16:
@@ -73,7 +73,7 @@ def _elements(data: NDArray[np.uint8], tensor: Tensor, count: int) -> Array:
     return data[: count * DTYPES[tensor.type].itemsize].view(DTYPES[tensor.type])
 
 
-def _strings(data: NDArray[np.uint8]) -> Array:
+def _strings(data: NDArray[np.uint8]) -> np.ndarray:
     """A count, that many offsets and one more, then the characters."""
     count = int(data[:4].view(np.int32)[0])
     offsets = data[4 : 4 * count + 8].view(np.int32)
@@ -82,7 +82,7 @@ def _strings(data: NDArray[np.uint8]) -> Array:
     return np.array([data[start:end].tobytes() for start, end in itertools.pairwise(offsets)], object)
 
 
-def _densify(values: Array, shape: tuple[int, ...], sparsity: Record) -> Array:
+def _densify(values: np.ndarray, shape: tuple[int, ...], sparsity: Record) -> np.ndarray:
     """Each level of the traversal is an axis, or the inside of a block along one, and is dense or compressed."""
     order, blocked_axes, levels = sparsity["traversal_order"], sparsity["block_map"] or (), sparsity["dim_metadata"]
     if math.prod(shape) > MAX_DENSIFIED_ELEMENTS:

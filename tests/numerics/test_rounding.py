@@ -7,13 +7,12 @@ from hypothesis.extra import numpy as arrays
 from quantizer.core.layers import Weight
 from quantizer.core.progress import silent
 from quantizer.numerics import hessian, scaling
-from quantizer.numerics.encoded import largest_code, pack_int4
+from quantizer.numerics.codecs import CODECS, INT4, Codec
 from quantizer.numerics.gptq import bias_shift, factorize, gptq
 from quantizer.numerics.squant import squant
 from quantizer.pipeline.encoding import store, streaming
 from quantizer.pipeline.encoding.encoder import WeightEncoder
 from quantizer.pipeline.encoding.streaming import Form
-from tflite_schema.values import unpack
 
 seeds, widths = st.integers(0, 1 << 30), st.sampled_from([4, 8])
 
@@ -33,12 +32,26 @@ def gathered(rows):
 
 
 def test_int4_is_packed_low_nibble_first():
-    assert pack_int4(np.int8([1, -2, 7])).tolist() == [0xE1, 0x07]
+    assert INT4.pack(np.int8([1, -2, 7])).tolist() == [0xE1, 0x07]
 
 
-@given(arrays.arrays(np.int8, st.integers(1, 33), elements=st.integers(-8, 7)))
-def test_packing_round_trips(codes):
-    assert np.array_equal(unpack(pack_int4(codes), len(codes)), codes)
+@given(st.data(), st.sampled_from([*CODECS.values(), Codec(2)]), st.integers(1, 33))
+def test_packing_round_trips_in_the_stated_size(data, codec, count):
+    limit = min(codec.limit, 127)
+    codes = data.draw(arrays.arrays(np.int8, count, elements=st.integers(-limit - 1, limit)))
+    packed = codec.pack(codes)
+    assert len(packed) == codec.size(count)
+    assert np.array_equal(codec.unpack(packed, count), codes)
+
+
+def test_a_new_width_needs_only_its_codec(monkeypatch):
+    monkeypatch.setitem(CODECS, 2, Codec(2, clippings=(1.0, 0.5), is_coarse=True))
+    monkeypatch.setattr(streaming, "_PIECE_ELEMENTS", 10)
+    values = np.random.default_rng(0).integers(-1, 2, (11, 15)).astype(np.float32) / 4
+    for method in ("nearest", "balanced"):
+        encoded = encode(values, Form(2, method=method))
+        assert len(encoded.data) == 42
+        assert np.array_equal(encoded.decode(), values)
 
 
 @given(
@@ -55,14 +68,14 @@ def test_nearest_rounding_is_within_half_a_step_on_normal_scales(values, bits, g
     axis %= values.ndim
     encoded = encode(values, Form(bits, granularity), axis)
     assert (encoded.scales >= np.finfo(np.float32).tiny).all()
-    assert np.abs(encoded.codes()).max() <= largest_code(bits)
+    assert np.abs(encoded.codes()).max() <= CODECS[bits].limit
     error = np.moveaxis(np.abs(encoded.decode() - values), axis, -1)
     assert (error <= 0.5001 * encoded.scales).all()
 
 
 @given(arrays.arrays(np.float32, 50, elements=st.floats(0, 2.0**18, width=32)))
 def test_block_scales_survive_float16_and_bfloat16_and_hold_the_peak(peak):
-    scales = scaling.scales_for(peak, 4, is_block=True)
+    scales = scaling.scales_for(peak, INT4, is_block=True)
     assert np.array_equal(scales.astype(np.float16).astype(np.float32), scales)
     assert not (scales.view(np.uint32) & 0xFFFF).any()
     assert (scales > 0).all()
@@ -71,9 +84,9 @@ def test_block_scales_survive_float16_and_bfloat16_and_hold_the_peak(peak):
 
 @given(seeds, widths, st.integers(1, 40), st.sampled_from([1, 2, 9, 25]))
 def test_balanced_errors_cancel_in_each_kernel_and_channel(seed, bits, kernels, positions):
-    limit = largest_code(bits)
+    limit = CODECS[bits].limit
     scaled = np.random.default_rng(seed).uniform(-limit, limit, (5, kernels, positions)).astype(np.float32)
-    codes = squant(scaled, bits)
+    codes = squant(scaled, limit)
     error = codes - scaled
     assert np.abs(codes).max() <= limit
     assert np.abs(error).max() < 1
@@ -103,7 +116,7 @@ def test_pieces_threads_and_spilling_do_not_change_the_bytes(form, axis, monkeyp
     assert np.array_equal(pieced.scales, whole.scales)
 
 
-def test_moments_keep_a_small_variance_on_a_large_mean():
+def test_the_hessian_keeps_a_small_variance_on_a_large_mean():
     rows = (1000 + np.random.default_rng(0).standard_normal((2, 3000, 5))).astype(np.float32)
     found = gathered(rows)
     np.testing.assert_allclose(found.mean, rows.mean(1, dtype=np.float64), rtol=1e-6)
@@ -125,12 +138,27 @@ def test_calibrated_rounding_leaves_far_less_error_on_fresh_inputs(granularity, 
     rng = np.random.default_rng(0)
     matrix = rng.standard_normal((24, 96)).astype(np.float32)
     factor = factorize(gathered(correlated(rng, 2000, groups)), about_mean=False)
-    codes, scales = gptq(matrix, factor, 4, run, granularity)
+    codes, scales = gptq(matrix, factor, INT4, run, granularity)
     rounded = (codes.reshape(24, -1, run) * scales[..., None]).reshape(matrix.shape)
     plain = encode(matrix, Form(4, granularity, run * (granularity == "block"))).decode()
     fresh = correlated(rng, 2000, groups)
     assert np.abs(codes).max() == 7
     assert output_error(matrix - rounded, fresh) < output_error(matrix - plain, fresh) / 5
+
+
+@pytest.mark.parametrize(
+    ("count", "spread", "rounding"), [(200, 1, "calibrated"), (7, 1, "balanced"), (200, 0, "balanced")]
+)
+def test_the_rounding_is_the_one_that_made_the_codes(count, spread, rounding):
+    rng = np.random.default_rng(0)
+    values = rng.standard_normal((8, 96)).astype(np.float32)
+    weight, form = Weight("w", values.shape, 0, values.nbytes, lambda: values), Form(4, method="calibrated")
+    found = gathered(1 + spread * correlated(rng, count))
+    encoder = WeightEncoder(1, lambda _: iter([(weight, found, False)]), silent)
+    encoder.encode([(weight, form)])
+    encoded, balanced = encoder.encoded[weight, form], encode(values, Form(4, method="balanced"))
+    assert encoded.rounding == rounding
+    assert np.array_equal(encoded.data, balanced.data) == (rounding == "balanced")
 
 
 def test_the_bias_shift_is_the_mean_error():

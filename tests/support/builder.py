@@ -8,7 +8,7 @@ data = b.build(y)
 
 import numpy as np
 
-from quantizer.numerics.encoded import pack_int4
+from quantizer.numerics.codecs import INT4
 from tflite_schema.enums import Op, Padding, TensorType
 from tflite_schema.graph import Model, Operator, Quantization, Signature, Subgraph, Tensor
 from tflite_schema.tables import Record
@@ -50,7 +50,7 @@ class Builder:
     def constant(self, values, dtype=None, name=None, quantization=None):
         """Plain Python numbers become float32 or int32. `TensorType.INT4` packs the values."""
         if dtype is TensorType.INT4:
-            data = pack_int4(np.asarray(values))
+            data = INT4.pack(np.asarray(values))
             return self.tensor(np.shape(values), dtype, name, data=data, quantization=quantization)
         if dtype is None and not isinstance(values, np.ndarray | np.generic):
             dtype = {"f": np.float32, "i": np.int32}.get(np.asarray(values).dtype.kind)

@@ -9,7 +9,7 @@ from quantizer.core.model import Port
 from quantizer.core.runner import Call
 from quantizer.data import feeds
 from quantizer.data.samples import Sample, Samples
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 
 RANDOM_SAMPLES = 16
 

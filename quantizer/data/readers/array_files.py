@@ -18,7 +18,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from quantizer.core.errors import DataError
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 
 MAX_EXPANDED_BYTES = 64 << 30
 MAX_ARRAYS = 4096

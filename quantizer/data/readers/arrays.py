@@ -12,7 +12,7 @@ from quantizer.data import feeds
 from quantizer.data.readers.array_files import StoredArray, stored_arrays
 from quantizer.data.readers.request import MAX_SAMPLES, Request, too_many
 from quantizer.data.samples import Sample, Samples
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 
 _Column = StoredArray | Array
 

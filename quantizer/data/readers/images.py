@@ -13,7 +13,7 @@ from quantizer.data.feeds import feed, shape_text
 from quantizer.data.options import SampleOptions
 from quantizer.data.readers.request import Request, is_hidden
 from quantizer.data.samples import Sample, Samples
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")

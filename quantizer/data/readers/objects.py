@@ -12,7 +12,7 @@ from quantizer.data.readers.arrays import read_columns
 from quantizer.data.readers.request import MAX_SAMPLES, Request, too_many
 from quantizer.data.samples import Sample, Samples
 from quantizer.data.spool import Spool
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 
 
 def read_object(data: object, request: Request) -> Samples:

@@ -10,7 +10,7 @@ from quantizer.data import feeds
 from quantizer.data.options import SampleOptions
 from quantizer.data.readers.array_files import MAX_EXPANDED_BYTES
 from quantizer.data.samples import Sample
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 
 MAX_SAMPLES = 1_000_000
 

@@ -8,7 +8,7 @@ from quantizer.core.encoding import Scheme
 from quantizer.formats.onnx.constants import Constant, Constants, derive, scaled
 from quantizer.formats.onnx.file.protos import MICROSOFT
 from quantizer.formats.onnx.graph import ADDED, Node, Value
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 from tflite_schema.values import unpack
 
 MATMUL_NBITS = f"{MICROSOFT}.MatMulNBits"

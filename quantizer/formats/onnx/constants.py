@@ -10,7 +10,7 @@ import numpy as np
 from quantizer.formats.onnx.file.protos import BITS, FLOATS, MICROSOFT, Type
 from quantizer.formats.onnx.file.stored import byte_count
 from quantizer.formats.onnx.graph import ModelGraph, Node, Value
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 
 _CODES = (Type.INT8, Type.UINT8, Type.INT4, Type.UINT4, Type.INT16, Type.UINT16)
 _VARYING = ("RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial", "Dropout")

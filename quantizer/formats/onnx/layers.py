@@ -11,7 +11,7 @@ from quantizer.formats.onnx.file.protos import FLOATS, Type
 from quantizer.formats.onnx.graph import ADDED, ModelGraph, Node, Value
 from quantizer.formats.onnx.operators import BIAS, CONVOLUTIONS, WEIGHTS, find_operand, is_depthwise
 from quantizer.formats.onnx.sites import REPORTED_ELEMENTS, Use, find_uses
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 from tflite_schema.graph import UniqueNames, printable
 
 INT8 = Encoding("int8")

@@ -12,7 +12,7 @@ from quantizer.formats.onnx.constants import Constant, Constants, Source
 from quantizer.formats.onnx.file.protos import FLOATS, Damaged, Type
 from quantizer.formats.onnx.graph import ModelGraph, Node
 from quantizer.formats.onnx.operators import CONVOLUTIONS, PRODUCTS, WEIGHTS
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 from tflite_schema.pages import release
 
 Order = tuple[int, ...]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantizer.core.errors import ModelError
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import FormatError, Model, Operator, Tensor
 from tflite_schema.values import real_values, stored_values

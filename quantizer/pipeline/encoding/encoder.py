@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from quantizer.core.layers import Weight
 from quantizer.core.progress import Progress
-from quantizer.numerics import scaling
-from quantizer.numerics.encoded import Array, Encoded
+from quantizer.numerics import Array, scaling
+from quantizer.numerics.encoded import Encoded, Method
 from quantizer.numerics.gptq import Cholesky, bias_shift, factorize, gptq
 from quantizer.numerics.hessian import Hessian
 from quantizer.numerics.refit import refit
@@ -27,6 +27,7 @@ class _Rounded(NamedTuple):
     scales: Array | None
     bias_shift: Array | None = None
     input_factors: Array | None = None
+    rounding: Method | None = None
 
 
 #: Smaller weights are all interpreter overhead, which threads only fight over.
@@ -105,7 +106,7 @@ def _without_data(values: Array, weight: Weight, form: Form, emit: streaming.Emi
     scales = streaming.encode(values, weight, form, emit)
     if scales is not None and form.granularity == "block":
         scaling.check_block_scales(scales)
-    return _Rounded(scales)
+    return _Rounded(scales, rounding=None if form.codec.is_float else form.method)
 
 
 def _with_data(
@@ -117,23 +118,25 @@ def _with_data(
     form: Form,
     emit: streaming.Emit,
 ) -> _Rounded:
-    """Balanced rounding stands in where there is no `factor`."""
+    """Balanced rounding stands in where there is no Cholesky factor."""
     matrix, factors = streaming.matrix_view(values, weight), None
+    method: Method = "calibrated" if cholesky and hessian else "balanced"
     if cholesky is None or hessian is None:
         codes, scales = streaming.round_rows(matrix, weight, form)
     else:
         factors = input_factors(matrix, hessian) if form.may_smooth else None
         wanted, cholesky = (matrix, cholesky) if factors is None else (matrix / factors, cholesky.rescaled(factors))
-        codes, scales = gptq(wanted, cholesky, form.bits, form.block_size or matrix.shape[1], form.granularity)
+        codes, scales = gptq(wanted, cholesky, form.codec, form.block_size or matrix.shape[1], form.granularity)
         scales = scales if form.granularity == "block" else scales[: 1 if form.granularity == "tensor" else None, 0]
     if form.granularity == "block":
         scaling.check_block_scales(scales)
-    emit(streaming.as_bytes(streaming.from_matrix_view(codes, weight), form.bits))
+    emit(form.codec.pack(streaming.from_matrix_view(codes, weight)))
     if hessian is None or not corrects_bias:
-        return _Rounded(scales, None, factors)
+        return _Rounded(scales, None, factors, method)
     steps = scales.reshape(len(scales), -1, 1)
     rounded = (codes.reshape(len(codes), steps.shape[1], -1) * steps).reshape(matrix.shape)
-    return _Rounded(scales, bias_shift(matrix - rounded * (1 if factors is None else factors), hessian), factors)
+    shift = bias_shift(matrix - rounded * (1 if factors is None else factors), hessian)
+    return _Rounded(scales, shift, factors, method)
 
 
 def encode_refitted(
@@ -148,8 +151,8 @@ def encode_refitted(
     data: list[Array] = []
     values = streaming.from_matrix_view(found.matrix, weight)
     try:
-        scales, shift, factors = _with_data(cholesky, found.hessian, corrects_bias, values, weight, form, data.append)
+        rounded = _with_data(cholesky, found.hessian, corrects_bias, values, weight, form, data.append)
     except scaling.Unencodable:
         return None
-    shift = None if shift is None else shift + found.offset
-    return Encoded(weight.shape, weight.channel_axis, form.bits, data[0], scales, shift, factors)
+    shift = None if rounded.bias_shift is None else rounded.bias_shift + found.offset
+    return Encoded(weight.shape, weight.channel_axis, form.bits, data[0], *rounded._replace(bias_shift=shift))

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from quantizer.core.errors import ModelError
+from quantizer.numerics import Array
 from tflite_schema.enums import TensorType
-from tflite_schema.graph import DTYPES, Array, Tensor
+from tflite_schema.graph import DTYPES, Tensor
 from tflite_schema.values import dequantize
 
 _NARROW: dict[int, tuple[int, int]] = {

@@ -4,11 +4,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from quantizer.numerics import Array
 from quantizer.runtimes.interpreter import limits
 from quantizer.runtimes.interpreter.coding import dtype_of
 from quantizer.runtimes.interpreter.schedule import schedule, upstream
 from quantizer.runtimes.interpreter.step import Reader, Step
-from tflite_schema.graph import Array, Operator, Tensor
+from tflite_schema.graph import Operator, Tensor
 from tflite_schema.values import stored_values
 
 if TYPE_CHECKING:

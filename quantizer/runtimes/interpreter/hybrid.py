@@ -9,9 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from quantizer.numerics import Array
 from quantizer.runtimes.interpreter.coding import decode, is_quantized, qparams, round_half_away
 from tflite_schema.enums import Op, TensorType
-from tflite_schema.graph import Array, Operator, Tensor
+from tflite_schema.graph import Operator, Tensor
 from tflite_schema.values import real_values
 
 #: Takes a matrix, and gives it back with each row on a grid of its own.

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from quantizer.core.errors import ModelError
+from quantizer.numerics import Array
 from quantizer.runtimes.interpreter import limits
 from quantizer.runtimes.interpreter.coding import decode, dtype_of, encode, zero_of
 from quantizer.runtimes.interpreter.program import Program
 from quantizer.runtimes.interpreter.schedule import Schedule, schedule, upstream
 from tflite_schema.enums import TensorType
-from tflite_schema.graph import Array, Operator, Subgraph, Tensor, printable
+from tflite_schema.graph import Operator, Subgraph, Tensor, printable
 
 #: Variable tensors by tensor; resource variables, tables and the like by whatever their kernels choose.
 State = dict[Any, Any]

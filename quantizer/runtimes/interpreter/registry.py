@@ -18,8 +18,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from quantizer.numerics import Array
 from tflite_schema.enums import Op
-from tflite_schema.graph import Array, Operator
+from tflite_schema.graph import Operator
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

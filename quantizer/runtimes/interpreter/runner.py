@@ -8,11 +8,12 @@ import numpy as np
 from quantizer.core.errors import DataError, ModelError, OptionError
 from quantizer.core.model import EntryPoint
 from quantizer.core.runner import Tap
+from quantizer.numerics import Array
 from quantizer.runtimes.interpreter.coding import decode, encode
 from quantizer.runtimes.interpreter.machine import Frame, Machine, State
 from quantizer.runtimes.interpreter.program import Program
 from quantizer.runtimes.interpreter.schedule import downstream
-from tflite_schema.graph import Array, Model, Tensor
+from tflite_schema.graph import Model, Tensor
 
 
 @contextmanager

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from quantizer.core.errors import ModelError
+from quantizer.numerics import Array
 from quantizer.runtimes.interpreter.coding import decode, dtype_of, encode, is_coded, is_quantized, qparams
 from quantizer.runtimes.interpreter.hybrid import hybrid_weights, is_hybrid, rounding_of
 from quantizer.runtimes.interpreter.registry import Kernel
 from tflite_schema.enums import Activation, Op, TensorType
-from tflite_schema.graph import Array, Operator, Tensor
+from tflite_schema.graph import Operator, Tensor
 
 if TYPE_CHECKING:
     from quantizer.runtimes.interpreter.machine import Machine

@@ -12,8 +12,9 @@ from contextlib import suppress
 from typing import IO, Any, BinaryIO, cast
 
 from quantizer.core.errors import ModelError, OptionError
+from quantizer.numerics import Array
 from quantizer.runtimes.litert import worker
-from tflite_schema.graph import Array, Model, printable
+from tflite_schema.graph import Model, printable
 from tflite_schema.writer import Image, lay_out
 
 _MESSAGE_LENGTH = 600

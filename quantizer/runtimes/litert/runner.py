@@ -5,12 +5,13 @@ from functools import cached_property
 
 from quantizer.core.model import EntryPoint
 from quantizer.core.runner import Tap
+from quantizer.numerics import Array
 from quantizer.runtimes.interpreter.coding import decode
 from quantizer.runtimes.interpreter.machine import State
 from quantizer.runtimes.interpreter.runner import Ends, ReferenceRunner, blaming
 from quantizer.runtimes.litert.session import Session
 from tflite_schema.enums import Op, TensorType
-from tflite_schema.graph import Array, Tensor
+from tflite_schema.graph import Tensor
 
 
 class LiteRTRunner:

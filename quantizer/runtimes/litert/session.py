@@ -6,11 +6,12 @@ from functools import cached_property
 from typing import Any
 
 from quantizer.core.errors import OptionError
+from quantizer.numerics import Array
 from quantizer.runtimes.interpreter.program import Program
 from quantizer.runtimes.interpreter.registry import Kernel
 from quantizer.runtimes.litert.process import Process
 from tflite_schema.enums import Op
-from tflite_schema.graph import Array, Model, Operator, Subgraph, Tensor
+from tflite_schema.graph import Model, Operator, Subgraph, Tensor
 
 _MAIN, _TIMED, _FIRST_OPERATOR = range(3)  # slots
 #: What these keep is forgotten only by loading the model again.

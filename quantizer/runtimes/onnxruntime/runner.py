@@ -13,7 +13,7 @@ from quantizer.formats.onnx.file.stored import Stored
 from quantizer.formats.onnx.file.wire import copied_without
 from quantizer.formats.onnx.graph import ADDED, ModelGraph, Node, Value
 from quantizer.formats.onnx.operators import WEIGHTS
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 from quantizer.runtimes.onnxruntime.noise import with_fixed_noise
 from quantizer.runtimes.onnxruntime.session import Session, runtime
 from quantizer.runtimes.onnxruntime.taps import tapped

@@ -9,7 +9,7 @@ from typing import Any
 from quantizer.core.errors import ModelError, OptionError
 from quantizer.formats.onnx.file import writer
 from quantizer.formats.onnx.file.stored import Stored
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 from tflite_schema.graph import printable
 
 #: A session keeps the bytes that it was given, so a larger model is handed over in files.

@@ -23,7 +23,7 @@ from quantizer.formats.onnx.file.stored import (
     refer,
 )
 from quantizer.formats.onnx.file.wire import copied_without
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 from tflite_schema.graph import printable
 from tflite_schema.pages import release
 

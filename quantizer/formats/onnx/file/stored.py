@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from quantizer.formats.onnx.file.protos import BITS, DTYPES, Damaged, Type, pb
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 from tflite_schema.graph import printable
 from tflite_schema.pages import pieces
 from tflite_schema.values import unpack

@@ -12,7 +12,7 @@ from quantizer.formats.onnx.file.protos import MICROSOFT, TYPES, Type, pb, set_a
 from quantizer.formats.onnx.file.stored import BLOB_BYTES, Blob, Stored, refer
 from quantizer.formats.onnx.file.wire import copied_without
 from quantizer.formats.onnx.graph import ADDED, Graph, ModelGraph, Node, Value
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 
 #: Before this IR version, every initializer had to be an input as well.
 _FREE_INITIALIZERS_SINCE = 4

@@ -12,8 +12,9 @@ import numpy as np
 
 from quantizer.core.layers import Weight
 from quantizer.formats.onnx.file.stored import Blob
-from quantizer.numerics import scaling
-from quantizer.numerics.encoded import Array, Encoded
+from quantizer.numerics import Array, scaling
+from quantizer.numerics.codecs import INT8
+from quantizer.numerics.encoded import Encoded
 from tflite_schema.pages import release
 
 _PIECE_ELEMENTS = 1 << 17
@@ -32,7 +33,7 @@ def with_headroom(weight: Weight, encoded: Encoded) -> tuple[Encoded, Blob] | No
         found = np.abs(terms[:-1:2] + terms[1::2]).max(0, initial=0)
         channels = sums[rows] if weight.channel_axis == 0 else sums
         np.maximum(channels, found, out=channels)
-    wanted = scaling.scales_for(sums.max(keepdims=True) if encoded.scales.size == 1 else sums, 8)
+    wanted = scaling.scales_for(sums.max(keepdims=True) if encoded.scales.size == 1 else sums, INT8)
     if not np.isfinite(wanted).all():
         return None
     widened = replace(encoded, scales=np.maximum(encoded.scales, wanted))
@@ -49,7 +50,7 @@ def with_headroom(weight: Weight, encoded: Encoded) -> tuple[Encoded, Blob] | No
 def _codes(piece: Array, rows: slice, encoded: Encoded) -> Array:
     scales = encoded.scales
     assert scales is not None
-    return scaling.nearest(piece, scales[rows, None] if encoded.channel_axis == 0 and scales.size > 1 else scales, 8)
+    return scaling.nearest(piece, scales[rows, None] if encoded.channel_axis == 0 and scales.size > 1 else scales, INT8)
 
 
 def _pieces(weight: Weight) -> Iterator[tuple[slice, Array]]:

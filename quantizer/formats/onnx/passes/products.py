@@ -8,7 +8,7 @@ from quantizer.formats.onnx.operators import BIAS
 from quantizer.formats.onnx.passes.draft import Draft, Edit
 from quantizer.formats.onnx.passes.storage import MIDDLE, Plain, Rows
 from quantizer.formats.onnx.sites import Use
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 
 _AXES_INPUT_SINCE = 18
 _SMALLEST_STEP = np.float32(2.0**-120)  # for a row of zeros

@@ -11,7 +11,8 @@ from quantizer.formats.onnx.operators import BIAS, CONVOLUTIONS, PRODUCTS
 from quantizer.formats.onnx.passes.draft import Draft, Steps
 from quantizer.formats.onnx.passes.storage import MIDDLE, Plain
 from quantizer.formats.onnx.passes.weights import WeightsPass
-from quantizer.numerics.encoded import Array, Encoded
+from quantizer.numerics import Array
+from quantizer.numerics.encoded import Encoded
 from quantizer.numerics.ranges import Distribution, QParams
 
 #: They only move or pick values, so their result keeps their input's grid.

@@ -13,7 +13,9 @@ from quantizer.formats.onnx.file.protos import Type
 from quantizer.formats.onnx.file.stored import Blob
 from quantizer.formats.onnx.passes.draft import Draft, Edit, Steps
 from quantizer.formats.onnx.sites import Order, Use
-from quantizer.numerics.encoded import Array, Encoded, pack_int4
+from quantizer.numerics import Array
+from quantizer.numerics.codecs import INT4
+from quantizer.numerics.encoded import Encoded
 
 #: The zero point of unsigned codes. Signed ones need headroom to be multiplied in integers.
 MIDDLE = 128
@@ -101,7 +103,7 @@ class Rows:
     def _packed(self) -> Array:
         rows = np.zeros((self.channels, self._padded), np.int8)
         rows[:, : self.columns] = self.encoded.codes().transpose(self._order).reshape(self.channels, -1)
-        return pack_int4(rows) if self.encoded.bits == 4 else rows.reshape(-1).view(np.uint8)
+        return INT4.pack(rows) if self.encoded.bits == 4 else rows.reshape(-1).view(np.uint8)
 
     @functools.cached_property
     def _factors(self) -> str:

@@ -14,7 +14,8 @@ from quantizer.formats.onnx.passes.products import Products
 from quantizer.formats.onnx.passes.storage import Plain, Rows
 from quantizer.formats.onnx.sites import Site, Use
 from quantizer.formats.onnx.targets import takes_blocks
-from quantizer.numerics.encoded import Array, Encoded
+from quantizer.numerics import Array
+from quantizer.numerics.encoded import Encoded
 
 
 class WeightsPass:

@@ -13,7 +13,8 @@ from quantizer.formats.tflite.constants import Constant
 from quantizer.formats.tflite.layers import SMOOTHING, Node, bias_of
 from quantizer.formats.tflite.passes.draft import Draft
 from quantizer.formats.tflite.sites import Site, Use
-from quantizer.numerics.encoded import Array, Encoded
+from quantizer.numerics import Array
+from quantizer.numerics.encoded import Encoded
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Blocks, Operator, Quantization, Subgraph, Tensor
 from tflite_schema.tables import Record

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from quantizer.core.errors import ModelError
+from quantizer.numerics import Array
 from quantizer.runtimes.interpreter import limits
 from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import Op
-from tflite_schema.graph import Array, Operator, printable
+from tflite_schema.graph import Operator, printable
 
 if TYPE_CHECKING:
     from quantizer.runtimes.interpreter.machine import Machine

@@ -8,12 +8,13 @@ from operator import iadd
 import numpy as np
 
 from quantizer.core.errors import ModelError
+from quantizer.numerics import Array
 from quantizer.runtimes.interpreter.hybrid import Rounding, asymmetric, exact
 from quantizer.runtimes.interpreter.kernels.windows import Lengths, add_bias, layout, padded, placement, windows
 from quantizer.runtimes.interpreter.limits import checked
 from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import Op, Padding
-from tflite_schema.graph import Array, Operator
+from tflite_schema.graph import Operator
 
 #: How many elements of unfolded windows are made at a time: enough for BLAS, and not far past the cache.
 _PIECE = 2**20

@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from quantizer.numerics import Array
 from quantizer.runtimes.interpreter.coding import is_quantized, qparams, round_half_away
 from quantizer.runtimes.interpreter.kernels import elementwise
 from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import Op, TensorType
-from tflite_schema.graph import Array, Operator
+from tflite_schema.graph import Operator
 
 Curve = Callable[[Array], Array]
 _LOW, _HIGH = -32768, 32767

@@ -5,13 +5,14 @@ from dataclasses import replace
 import numpy as np
 
 from quantizer.core.errors import ModelError
+from quantizer.numerics import Array
 from quantizer.runtimes.interpreter.coding import decode
 from quantizer.runtimes.interpreter.hybrid import Rounding
 from quantizer.runtimes.interpreter.kernels.indexing import in_range
 from quantizer.runtimes.interpreter.limits import checked
 from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import Op, TensorType
-from tflite_schema.graph import Array, Operator, Quantization, Tensor
+from tflite_schema.graph import Operator, Quantization, Tensor
 from tflite_schema.values import stored_values
 
 

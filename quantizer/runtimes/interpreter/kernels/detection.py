@@ -4,10 +4,11 @@ import numpy as np
 from flatbuffers import flexbuffers
 
 from quantizer.core.errors import ModelError
+from quantizer.numerics import Array
 from quantizer.runtimes.interpreter.limits import checked
 from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import Op
-from tflite_schema.graph import Array, Operator
+from tflite_schema.graph import Operator
 
 
 def _overlaps(boxes: Array, box: Array) -> Array:

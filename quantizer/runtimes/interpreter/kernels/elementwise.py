@@ -7,12 +7,13 @@ from collections.abc import Callable
 import numpy as np
 
 from quantizer.core.errors import ModelError
+from quantizer.numerics import Array
 from quantizer.runtimes.interpreter.coding import dtype_of, round_half_away
 from quantizer.runtimes.interpreter.kernels.windows import spread
 from quantizer.runtimes.interpreter.limits import TENSOR_ELEMENTS, checked
 from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import Op
-from tflite_schema.graph import Array, Operator
+from tflite_schema.graph import Operator
 from tflite_schema.values import dequantize
 
 Binary = Callable[[Array, Array], Array]

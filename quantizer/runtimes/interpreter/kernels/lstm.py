@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from quantizer.numerics import Array
 from quantizer.runtimes.interpreter.coding import decode, encode, is_quantized, qparams, round_half_away
 from quantizer.runtimes.interpreter.hybrid import Rounding, exact
 from quantizer.runtimes.interpreter.kernels.recurrent import ACTIVATIONS, both_ways, by_time, project
 from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import Op
-from tflite_schema.graph import Array, Operator
+from tflite_schema.graph import Operator
 
 if TYPE_CHECKING:
     from quantizer.runtimes.interpreter.machine import Machine

@@ -3,12 +3,13 @@
 import numpy as np
 
 from quantizer.core.errors import ModelError
+from quantizer.numerics import Array
 from quantizer.runtimes.interpreter import limits
 from quantizer.runtimes.interpreter.coding import decode, is_quantized, round_half_away
 from quantizer.runtimes.interpreter.kernels.windows import Lengths, layout, windows
 from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import Op
-from tflite_schema.graph import Array, Operator
+from tflite_schema.graph import Operator
 
 
 def _pool(combine: np.ufunc, x: Array, sizes: Lengths, strides: Lengths, padding: int, fill: float = 0) -> Array:

@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from quantizer.numerics import Array
 from quantizer.runtimes.interpreter.coding import decode, encode, qparams
 from quantizer.runtimes.interpreter.hybrid import Rounding, is_hybrid
 from quantizer.runtimes.interpreter.limits import checked
 from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import Activation, Op
-from tflite_schema.graph import Array, Operator
+from tflite_schema.graph import Operator
 
 if TYPE_CHECKING:
     from quantizer.runtimes.interpreter.machine import Machine

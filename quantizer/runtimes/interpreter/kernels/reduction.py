@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from quantizer.numerics import Array
 from quantizer.runtimes.interpreter.limits import checked
 from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import Op
-from tflite_schema.graph import Array
 
 
 def _axes(x: Array, axes: Array) -> tuple[int, ...]:

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from quantizer.numerics import Array
 from quantizer.runtimes.interpreter.coding import round_half_away
 from quantizer.runtimes.interpreter.limits import checked
 from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import Op
-from tflite_schema.graph import Array
 
 
 def _lengths(x: Array, size: Array) -> list[tuple[int, int, int]]:

@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 
 from quantizer.core.errors import ModelError
+from quantizer.numerics import Array
 from quantizer.runtimes.interpreter.coding import decode, encode, is_quantized, qparams, zero_of
 from quantizer.runtimes.interpreter.kernels.windows import padded
 from quantizer.runtimes.interpreter.limits import checked
 from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import MirrorPadMode, Op, TensorType
-from tflite_schema.graph import Array, Operator
+from tflite_schema.graph import Operator
 
 
 def _margins(paddings: Array) -> list[list[int]]:

@@ -6,9 +6,9 @@ from functools import lru_cache
 import numpy as np
 
 from quantizer.core.errors import ModelError
+from quantizer.numerics import Array
 from quantizer.runtimes.interpreter.limits import checked
 from tflite_schema.enums import Padding
-from tflite_schema.graph import Array
 
 Lengths = Sequence[int]
 

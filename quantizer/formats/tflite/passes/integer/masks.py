@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from quantizer.formats.tflite.passes.integer.graph import Graph
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 from quantizer.numerics.ranges import MASK_LEVEL, Distribution
 from tflite_schema.enums import Op
 from tflite_schema.graph import Operator, Tensor

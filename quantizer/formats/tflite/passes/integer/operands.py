@@ -13,7 +13,8 @@ from quantizer.formats.tflite.passes.integer.graph import Graph
 from quantizer.formats.tflite.passes.integer.weights import Sum, scales_of, sparse_tensor, weight_tensor
 from quantizer.formats.tflite.passes.weights import symmetric
 from quantizer.formats.tflite.sites import Use
-from quantizer.numerics.encoded import Array, Encoded
+from quantizer.numerics import Array
+from quantizer.numerics.encoded import Encoded
 from quantizer.numerics.ranges import QParams
 from tflite_schema.enums import Op
 from tflite_schema.graph import Operator, Tensor

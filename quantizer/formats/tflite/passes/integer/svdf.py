@@ -6,7 +6,7 @@ import numpy as np
 
 from quantizer.formats.tflite.constants import Constant
 from quantizer.formats.tflite.passes.integer.graph import Graph
-from quantizer.numerics.encoded import Array
+from quantizer.numerics import Array
 from quantizer.numerics.ranges import QParams
 from tflite_schema.enums import Activation
 from tflite_schema.graph import Operator, Tensor

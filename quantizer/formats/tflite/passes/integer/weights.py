@@ -8,7 +8,9 @@ from quantizer.core.encoding import Encoding
 from quantizer.core.errors import ModelError
 from quantizer.formats.tflite.passes.weights import symmetric
 from quantizer.formats.tflite.sites import Use
-from quantizer.numerics.encoded import Array, Encoded, pack_int4
+from quantizer.numerics import Array
+from quantizer.numerics.codecs import CODECS
+from quantizer.numerics.encoded import Encoded
 from quantizer.numerics.scaling import Unencodable, nearest, peaks, scales_for
 from tflite_schema.enums import TensorType
 from tflite_schema.graph import Tensor
@@ -33,10 +35,10 @@ def weight_codes(use: Use, encoding: Encoding, planned: Encoded | None) -> Encod
     values = use.constant.values().astype(np.float32, copy=False)
     rows = np.moveaxis(values, use.channel_axis, 0)
     try:
-        scales = scales_for(peaks(rows.reshape(len(rows) if is_per_channel else 1, -1)), encoding.bits)
+        scales = scales_for(peaks(rows.reshape(len(rows) if is_per_channel else 1, -1)), CODECS[encoding.bits])
     except Unencodable as error:
         raise ModelError(f"the weight '{root.label}' {error}") from error
-    return _encoded(nearest(values, _along(scales, use), encoding.bits), scales, use, encoding.bits)
+    return _encoded(nearest(values, _along(scales, use), CODECS[encoding.bits]), scales, use, encoding.bits)
 
 
 def _stored_codes(use: Use, encoding: Encoding) -> Encoded | None:
@@ -56,7 +58,7 @@ def _along(scales: Array, use: Use) -> Array:
 
 
 def _encoded(codes: Array, scales: Array, use: Use, bits: int) -> Encoded:
-    data = pack_int4(codes) if bits == 4 else np.ascontiguousarray(codes, np.int8).reshape(-1).view(np.uint8)
+    data = CODECS[bits].pack(codes)
     return Encoded(use.tensor.shape, use.channel_axis, bits, data, scales.astype(np.float32))
 
 

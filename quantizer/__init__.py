@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from quantizer.api.result import BudgetError, Result
     from quantizer.core.model import EntryPoint, Port
     from quantizer.core.plan import LayerPlan
-    from quantizer.report.model import LayerReport, OutputReport, Report
+    from quantizer.report.findings import LayerReport, OutputReport
+    from quantizer.report.report import Report
 
 __all__ = [
     "BudgetError",
@@ -49,7 +50,8 @@ _HOMES = {
     "quantize": "api.quantize",
     **dict.fromkeys(("BudgetError", "Result"), "api.result"),
     "LayerPlan": "core.plan",
-    **dict.fromkeys(("LayerReport", "OutputReport", "Report"), "report.model"),
+    **dict.fromkeys(("LayerReport", "OutputReport"), "report.findings"),
+    "Report": "report.report",
 }
 
 if not TYPE_CHECKING:

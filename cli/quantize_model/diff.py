@@ -11,7 +11,7 @@ from quantize_model.options import sample_options
 from quantize_model.terminal import progress_bar, warn
 from quantizer.api.compare import compare
 from quantizer.core.files import refuse_overwriting, write_text
-from quantizer.report.model import Report
+from quantizer.report.report import Report
 from quantizer.report.text import render_text
 from quantizer.report.verdict import RANDOM_INPUTS, verdict
 

@@ -8,7 +8,6 @@ import click
 from quantize_model.options import sample_options
 from quantize_model.terminal import progress_bar, warn
 from quantizer.api.run import run_to_file
-from quantizer.data.samples import ImageOptions
 
 
 @click.command("run", short_help="Run a model on samples, and save its outputs.")
@@ -25,9 +24,8 @@ from quantizer.data.samples import ImageOptions
 @sample_options
 def command(model: str, data: str, output: Path, **options: Any) -> None:
     """Run MODEL on every sample. OUT.npz gets one array for each output, with the samples along its first axis."""
-    images = ImageOptions(*(options.pop(name) for name in ("image_range", "image_mean", "image_std")))
     with progress_bar() as progress:
-        written = run_to_file(model, data, output, images=images, progress=progress, **options)
+        written = run_to_file(model, data, output, progress=progress, **options)
     for warning in written.warnings:
         warn(warning)
     click.echo(f"Wrote {click.format_filename(output)}: {written.samples:,} sample{'s' * (written.samples != 1)}")

@@ -1,16 +1,17 @@
 """`quantizer.compare`."""
 
-import math
 from collections.abc import Sequence
-from typing import get_args
 
-from quantizer.core.errors import OptionError
 from quantizer.core.progress import Progress, silent
 from quantizer.core.runner import Engine
-from quantizer.data.samples import Data, ImageOptions, load_samples, random_samples
+from quantizer.data.generators.uniform import random_samples
+from quantizer.data.loading import load_samples
+from quantizer.data.options import Data, SampleOptions
+from quantizer.evaluation.comparison import compare_models
 from quantizer.formats.opening import ModelSource, entry_point, open_model
+from quantizer.recipe.rules import checked, finite_number
 from quantizer.report.build import build_report
-from quantizer.report.model import Report
+from quantizer.report.report import Report
 
 
 def compare(
@@ -33,24 +34,17 @@ def compare(
     Any tool may have quantized it. Without `data` the inputs are seeded random values, which only catch a broken
     file. With `min_snr`, `Report.passed` says whether it was reached; missing it raises nothing.
     """
-    if engine not in get_args(Engine):
-        raise OptionError(f"--engine is one of {', '.join(get_args(Engine))}, not {engine!r}")
-    if min_snr is not None and not math.isfinite(min_snr):
-        raise OptionError(f"--min-snr takes a number of decibels, such as 30, not {min_snr}")
-    images = ImageOptions(image_range, image_mean, image_std)
+    engine = checked("engine", engine, "--engine")
+    min_snr = None if min_snr is None else finite_number(min_snr, "--min-snr")
+    options = SampleOptions(image_range, image_mean, image_std, signature, stateful)
     original, quantized = open_model(float_model), open_model(quantized_model)
-    entry = entry_point(original, signature)
     if data is None:
-        samples = random_samples(entry.inputs, stateful=stateful)
+        entry = entry_point(original, signature)
+        samples = random_samples(entry.inputs, stateful=stateful, signature=entry.signature)
     else:
-        samples = load_samples(data, entry.inputs, images, stateful=stateful, signature=entry.signature)
-    return build_report(
-        original,
-        quantized,
-        samples,
-        signature=signature,
-        output_name=output_name,
-        engine=engine,
-        min_snr=min_snr,
-        progress=progress or silent,
-    )
+        samples = load_samples(data, original, options)
+    found = compare_models(
+        original, quantized, samples,
+        signature=signature, output_name=output_name, engine=engine, progress=progress or silent,
+    )  # fmt: skip
+    return build_report(found, min_snr=min_snr)

@@ -4,18 +4,19 @@ import difflib
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Self, get_args
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from quantizer.core.errors import DataError, OptionError
 from quantizer.core.model import EntryPoint, Port
-from quantizer.core.runner import Engine, Runner
+from quantizer.core.runner import Engine
 from quantizer.data import feeds
 from quantizer.formats.opening import ModelSource, entry_point, open_model
 from quantizer.numerics import Array
-from quantizer.runtimes.engines import open_runner
+from quantizer.recipe.rules import checked, whole_number
+from quantizer.runtimes.engines import Runtime
 from quantizer.runtimes.interpreter.registry import register_user_kernel
 
 
@@ -41,13 +42,11 @@ class Interpreter:
         signature: str | None = None,
         threads: int | None = None,
     ) -> None:
-        if engine not in get_args(Engine):
-            raise OptionError(f"--engine is one of {', '.join(get_args(Engine))}, not {engine!r}")
-        if threads is not None and not (isinstance(threads, int) and threads > 0):
-            raise OptionError(f"threads is a whole number from 1, not {threads!r}")
+        threads = None if threads is None else whole_number(threads, "threads", 1)
         self._model = open_model(model)
         self._entry = entry_point(self._model, signature)
-        self._runners = {self._entry.signature: open_runner(self._model, self._entry, engine, threads)}
+        self._executor = Runtime(checked("engine", engine, "--engine"), threads).load(self._model)
+        self._executor[self._entry.signature]  # so that a model that cannot run is refused now
         self._lock = threading.RLock()
 
     @property
@@ -85,7 +84,7 @@ class Interpreter:
         labels = {name: self._labels.get(name, name) for name in ([taps] if isinstance(taps, str) else taps)}
         seen: dict[str, Array] = {}
         with self._lock:
-            results = self._runner(entry).run(fed, set(labels.values()), seen.__setitem__)
+            results = self._executor[entry.signature].run(fed, set(labels.values()), seen.__setitem__)
         for name, label in labels.items():
             if label not in seen and name not in self._labels:
                 near = ", ".join(map(repr, difflib.get_close_matches(name, self._labels)))
@@ -96,12 +95,12 @@ class Interpreter:
     def reset(self) -> None:
         """Forget the state of recurrent operators and variables."""
         with self._lock:
-            self._runners[self._entry.signature].reset()
+            self._executor.reset()
 
     def close(self) -> None:
         """End the child process of the engine "litert" now, instead of when this object is collected."""
         with self._lock:
-            self._runners[self._entry.signature].close()
+            self._executor.close()
 
     def __enter__(self) -> Self:
         return self
@@ -119,12 +118,6 @@ class Interpreter:
             | {layer.name: layer.outputs[0] for layer in layers if layer.outputs}
             | {label: label for layer in layers for label in (*layer.inputs, *layer.outputs)}
         )
-
-    def _runner(self, entry: EntryPoint) -> Runner:
-        if entry.signature not in self._runners:
-            first: Any = self._runners[self._entry.signature]  # only .tflite has several, and its runners have siblings
-            self._runners[entry.signature] = first.sibling(entry)
-        return self._runners[entry.signature]
 
 
 def as_codes(values: Array, port: Port) -> Array:

@@ -1,25 +1,21 @@
 """`quantizer.quantize`."""
 
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
 from quantizer.api.result import BudgetError, Result
-from quantizer.core.encoding import UNCHANGED, Granularity, Rounding, Scheme
+from quantizer.core.encoding import Granularity, Rounding, Scheme
 from quantizer.core.errors import OptionError
 from quantizer.core.progress import Progress, silent
 from quantizer.core.runner import Engine
+from quantizer.data.options import Data, SampleOptions
+from quantizer.evaluation.measure import judged_outputs, record_baseline
 from quantizer.formats.opening import ModelSource, entry_point, open_model
-from quantizer.pipeline.job import Built, Job
+from quantizer.pipeline.job import open_job
 from quantizer.recipe.files import RecipeSource, load_recipe
 from quantizer.recipe.rules import checked, whole_number
+from quantizer.runtimes.engines import Runtime, usable_cores
 from quantizer.search.budget import Budget
-
-if TYPE_CHECKING:
-    from quantizer.data.samples import Data, Samples
-    from quantizer.evaluation.measure import Measurement
-    from quantizer.report.model import Curve, OutputReport, Report
+from quantizer.search.search import find_model
 
 _MOST_THREADS = 8  # by default; memory bandwidth runs out first
 
@@ -39,8 +35,8 @@ def quantize(
     runtime_version: str | None = None,
     input_type: str | None = None,
     output_type: str | None = None,
-    data: "Data | None" = None,
-    eval_data: "Data | None" = None,
+    data: Data | None = None,
+    eval_data: Data | None = None,
     image_range: Sequence[float] | None = None,
     image_mean: float | Sequence[float] | None = None,
     image_std: float | Sequence[float] | None = None,
@@ -73,21 +69,17 @@ def quantize(
     }  # fmt: skip
     wanted = load_recipe(recipe).with_options(options, [skip] if isinstance(skip, str) else skip or ())
     budget = Budget.checked(min_snr, max_drop, max_size, metric, min_metric)
-    engine = checked("engine", engine, "--engine")
+    threads = min(usable_cores(), _MOST_THREADS) if threads is None else whole_number(threads, "--threads", 1)
+    runtime = Runtime(checked("engine", engine, "--engine"), threads)
     original = open_model(model, wanted.custom_operators)
     entry = entry_point(original, signature)
 
     calibration = evaluation = None
     if data is not None or eval_data is not None:
-        from quantizer.data.samples import ImageOptions, load_samples
+        from quantizer.data.loading import load_samples
 
-        images = ImageOptions(image_range, image_mean, image_std)
-        calibration, evaluation = (
-            None
-            if each is None
-            else load_samples(each, entry.inputs, images, stateful=stateful, signature=entry.signature)
-            for each in (data, eval_data)
-        )
+        reading = SampleOptions(image_range, image_mean, image_std, signature, stateful)
+        calibration, evaluation = (None if x is None else load_samples(x, original, reading) for x in (data, eval_data))
         if calibration and not evaluation:
             calibration, evaluation = calibration.split()
     if budget.needs_samples and not evaluation:
@@ -95,99 +87,11 @@ def quantize(
     if output_name and not calibration and not evaluation:
         raise OptionError("--output-name chooses what is measured, so it needs --data")
 
-    workers = min(_cores(), _MOST_THREADS) if threads is None else whole_number(threads, "--threads", 1)
-    with Job(original, wanted, entry, calibration, engine, workers, progress or silent) as job:
-        result, miss = _run(job, budget, evaluation, output_name, (model, data, eval_data))
-    if miss or (strict and result.warnings):
-        raise BudgetError(miss or f"--strict does not allow warnings: {'; '.join(result.warnings)}", result)
+    with open_job(original, wanted, calibration, runtime, progress or silent) as job:
+        outputs = judged_outputs(entry, output_name)
+        baseline = record_baseline(job.reference, evaluation, outputs, job.progress) if evaluation else None
+        found = find_model(job, budget, baseline)
+    result = Result(job, budget, found, baseline, entry.signature, (model, data, eval_data))
+    if found.miss or (strict and result.warnings):
+        raise BudgetError(found.miss or f"--strict does not allow warnings: {'; '.join(result.warnings)}", result)
     return result
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _run(
-    job: Job,
-    budget: Budget,
-    evaluation: "Samples | None",
-    output_name: str | Sequence[str] | None,
-    inputs: tuple[object, ...],
-) -> tuple[Result, str]:
-    """The result, and how it misses the budget if it does."""
-    baseline = measurement = curve = None
-    miss, warnings = "", [warning for each in (job.calibration, evaluation) if each for warning in each.warnings]
-    if evaluation:
-        from quantizer.evaluation.measure import judged_outputs, measure, record_baseline
-
-        baseline = record_baseline(job.runner, evaluation, judged_outputs(job.entry, output_name), job.progress)
-    if budget.is_given:
-        from quantizer.search.search import search
-
-        found = search(job, budget, baseline)
-        built, measurement, curve, miss = found.built, found.measurement, found.curve, found.miss
-        warnings += found.warnings
-    else:
-        built = _build(job)
-        if baseline:
-            with closing(job.open_runner(built.model)) as runner:
-                measurement = measure(baseline, runner, job.progress)
-    told = tuple(dict.fromkeys([*warnings, *built.warnings, *_warnings(job, built, budget, measurement)]))
-    return _result(job, built, evaluation, output_name, measurement, curve, told, inputs), miss
-
-
-def _build(job: Job) -> Built:
-    choices = job.default_plan()
-    if job.calibration:
-        from quantizer.pipeline import sequential
-
-        if sequential.applies(job, choices):
-            return sequential.build_sequentially(job, choices)
-    return job.build(choices)
-
-
-def _warnings(job: Job, built: Built, budget: Budget, measurement: "Measurement | None") -> Iterator[str]:
-    if all(layer.encoding == UNCHANGED for layer in built.plan):
-        reasons = "; ".join(dict.fromkeys(layer.reason for layer in built.plan if layer.reason))
-        yield f"nothing was quantized, so the output is a copy of the input ({reasons or 'it has no weights'})"
-    if job.calibration and not measurement:
-        yield "one sample leaves none to measure on; give more, or --eval-data"
-    if measurement and not budget.judges_accuracy:
-        from quantizer.report.verdict import POOR_DB
-
-        if measurement.snr_db < POOR_DB:
-            yield (
-                f"the result is poor: {measurement.snr_db:.1f} dB in output '{measurement.worst.name}'. "
-                "--min-snr 30 would keep the sensitive layers in more bits"
-            )
-
-
-def _result(
-    job: Job,
-    built: Built,
-    evaluation: "Samples | None",
-    output_name: str | Sequence[str] | None,
-    measurement: "Measurement | None",
-    curve: "Curve | None",
-    warnings: tuple[str, ...],
-    inputs: tuple[object, ...],
-) -> Result:
-    original, signature, engine, progress = job.model, job.entry.signature, job.engine, job.progress
-
-    def make_report() -> "Report":
-        from quantizer.report.build import build_report
-
-        return build_report(
-            original, built.model, evaluation or None, signature=signature, output_name=output_name or None,
-            engine=engine, plan=built.plan, curve=curve, measurement=measurement, warnings=warnings, progress=progress,
-        )  # fmt: skip
-
-    outputs: tuple[OutputReport, ...] = ()
-    if measurement:
-        from quantizer.report.build import output_reports
-
-        outputs = output_reports(measurement)
-    return Result(
-        job, built, inputs=inputs, warnings=warnings, outputs=outputs, samples=len(evaluation or ()), curve=curve,
-        make_report=make_report,
-    )  # fmt: skip

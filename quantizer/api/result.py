@@ -2,25 +2,27 @@
 
 import json
 import os
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import asdict, replace
-from functools import cached_property
+from dataclasses import asdict
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from quantizer.core.encoding import UNCHANGED
 from quantizer.core.errors import OptionError, QuantizerError
 from quantizer.core.files import refuse_overwriting, write_text
-from quantizer.core.model import Model
 from quantizer.core.plan import LayerPlan
-from quantizer.pipeline.job import Built, Job
+from quantizer.evaluation.comparison import compare_models
+from quantizer.evaluation.measure import Baseline
+from quantizer.formats.tflite.c_array import write_c_array
+from quantizer.pipeline.job import Job
+from quantizer.pipeline.replay import exact_recipe
 from quantizer.recipe.files import as_toml, recipe_content
-from quantizer.recipe.rules import Recipe, Rule, Settings
+from quantizer.report.build import build_report, output_reports
+from quantizer.report.findings import OutputReport
+from quantizer.report.report import Report
+from quantizer.report.warnings import result_warnings
+from quantizer.search.budget import Budget
+from quantizer.search.search import Found
 from quantizer.version import __version__
-
-if TYPE_CHECKING:
-    from quantizer.report.model import Curve, OutputReport, Report
 
 JSON_VERSION = 1
 
@@ -34,28 +36,28 @@ class Result:
     def __init__(
         self,
         job: Job,
-        built: Built,
-        *,
+        budget: Budget,
+        found: Found,
+        baseline: Baseline | None,
+        signature: str | None,
         inputs: tuple[object, ...],
-        warnings: tuple[str, ...],
-        outputs: tuple["OutputReport", ...],
-        samples: int,
-        curve: "Curve | None",
-        make_report: Callable[[], "Report"],
     ) -> None:
+        held_out = baseline.samples if baseline else None
+        calibration = job.calibrator.samples if job.calibrator else None
         #: Each layer: what was done, or why not.
-        self.plan: tuple[LayerPlan, ...] = built.plan
-        self.warnings = warnings
-        self.notes = built.notes
+        self.plan: tuple[LayerPlan, ...] = found.built.plan
+        self.warnings = tuple(dict.fromkeys(result_warnings(found, budget, calibration, held_out)))
+        self.notes = found.built.notes
         #: The measurements of each judged output, on `samples` samples that did not calibrate.
-        self.outputs = outputs
-        self.samples = samples
+        self.outputs: tuple[OutputReport, ...] = output_reports(found.measurement) if found.measurement else ()
+        self.samples = len(held_out or ())
         self.bytes_before = job.model.size
-        self._model: Model = built.model
-        self._inputs = inputs
-        self._curve = curve
-        self._make_report = make_report
-        self._recipe = _exact_recipe(job, built)
+        self._model, self._curve, self._inputs = found.built.model, found.curve, inputs
+        self._recipe = exact_recipe(job, found.built)
+        self._compare = partial(
+            compare_models, job.model, self._model, held_out, signature=signature, engine=job.runtime.engine,
+            output_name=baseline.outputs if baseline else None, measurement=found.measurement, progress=job.progress,
+        )  # fmt: skip
 
     @property
     def bytes_after(self) -> int:
@@ -77,9 +79,9 @@ class Result:
         return min((output.snr_db for output in self.outputs), default=None)
 
     @cached_property
-    def report(self) -> "Report":
+    def report(self) -> Report:
         """The layer-by-layer comparison that `compare` gives, made when first asked for."""
-        return self._make_report()
+        return build_report(self._compare(), plan=self.plan, curve=self._curve, warnings=self.warnings)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model whole or not at all, and never over an input."""
@@ -91,8 +93,6 @@ class Result:
 
     def save_c_array(self, path: str | os.PathLike[str]) -> None:
         """Write a .tflite model as an aligned C array, named after the file."""
-        from quantizer.formats.tflite.c_array import write_c_array
-
         if self.format != "tflite":
             raise OptionError("--c-array is for .tflite models")
         refuse_overwriting(Path(path), *self._inputs)
@@ -148,21 +148,3 @@ def _layer_content(layer: LayerPlan) -> dict[str, Any]:
     content = asdict(layer)
     details = content["encoding"] if layer.encoding.has_integer_weights else dict.fromkeys(content["encoding"])
     return {**content, **details, "encoding": str(layer.encoding), "scheme": layer.encoding.scheme}
-
-
-def _exact_recipe(job: Job, built: Built) -> Recipe:
-    """One rule for each encoding, naming its layers."""
-    names = defaultdict(list)
-    for layer, choice in built.planned.items():
-        names[choice.encoding, job.requests[layer].rounding].append(layer.name)
-    rules = []
-    for (encoding, rounding), layers in names.items():
-        settings = Settings(encoding.scheme)
-        if encoding.has_integer_weights:
-            settings = Settings(encoding.scheme, encoding.bits, encoding.granularity, encoding.block_size or None)
-        if encoding != UNCHANGED or rounding != "auto":
-            settings = replace(settings, rounding=rounding)
-        rules.append(Rule(settings, tuple(layers)))
-    defaults = Settings(job.recipe.settings.scheme, min_elements=0)
-    statistics = "sequential" if built.is_sequential else "float"
-    return replace(job.recipe, settings=defaults, rules=tuple(rules), statistics=statistics)

@@ -2,10 +2,9 @@
 
 import zipfile
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -14,12 +13,14 @@ from quantizer.core.errors import DataError
 from quantizer.core.files import refuse_overwriting, replacing
 from quantizer.core.progress import Progress
 from quantizer.core.runner import Engine
-from quantizer.data.samples import ImageOptions, load_samples
+from quantizer.data.loading import load_samples
+from quantizer.data.options import SampleOptions
+from quantizer.data.running import run_samples
 from quantizer.data.spool import Spool
-from quantizer.evaluation.measure import judged_outputs, run_samples
+from quantizer.evaluation.measure import judged_outputs
 from quantizer.formats.opening import entry_point, open_model
 from quantizer.numerics import Array
-from quantizer.runtimes.engines import open_runner
+from quantizer.runtimes.engines import Runtime
 
 
 class Column:
@@ -62,22 +63,21 @@ def run_to_file(
     data: str,
     output: Path,
     *,
-    images: ImageOptions,
-    signature: str | None,
     output_name: Sequence[str],
-    stateful: bool,
     engine: Engine,
     raw: bool | None,
     progress: Progress,
+    **sample_options: Any,
 ) -> Written:
+    options = SampleOptions(**sample_options)
     refuse_overwriting(output, model, data)
     opened = open_model(model)
-    entry = entry_point(opened, signature)
+    entry = entry_point(opened, options.signature)
     columns = [Column(name) for name in judged_outputs(entry, output_name)]
     ports = {port.name: port for port in entry.outputs}
-    with closing(open_runner(opened, entry, engine)) as runner, replacing(output) as file:
-        samples = load_samples(data, entry.inputs, images, stateful=stateful, signature=entry.signature)
-        for sample, results in run_samples(runner, samples, progress):
+    with Runtime(engine).load(opened) as executor, replacing(output) as file:
+        samples = load_samples(data, opened, options)
+        for sample, results in run_samples(executor, samples, progress):
             raw = sample.is_codes if raw is None else raw
             for column in columns:
                 value = results[column.name]

@@ -1,16 +1,17 @@
 """The values that a model's activations take on the calibration samples."""
 
 from collections import defaultdict
-from collections.abc import Collection, Container
+from collections.abc import Collection
 from functools import partial
 
 import numpy as np
 
 from quantizer.core.progress import Progress, silent
-from quantizer.core.runner import Runner
-from quantizer.data.samples import Sample, Samples
+from quantizer.data.running import run_samples
+from quantizer.data.samples import Samples
 from quantizer.numerics import Array
 from quantizer.numerics.ranges import Distribution, HistogramObserver
+from quantizer.runtimes.engines import Executor
 
 #: Ranges have long settled by this many samples. Of more, this many are taken from all over.
 MAX_RANGE_SAMPLES = 2048
@@ -20,84 +21,61 @@ _OUTLIER_FACTOR = 3
 
 
 def collect_distributions(
-    runner: Runner, samples: Samples, labels: Collection[str], progress: Progress = silent
+    executor: Executor, samples: Samples, labels: Collection[str], progress: Progress = silent
 ) -> dict[str, Distribution]:
     """By label. A tensor that no sample reaches, as in a branch never taken, has no entry.
 
     Outlier samples are left out, and named in each distribution's `ignored`.
     """
     samples = samples.spread(MAX_RANGE_SAMPLES)
-    observers = _Observers(labels, len(samples))
-    observers.run(runner, samples, (), progress, "Calibrating ranges")
-    outliers = observers.outliers()
-    if outliers:
-        observers = _Observers(labels, len(samples))
-        observers.run(runner, samples, outliers, progress, "Calibrating without outliers")
-    ignored = tuple(observers.names[index] for index in outliers)
-    return {label: found.distribution(len(samples) - len(ignored), ignored) for label, found in observers.seen.items()}
+    observers, peaks = _observe(executor, samples, labels, progress, "Calibrating ranges")
+    # A sample that stands out in a few tensors only is a rare event that the model is there to find, and counts.
+    is_outlier = (2 * _stands_out(peaks).sum(0) > len(observers)) | _has_outlying_input(samples)
+    ignored: tuple[str, ...] = ()
+    if 0 < 2 * is_outlier.sum() <= len(samples):
+        ignored = tuple(sample.name for sample in samples.select(np.flatnonzero(is_outlier).tolist()))
+        samples = samples.select(np.flatnonzero(~is_outlier).tolist())
+        observers, _ = _observe(executor, samples, labels, progress, "Calibrating without outliers")
+    return {label: observer.distribution(len(samples), ignored) for label, observer in observers.items()}
 
 
 def without_outliers(samples: Samples) -> Samples:
     """Without those whose inputs stand far above the rest, which would swamp any sum of squares. Runs no model."""
     if samples.stateful:
         return samples
-    peaks = _InputPeaks(len(samples))
-    for index, sample in enumerate(samples):
-        peaks.add(index, sample)
-    kept = np.flatnonzero(~peaks.stand_out())
+    kept = np.flatnonzero(~_has_outlying_input(samples))
     return samples if 2 * len(kept) < len(samples) else samples.select(kept.tolist())
 
 
-class _InputPeaks:
-    def __init__(self, count: int) -> None:
-        self._count = count
-        self._peaks: dict[str, Array] = defaultdict(partial(np.zeros, count))
+def _observe(
+    executor: Executor, samples: Samples, labels: Collection[str], progress: Progress, task: str
+) -> tuple[dict[str, HistogramObserver], Array]:
+    """An observer for each tensor that was computed, and the peaks as (tensors, samples)."""
+    observers: dict[str, HistogramObserver] = defaultdict(HistogramObserver)
+    rows = {label: row for row, label in enumerate(dict.fromkeys(labels))}
+    peaks, done = np.zeros((len(rows), len(samples)), np.float32), 0
 
-    def add(self, index: int, sample: Sample) -> None:
+    def on_tap(label: str, values: Array) -> None:
+        if values.dtype.kind in "fiub":
+            peaks[rows[label], done] = max(peaks[rows[label], done], observers[label].add(values))
+
+    for _ in run_samples(executor, samples, progress, task, rows.keys(), on_tap):
+        done += 1
+    executor.reset()
+    return observers, peaks
+
+
+def _has_outlying_input(samples: Samples) -> Array:
+    peaks: dict[str, Array] = defaultdict(partial(np.zeros, len(samples)))
+    for index, sample in enumerate(samples):
         for name, values in sample.feeds.items():
             if values.dtype.kind == "f":
-                self._peaks[name][index] = np.abs(values).max(initial=0, where=np.isfinite(values))
-
-    def stand_out(self) -> Array:
-        return np.asarray(_stands_out(np.reshape([*self._peaks.values()], (len(self._peaks), self._count))).any(0))
-
-
-class _Observers:
-    def __init__(self, labels: Collection[str], count: int) -> None:
-        self.seen: dict[str, HistogramObserver] = defaultdict(HistogramObserver)
-        self.names: list[str] = []
-        self._rows = {label: row for row, label in enumerate(dict.fromkeys(labels))}
-        self._peaks = np.zeros((len(self._rows), count), np.float32)
-        self._inputs = _InputPeaks(count)
-
-    def run(self, runner: Runner, samples: Samples, skipped: Container[int], progress: Progress, task: str) -> None:
-        progress(task, 0, len(samples))
-        for index, sample in enumerate(samples):
-            self.names.append(sample.name)
-            if not (index and samples.stateful):
-                runner.reset()
-            if index not in skipped:
-                runner.run(sample.feeds, self._rows.keys(), partial(self._tap, index))
-            self._inputs.add(index, sample)
-            progress(task, index + 1, len(samples))
-        runner.reset()
-
-    def _tap(self, index: int, label: str, values: Array) -> None:
-        if values.dtype.kind in "fiub":
-            place = self._rows[label], index
-            self._peaks[place] = max(self._peaks[place], self.seen[label].add(values))
-
-    def outliers(self) -> list[int]:
-        """Samples that stand far above the rest in an input, or in half of all tensors.
-
-        One that stands out in a few tensors only is a rare event that the model is there to find, and counts.
-        """
-        is_outlier = (2 * _stands_out(self._peaks).sum(0) > len(self.seen)) | self._inputs.stand_out()
-        return [] if 2 * is_outlier.sum() > len(is_outlier) else np.flatnonzero(is_outlier).tolist()
+                peaks[name][index] = np.abs(values).max(initial=0, where=np.isfinite(values))
+    return np.asarray(_stands_out(np.reshape([*peaks.values()], (len(peaks), len(samples)))).any(0))
 
 
 def _stands_out(peaks: Array) -> Array:
-    """For each tensor and sample. The bar rises with the spread of the other samples, as among loud and quiet clips."""
+    """Whether each peak is far above the tensor's usual ones. Where those vary much, it has to be further."""
     count = peaks.shape[1]
     if count < _FEWEST_TO_JUDGE:
         return np.zeros(peaks.shape, bool)

@@ -21,7 +21,7 @@ class Walk:
     """Holds each sample's live tensors. Step through every layer, in order."""
 
     def __init__(self, reference: Runner, entry: EntryPoint, layers: Sequence[Layer], samples: Samples) -> None:
-        self._reference = reference
+        self._reference, self.signature = reference, entry.signature
         self._last_reader = {label: layer for layer in layers for label in layer.inputs}
         # A whole run of one sample gives the sizes, and shows where a layer run alone would differ, as with state.
         self._first: dict[str, Array] = {}
@@ -54,11 +54,11 @@ class Walk:
                 kept = thinned(rows, len(self._exact), generator)
                 yield rows[:, kept], operand.unfold(noisy[operand.label])[:, kept]
 
-    def step(self, layer: Layer, quantized: Runner) -> None:
-        """Run the layer on every sample: as it was, and as `quantized` has it."""
+    def step(self, layer: Layer, quantized: Runner | None = None) -> None:
+        """Run the layer on every sample: as it was, and as `quantized` has it, if it is quantized."""
         for label in layer.outputs if self.reaches(layer) else ():
             if label in self._first and self._is_faithful(layer, label):
-                for runner, side in ((self._reference, self._exact), (quantized, self._noisy)):
+                for runner, side in ((self._reference, self._exact), (quantized or self._reference, self._noisy)):
                     for known in side:
                         known[label] = _computed(runner, label, layer, known)
         for label in layer.inputs:

@@ -55,19 +55,3 @@ class Samples:
 
     def with_warnings(self, *warnings: str) -> "Samples":
         return replace(self, warnings=(*self.warnings, *warnings))
-
-
-def __getattr__(name: str):  # type: ignore[no-untyped-def]
-    """The names that api/ still imports from here."""
-    import importlib
-    import types
-
-    def load(data, inputs, images, **options):  # type: ignore[no-untyped-def]
-        entry = types.SimpleNamespace(signature=options["signature"], inputs=inputs)
-        return loading.load_samples(data, types.SimpleNamespace(entry_points=[entry]), replace(images, **options))
-
-    if name not in ("Data", "ImageOptions", "random_samples", "load_samples"):
-        raise AttributeError(name)
-    loading, made = (importlib.import_module(f"quantizer.data.{home}") for home in ("loading", "generators.uniform"))
-    moved = {"Data": loading.Data, "ImageOptions": loading.SampleOptions, "random_samples": made.random_samples}
-    return moved.get(name, load)

@@ -2,22 +2,23 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol, runtime_checkable
 
 from quantizer.core.errors import ModelError
 from quantizer.core.layers import Layer
-from quantizer.core.model import EntryPoint, Model
+from quantizer.core.model import Model
 from quantizer.core.progress import Progress, silent
 from quantizer.core.runner import Engine, Runner
 from quantizer.data.samples import Samples
-from quantizer.evaluation.matching import Match, Translated, match_models
+from quantizer.evaluation.matching import Translated, match_models
 from quantizer.evaluation.measure import Measurement, judged_outputs, measure, record_baseline
-from quantizer.evaluation.sensitivity import Candidate, Sensitivity, affordable_count, layer_sensitivities
+from quantizer.evaluation.probes import affordable_count
+from quantizer.evaluation.sensitivity import Candidate, Sensitivity, layer_sensitivities
+from quantizer.evaluation.weights import weight_snrs
 from quantizer.formats.opening import entry_point
 from quantizer.numerics import Array
-from quantizer.runtimes.engines import open_runner
+from quantizer.runtimes.engines import Executor, Runtime
 
 _TIMINGS = 3
 
@@ -32,11 +33,16 @@ class Timed(Protocol):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Comparison:
-    entry: EntryPoint
-    match: Match
-    layers: Sequence[Layer]  # of the float model: those whose arithmetic quantizing can have changed
+    original: Model
+    quantized: Model
+    signature: str | None
+    engine: str
+    samples: Samples | None
+    twins: Mapping[Layer, Layer]  # the quantized model's layer for each of the float model's that it has
+    #: Of the float model: those whose arithmetic quantizing can have changed, each with its weights' SNR.
+    layers: Mapping[Layer, float | None]
     measurement: Measurement | None = None
-    effects: Mapping[str, Sensitivity] = field(default_factory=dict)
+    sensitivities: Mapping[str, Sensitivity] = field(default_factory=dict)
     layer_samples: int = 0
     seconds: tuple[float, float] | None = None
     warnings: tuple[str, ...] = ()
@@ -53,7 +59,7 @@ def compare_models(
     measurement: Measurement | None = None,
     progress: Progress = silent,
 ) -> Comparison:
-    """Without samples nothing is run. A `measurement` already made on them is not made again."""
+    """Without samples only the weights are compared. A `measurement` already made on them is not made again."""
     entry = entry_point(original, signature)
     keys = [twin.signature for twin in quantized.entry_points]
     # Some tools add, drop or rename the only signature.
@@ -61,34 +67,30 @@ def compare_models(
     match = match_models(original, entry, quantized, twin_entry)
     outputs = judged_outputs(entry, output_name)
     integer = {layer.name for layer, twin in match.layers.items() if twin.encoding.is_full_integer}
-    layers = [layer for layer in original.layers if layer.weights or layer.name in integer]
+    layers = weight_snrs([x for x in original.layers if x.weights or x.name in integer], match.layers, progress)
+    runtime_name = engine if original.format == "tflite" else "onnxruntime"
+    found = Comparison(original, quantized, entry.signature, runtime_name, samples, match.layers, layers)
     if not samples:
-        return Comparison(entry, match, layers)
-    with ExitStack() as stack:
-        reference = stack.enter_context(closing(open_runner(original, entry, engine)))
-        twin = stack.enter_context(closing(open_runner(quantized, twin_entry, engine)))
-        candidate = Translated(twin, match)
-        measurement = measurement or measure(
-            record_baseline(reference, samples, outputs, progress), candidate, progress
+        return found
+    with Runtime(engine).load(original) as exact, Runtime(engine).load(quantized) as twins:
+        reference, twin = exact[entry.signature], twins[twin_entry.signature]
+        translated = Translated(twin, match)
+        if measurement is None:
+            baseline = record_baseline(exact, samples, outputs, progress)
+            measurement = measure(baseline, Executor(lambda _: translated), progress)
+        feeds = next(iter(samples)).feeds
+        found = replace(
+            found, measurement=measurement, seconds=_seconds(reference, feeds, twin, translated.feeds(feeds))
         )
-        (first,) = samples.select([0])
-        seconds = _seconds(reference, first.feeds, twin, candidate.feeds(first.feeds))
-        warnings: tuple[str, ...] = ()
+        candidate = Candidate(translated, [layer.name for layer in layers], integer)
         try:
-            count = min(len(samples), affordable_count(reference, original.layers, first.feeds))
-            (found,) = layer_sensitivities(
-                reference,
-                entry,
-                original.layers,
-                [Candidate(candidate, [layer.name for layer in layers], integer)],
-                samples,
-                outputs,
-                count=count,
-                progress=progress,
+            count = min(len(samples), affordable_count(reference, original.layers, feeds))
+            (sensitivities,) = layer_sensitivities(
+                reference, entry, original.layers, [candidate], samples, outputs, count=count, progress=progress
             )
         except ModelError as error:  # the verdict stands without them
-            found, count, warnings = {}, 0, (f"layers could not be measured one by one: {error}",)
-    return Comparison(entry, match, layers, measurement, found, count, seconds, warnings)
+            return replace(found, warnings=(f"layers could not be measured one by one: {error}",))
+    return replace(found, sensitivities=sensitivities, layer_samples=count)
 
 
 def _seconds(

@@ -1,7 +1,7 @@
 """A candidate's outputs against the float model's, a sample at a time."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,11 +9,18 @@ import numpy as np
 from quantizer.core.errors import OptionError
 from quantizer.core.model import EntryPoint
 from quantizer.core.progress import Progress, silent
-from quantizer.core.runner import Runner, Tap
-from quantizer.data.samples import Sample, Samples
+from quantizer.data.running import run_samples
+from quantizer.data.samples import Samples
 from quantizer.data.spool import Spool
-from quantizer.numerics import Array, snr
+from quantizer.evaluation.classes import Picks
+from quantizer.evaluation.metrics.base import Metric
+from quantizer.evaluation.metrics.snr import Snr
+from quantizer.numerics import Array
+from quantizer.numerics.snr import comparable, energy, snr_db
+from quantizer.runtimes.engines import Executor
 
+#: Those that every output is measured by.
+METRICS: tuple[type[Metric], ...] = (Snr,)
 WORST_SAMPLES = 5
 
 
@@ -26,86 +33,71 @@ def judged_outputs(entry: EntryPoint, names: str | Sequence[str] | None = None) 
     return tuple(port.name for port in entry.outputs if not wanted or port.name in wanted or port.label in wanted)
 
 
-def run_samples(
-    runner: Runner,
-    samples: Samples,
-    progress: Progress = silent,
-    task: str = "Running",
-    taps: Collection[str] = (),
-    on_tap: Tap | None = None,
-) -> Iterator[tuple[Sample, dict[str, Array]]]:
-    """Each sample with its outputs, from a fresh state each time unless the samples are stateful."""
-    progress(task, 0, len(samples))
-    for done, sample in enumerate(samples):
-        if not (done and samples.stateful):
-            runner.reset()
-        yield sample, runner.run(sample.feeds, taps, on_tap)
-        progress(task, done + 1, len(samples))
-
-
 @dataclass(frozen=True, slots=True, eq=False)
 class Baseline:
-    """The float model's outputs, computed once. `baseline[i]` gives sample i's; most of them wait on disk."""
+    """The float model's outputs for each sample, computed once. Most of them wait on disk."""
 
     samples: Samples
     outputs: tuple[str, ...]
     values: Spool
 
-    def __getitem__(self, index: int) -> dict[str, Array]:
-        return self.values[index]
 
-
-def record_baseline(runner: Runner, samples: Samples, outputs: Sequence[str], progress: Progress = silent) -> Baseline:
+def record_baseline(
+    executor: Executor, samples: Samples, outputs: Sequence[str], progress: Progress = silent
+) -> Baseline:
     values = Spool()
-    for _, results in run_samples(runner, samples, progress, "Running the float model"):
+    for _, results in run_samples(executor, samples, progress, "Running the float model"):
         values.append({name: results[name] for name in outputs})
     return Baseline(samples, tuple(outputs), values)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class OutputMeasurement:
-    """Arrays have an element for each sample."""
+    """Accumulates one output over the samples."""
 
-    name: str
-    signal: Array
-    noise: Array  # infinite where the candidate gave NaN, infinity or another size
-    cosine: float
-    max_error: float
-    agrees: Array | None  # picks the float model's class; for outputs that are one row of scores
-    correct: Array | None  # picks the label; for the output that the labels describe
-    float_correct: Array | None
-    is_classifier: bool  # known to be one, from the labels or from rows that sum to 1
-    float_nans: int  # samples for which the float model itself gave NaN
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.metrics = {kind.name: kind() for kind in METRICS}
+        self.picks = Picks()
+        self.max_error = 0.0
+        self.broken = 0  # samples for which the quantized model gave NaN, infinity or another size
+        self.float_nans = 0  # those for which the float model itself gave NaN
+        self._product = self._actual_energy = 0.0
+
+    def add(self, expected: Array, actual: Array) -> None:
+        for metric in self.metrics.values():
+            metric.add(expected, actual)
+        first, second = comparable(expected, actual)
+        self.picks.add(expected, None if second is None else actual)
+        if second is None:
+            self.max_error, self.broken = math.inf, self.broken + 1
+            self.float_nans += expected.dtype.kind == "f" and bool(np.isnan(expected).any())
+        else:
+            self.max_error = max(self.max_error, float(np.abs(first - second).max(initial=0)))
+            self._product += float(np.einsum("i,i", first, second))
+            self._actual_energy += energy(second)
 
     @property
     def snr_db(self) -> float:
-        return snr.snr_db(float(self.signal.sum()), float(self.noise.sum()))
+        return self.metrics["snr"].value
 
     @property
-    def broken(self) -> int:
-        return int(np.isinf(self.noise).sum())
+    def signal(self) -> float:
+        return float(self.metrics["snr"].terms[:, 0].sum())
 
     @property
-    def top1_agreement(self) -> float | None:
-        return _share(self.agrees)
-
-    @property
-    def top1_accuracy(self) -> float | None:
-        return _share(self.correct)
-
-    @property
-    def float_top1_accuracy(self) -> float | None:
-        return _share(self.float_correct)
+    def cosine(self) -> float:
+        """Between all samples' values, taken as one vector."""
+        lengths = math.sqrt(self.signal) * math.sqrt(self._actual_energy)
+        if self.broken or not 0 < lengths < math.inf:
+            return float(not self.max_error)
+        return max(-1.0, min(1.0, self._product / lengths))
 
     def worst_samples(self) -> list[tuple[int, float]]:
         """The positions of those that add the most noise, each with its own SNR, the lowest first."""
-        order = np.argsort(-self.noise, kind="stable")[:WORST_SAMPLES]
-        found = [(int(i), snr.snr_db(float(self.signal[i]), float(self.noise[i]))) for i in order if self.noise[i]]
+        signal, noise = self.metrics["snr"].terms.T
+        order = np.argsort(-noise, kind="stable")[:WORST_SAMPLES]
+        found = [(int(i), snr_db(float(signal[i]), float(noise[i]))) for i in order if noise[i]]
         return sorted(found, key=lambda pair: pair[1])
-
-
-def _share(hits: Array | None) -> float | None:
-    return None if hits is None else float(hits.mean())
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -123,92 +115,22 @@ class Measurement:
         return self.worst.snr_db
 
 
-def measure(baseline: Baseline, candidate: Runner, progress: Progress = silent, task: str = "Measuring") -> Measurement:
+def measure(
+    baseline: Baseline, quantized: Executor, progress: Progress = silent, task: str = "Measuring"
+) -> Measurement:
     if not baseline.outputs:
         raise OptionError("the model has no outputs to measure")
-    tallies = [_Tally(name) for name in baseline.outputs]
+    outputs = tuple(map(OutputMeasurement, baseline.outputs))
     names, labels = [], []
-    for index, (sample, results) in enumerate(run_samples(candidate, baseline.samples, progress, task)):
-        expected = baseline[index]
-        for tally in tallies:
-            tally.add(expected[tally.name], results[tally.name])
+    for index, (sample, results) in enumerate(run_samples(quantized, baseline.samples, progress, task)):
+        expected = baseline.values[index]
+        for output in outputs:
+            output.add(expected[output.name], results[output.name])
         names.append(sample.name)
         labels.append(sample.label)
-    truth = None if None in labels or not labels else np.array(labels)
-    # Labels describe one thing. Among several outputs, it is the one that the float model gets most right.
-    scores = [tally.float_score(truth) for tally in tallies]
-    best = max((score for score in scores if score is not None), default=-1)
-    outputs = (tally.result(truth if score == best else None) for tally, score in zip(tallies, scores, strict=True))
-    return Measurement(tuple(outputs), tuple(names), truth is not None)
-
-
-class _Tally:
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self._energies: list[tuple[float, float]] = []
-        self._product = self._candidate_energy = self._max_error = 0.0
-        self._float_nans = 0
-        self._picks: list[tuple[int, int]] | None = []  # the float model's class, and the candidate's
-        self._classes = math.inf
-        self._is_row = self._sums_to_one = True
-
-    def add(self, expected: Array, actual: Array) -> None:
-        first, second = snr.comparable(expected, actual)
-        if second is None:
-            self._energies.append((snr.energy(first), math.inf))
-            self._max_error = math.inf
-            self._float_nans += expected.dtype.kind == "f" and bool(np.isnan(expected).any())
-        else:
-            error = first - second
-            self._energies.append((snr.energy(first), snr.energy(error)))
-            self._max_error = max(self._max_error, float(np.abs(error).max(initial=0)))
-            self._product += float(np.einsum("i,i", first, second))
-            self._candidate_energy += snr.energy(second)
-        classes = _class_count(expected)
-        if classes is None or self._picks is None:
-            self._picks = None
-            return
-        self._classes = min(self._classes, classes)
-        self._is_row &= expected.size > 1
-        self._sums_to_one &= bool(first.min(initial=0) >= 0 and abs(first.sum() - 1) < 0.02)
-        self._picks.append((_pick(expected, expected), -1 if second is None else _pick(actual, expected)))
-
-    def float_score(self, labels: Array | None) -> int | None:
-        if labels is None or not self._picks or labels.max() >= self._classes:
-            return None
-        return int((np.array(self._picks)[:, 0] == labels).sum())
-
-    def result(self, labels: Array | None) -> OutputMeasurement:
-        signal, noise = np.array(self._energies).reshape(-1, 2).T
-        lengths = math.sqrt(signal.sum()) * math.sqrt(self._candidate_energy)
-        cosine = (
-            self._product / lengths if 0 < lengths < math.inf and self._max_error < math.inf else float(not noise.any())
-        )
-        agrees = correct = float_correct = None
-        if self._picks and (self._is_row or labels is not None):
-            theirs, ours = np.array(self._picks).T
-            agrees = theirs == ours
-            if labels is not None:
-                correct, float_correct = ours == labels, theirs == labels
-        is_classifier = agrees is not None and (labels is not None or self._sums_to_one)
-        return OutputMeasurement(
-            self.name, signal, noise, max(-1.0, min(1.0, cosine)), self._max_error,
-            agrees, correct, float_correct, is_classifier, self._float_nans,
-        )  # fmt: skip
-
-
-def _class_count(output: Array) -> float | None:
-    """How many classes an output could tell apart: as a row of scores, one probability, or a class number."""
-    if output.size == 1 and output.dtype.kind in "biu":
-        return math.inf
-    if output.dtype.kind not in "fiu" or not output.size:
-        return None
-    if output.size == 1:
-        return 2 if 0 <= output.item() <= 1 else None
-    return output.size if output.size in output.shape[1:] or output.ndim == 1 else None
-
-
-def _pick(output: Array, like: Array) -> int:
-    if like.size > 1:
-        return int(output.argmax())
-    return int(output.item() > 0.5 if like.dtype.kind == "f" else output.item())
+    if is_labelled := None not in labels:
+        # Labels describe one thing. Among several outputs, it is the one that the float model gets most right.
+        hits = [output.picks.float_hits(np.array(labels)) for output in outputs]
+        for output, count in zip(outputs, hits, strict=True):
+            output.picks.labels = np.array(labels) if count == max(hits) >= 0 else None
+    return Measurement(outputs, tuple(names), is_labelled)

@@ -1,6 +1,6 @@
 """From what the user asked to what each layer gets."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -14,6 +14,11 @@ from quantizer.recipe.rules import DEFAULT_MIN_ELEMENTS, Recipe, Rule, Settings
 Choices = dict[Layer, Choice]
 NO_GAIN = Choice(UNCHANGED, "would make the file larger")
 _SHARED = "shares a weight with a layer that cannot take it"
+#: Sizes this close count as equal, and the faster encoding wins.
+_SLOWNESS = 0.01
+#: In a full-integer model a raised layer costs time rather than bytes. These prices were not measured. They only order
+#: the choices: both exceed the 200 bytes of two conversions, and float costs more than 16 bits as it leaves an NPU.
+_RAISED_BYTES = {"int8": 0, "int16x8": 400, "other": 1000}
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,3 +142,31 @@ def _common_storage(encodings: Sequence[Encoding]) -> Encoding:
         return replace(encodings[0], bits=bits)
     has_one_scale = any(encoding.granularity == "tensor" for encoding in encodings)
     return Encoding(encodings[0].scheme, bits, "tensor" if has_one_scale else "channel")
+
+
+def ladder(settings: Settings, target: Target) -> Iterator[Encoding]:
+    """The encodings that a budget may choose from: from the smallest that the options allow to none at all."""
+    base = settings.encoding()
+    wide = replace(base, bits=8)
+    if base.granularity == "block":
+        wide = replace(wide, granularity="channel", block_size=0)
+    if base.is_full_integer:
+        yield from dict.fromkeys([base, wide, replace(wide, scheme="int16x8")])
+        if target.runtime != "micro":  # which would dequantize the weights into its arena at every run
+            yield replace(wide, scheme="weight-only")
+    elif base.has_integer_weights:
+        narrow = [] if settings.bits == 8 else [replace(base, bits=4)]
+        yield from dict.fromkeys([*narrow, wide, replace(wide, scheme="weight-only"), FLOAT16])
+    elif base == FLOAT16:
+        yield FLOAT16
+    yield UNCHANGED
+
+
+def price(model: Model, recipe: Recipe, layer: Layer, encoding: Encoding) -> float:
+    """What a budget search minimizes: the layer's bytes, with a surcharge for time."""
+    size = model.cost(layer, encoding) if layer.weights else 0
+    # Hybrid is the fast form of a dense layer, and for a convolution only int4 is slower than float.
+    is_dense = not any(weight.kernel_axes for weight in layer.weights)
+    is_slow = encoding.scheme != "hybrid" if is_dense else encoding.bits == 4
+    raised = _RAISED_BYTES.get(encoding.scheme, _RAISED_BYTES["other"]) * recipe.settings.encoding().is_full_integer
+    return size * (1 + _SLOWNESS * is_slow) + raised * (1 + layer.elements / 10_000)

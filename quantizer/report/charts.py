@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from quantizer.evaluation.weights import WeightHistogram
 from quantizer.numerics.snr import SNR_LIMIT_DB
-from quantizer.report.model import Curve, CurvePoint, LayerReport
+from quantizer.report.findings import LayerReport
 from quantizer.report.words import size_text
+from quantizer.search.curve import Curve, CurvePoint
 
 _MOST_MARKS = 240
 _SHOWN_DB = (-20.0, 100.0)
@@ -121,7 +122,7 @@ def histogram_chart(histogram: WeightHistogram) -> HistogramChart:
     x = Axis(histogram.low, histogram.high, 16, 304, ticks)
     width = (histogram.high - histogram.low) / len(histogram.counts)
     densities = [count / width for count in histogram.counts]
-    # Each channel's largest weight lands on the end of the grid. Such a spike must not flatten the rest.
+    # Each channel's largest weight lands on the largest code. Such a spike must not flatten the rest.
     top = max(*histogram.level_counts[1:-1], sorted(densities)[-3], 1)
     y = Axis(0, top * 1.05, 110, 6)
     corners = [

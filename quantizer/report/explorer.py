@@ -1,17 +1,15 @@
 """Node data for Google's Model Explorer, which finds a node by the name of one of its outputs."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from quantizer.numerics.snr import SNR_LIMIT_DB
+from quantizer.report.findings import Findings
 from quantizer.report.verdict import GOOD_DB, POOR_DB
-
-if TYPE_CHECKING:
-    from quantizer.report.model import Report
 
 _COLOURS = {POOR_DB: "#f2867d", GOOD_DB: "#f7c266", GOOD_DB + 10: "#e3ec9a", SNR_LIMIT_DB: "#b4e3c0"}
 
 
-def node_data(report: "Report") -> dict[str, Any]:
+def node_data(report: Findings) -> dict[str, Any]:
     return {
         "results": {
             tensor: {"value": round(layer.output_snr_db, 1)}

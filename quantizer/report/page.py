@@ -5,14 +5,14 @@ from pathlib import PureWindowsPath
 import jinja2
 
 from quantizer.report import charts, verdict, words
-from quantizer.report.model import Report
+from quantizer.report.findings import Findings
 from tflite_schema.graph import printable
 
 _ROWS_AT_FIRST = 50
 _COSTLIEST = 6
 
 
-def render_page(report: Report) -> str:
+def render_page(report: Findings) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("quantizer.report"),
         autoescape=True,

@@ -2,16 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from quantizer.core.encoding import UNCHANGED
 from quantizer.core.plan import LayerPlan
 from quantizer.report.columns import columns, counted
+from quantizer.report.findings import OutputReport
 from quantizer.report.verdict import change
 from quantizer.report.words import share_text, size_text, snr_text
-
-if TYPE_CHECKING:
-    from quantizer.report.model import OutputReport
 
 _MOST_OUTPUTS = 6
 
@@ -35,7 +32,7 @@ def plan_lines(plan: Sequence[LayerPlan]) -> list[str]:
     return columns(rows, "><<<<")
 
 
-def measurement_lines(outputs: Sequence["OutputReport"], samples: int) -> list[str]:
+def measurement_lines(outputs: Sequence[OutputReport], samples: int) -> list[str]:
     worst = sorted(outputs, key=lambda output: output.snr_db)[:_MOST_OUTPUTS]
     rows = [(output.name, _decibels(output.snr_db), _top1(output)) for output in worst]
     more = [f"  and {counted(len(outputs) - len(worst), 'better output')}"] * (len(outputs) > len(worst))
@@ -47,7 +44,7 @@ def _decibels(snr_db: float) -> str:
     return f"{text} dB SNR" if text[-1].isdigit() else text
 
 
-def _top1(output: "OutputReport") -> str:
+def _top1(output: OutputReport) -> str:
     if output.top1_accuracy is not None:
         return f"top-1 {share_text(output.top1_accuracy)}, against {share_text(output.float_top1_accuracy)} in float"
     return f"top-1 agreement {share_text(output.top1_agreement)}" if output.is_classifier else ""

@@ -2,21 +2,18 @@
 
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from quantizer.report.columns import columns
+from quantizer.report.findings import Findings
 from quantizer.report.verdict import change, classifier, verdict
 from quantizer.report.words import share_text, shortened, size_text, snr_text, time_text
 from tflite_schema.graph import printable
-
-if TYPE_CHECKING:
-    from quantizer.report.model import Report
 
 _OUTPUTS = 4
 _LAYERS = 5
 
 
-def render_text(report: "Report", width: int = 100) -> str:
+def render_text(report: Findings, width: int = 100) -> str:
     """Its first line is the verdict's title. Warnings are left to the caller, as they go elsewhere."""
     found = verdict(report)
     head = [found.title, *textwrap.wrap(printable(found.detail), width)]
@@ -24,7 +21,7 @@ def render_text(report: "Report", width: int = 100) -> str:
     return "\n\n".join("\n".join(part) for part in parts if part)
 
 
-def _totals(report: "Report", width: int) -> Iterator[str]:
+def _totals(report: Findings, width: int) -> Iterator[str]:
     before, after = report.float_model, report.quantized_model
     sizes = f"{size_text(before.bytes)} -> {size_text(after.bytes)}"
     yield f"Size     {sizes} ({change(before.bytes, after.bytes, 'smaller', 'larger')})"
@@ -43,7 +40,7 @@ def _totals(report: "Report", width: int) -> Iterator[str]:
         yield f"Worst    {', '.join(named).replace('broken dB', 'broken')}"
 
 
-def _outputs(report: "Report", width: int) -> Iterator[str]:
+def _outputs(report: Findings, width: int) -> Iterator[str]:
     outputs = sorted(report.outputs, key=lambda output: output.snr_db)
     rows = [
         (
@@ -59,7 +56,7 @@ def _outputs(report: "Report", width: int) -> Iterator[str]:
     yield from _table((title, "SNR dB", "Cosine", "Largest error", "Same top-1"), rows, width, left=1)
 
 
-def _layers(report: "Report", width: int) -> Iterator[str]:
+def _layers(report: Findings, width: int) -> Iterator[str]:
     layers = [layer for layer in report.layers[:_LAYERS] if layer.error_share]
     rows = [
         (

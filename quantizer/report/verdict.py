@@ -1,13 +1,11 @@
 """What a report's figures mean, in words that the terminal and the page share."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from quantizer.numerics.snr import SNR_LIMIT_DB
 from quantizer.report.columns import counted
-
-if TYPE_CHECKING:
-    from quantizer.report.model import OutputReport, Report
+from quantizer.report.findings import Findings, OutputReport
 
 GOOD_DB = 30.0
 POOR_DB = 20.0
@@ -29,7 +27,7 @@ class Verdict:
     detail: str
 
 
-def verdict(report: "Report") -> Verdict:
+def verdict(report: Findings) -> Verdict:
     if report.snr_db is None or report.samples is None:
         return Verdict("unknown", "Accuracy not measured", "No samples were given, so only the weights were compared.")
     worst = min(report.outputs, key=lambda output: output.snr_db)
@@ -52,7 +50,7 @@ def verdict(report: "Report") -> Verdict:
     return Verdict(grade, title, detail)
 
 
-def _judged(report: "Report", worst: "OutputReport", count: int) -> tuple[Grade, str]:
+def _judged(report: Findings, worst: OutputReport, count: int) -> tuple[Grade, str]:
     if worst.broken_samples:
         return "poor", "The quantized model is broken"
     if worst.snr_db < POOR_DB:
@@ -66,7 +64,7 @@ def _judged(report: "Report", worst: "OutputReport", count: int) -> tuple[Grade,
     return "good", "The same as the float model" if worst.snr_db == SNR_LIMIT_DB else "Close to the float model"
 
 
-def classifier(report: "Report") -> "OutputReport | None":
+def classifier(report: Findings) -> OutputReport | None:
     """The output whose top-1 figures lead the report."""
     return min((o for o in report.outputs if o.is_classifier), key=lambda o: o.top1_accuracy is None, default=None)
 

@@ -1,35 +1,79 @@
 """Choosing what runs a model. Each runtime is imported when first needed, to keep start-up short."""
 
 import os
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
 
 from quantizer.core.errors import OptionError
 from quantizer.core.model import EntryPoint, Model
 from quantizer.core.runner import Engine, Runner
+from quantizer.formats.opening import entry_point
 
 
-def open_runner(model: Model, entry: EntryPoint, engine: Engine = "reference", threads: int | None = None) -> Runner:
-    """`threads` is for the real runtimes. The reference interpreter uses as many as the process allows BLAS."""
-    adapter: Any = model
-    check_engine(model, engine)
+class Executor:
+    """A model's runners by signature, each opened on first use. They share the model's state."""
+
+    def __init__(self, open_runner: Callable[[str | None], Runner]) -> None:
+        self._open, self._runners = open_runner, dict[str | None, Runner]()
+
+    def __getitem__(self, signature: str | None) -> Runner:
+        if signature not in self._runners:
+            self._runners[signature] = self._open(signature)
+        return self._runners[signature]
+
+    def reset(self) -> None:
+        for runner in self._runners.values():
+            runner.reset()
+
+    def close(self) -> None:
+        for runner in self._runners.values():
+            runner.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+@dataclass(frozen=True)
+class Runtime:
+    engine: Engine = "reference"
+    threads: int | None = None  # for the real runtimes; the reference interpreter uses as many as BLAS is allowed
+
+    def check(self, model: Model) -> None:
+        if self.engine != "reference" and model.format != "tflite":
+            raise OptionError(f"--engine {self.engine} is for .tflite models; ONNX models run on ONNX Runtime")
+
+    def load(self, model: Model) -> Executor:
+        self.check(model)
+        first: Any = None
+
+        def open_signature(signature: str | None) -> Runner:
+            nonlocal first
+            entry = entry_point(model, signature)
+            runner: Runner = first.sibling(entry) if first else open_runner(model, entry, self.engine, self.threads)
+            first = first or runner
+            return runner
+
+        return Executor(open_signature)
+
+
+def open_runner(model: Any, entry: EntryPoint, engine: Engine = "reference", threads: int | None = None) -> Runner:
     if model.format == "onnx":
         from quantizer.runtimes.onnxruntime.runner import OnnxRunner
 
-        return OnnxRunner(adapter.graph, model.name, threads)
+        return OnnxRunner(model.graph, model.name, threads)
     if engine == "litert":
         from quantizer.runtimes.litert.runner import LiteRTRunner
         from quantizer.runtimes.litert.session import Session
 
-        return LiteRTRunner(Session(adapter.graph, threads or usable_cores()), entry, model.name, {})
+        return LiteRTRunner(Session(model.graph, threads or usable_cores()), entry, model.name, {})
     from quantizer.runtimes.interpreter.program import Program
     from quantizer.runtimes.interpreter.runner import ReferenceRunner
 
-    return ReferenceRunner(Program(adapter.graph), entry, model.name, {})
-
-
-def check_engine(model: Model, engine: Engine) -> None:
-    if engine != "reference" and model.format != "tflite":
-        raise OptionError(f"--engine {engine} is for .tflite models; an ONNX model always runs on ONNX Runtime")
+    return ReferenceRunner(Program(model.graph), entry, model.name, {})
 
 
 def usable_cores() -> int:

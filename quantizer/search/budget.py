@@ -1,25 +1,35 @@
 """What a result has to meet, and whether a measurement on so many samples shows that it does."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from quantizer.core.errors import OptionError
-from quantizer.numerics import Array
-from quantizer.numerics.snr import snr_db
+from quantizer.core.model import Model
+from quantizer.evaluation.measure import Measurement
 from quantizer.recipe.rules import byte_count, finite_number
 
-if TYPE_CHECKING:
-    from quantizer.evaluation.measure import Measurement
-
-#: Fresh samples may measure this much below `--min-snr`.
-TOLERANCE_DB = 1.0
-_SMALLEST_ROOT = 0.3  # caps the margin at about 16 dB
-_STANDARD_ERRORS = 2.0
+#: One-sided 90%. It is looser than SNR's bound since a drop is counted in whole samples: at 97.5%, a single changed
+#: prediction would rule out a budget of 1 point on fewer than 300 of them.
 _DROP_STANDARD_ERRORS = 1.3
+
+
+class Verdict(NamedTuple):
+    shortfall: str = ""  # what the model has instead of what was asked; empty if it passes
+    spare_db: float | None = None  # about how much more noise it could take, if that can be told
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What is known of one candidate model."""
+
+    model: Model
+    held_out: Measurement | None
+    #: The same measurement on samples that calibrated, where few were held out. It is made only when asked for.
+    calibrating: Callable[[], Measurement | None]
 
 
 @dataclass(frozen=True)
@@ -58,48 +68,65 @@ class Budget:
         return self.judges_accuracy or self.max_size is not None
 
 
-def assured_snr(held_out: "Measurement", calibrating: "Measurement | None" = None) -> float:
-    """The highest `--min-snr` that a model meets: its held-out SNR, less where the samples are few or scattered.
+class Judge:
+    """Holds candidate models to a budget."""
 
-    The error of a softmax or a detector sits in rare samples, which a few dozen can miss. `calibrating`, the same
-    measurement on samples that calibrated, shows those. It flatters the model, so it can only lower the result.
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._margin = 0.0  # in dB, as last measured
+
+    def __call__(self, evidence: Evidence) -> Verdict:
+        verdicts = self._verdicts(evidence)
+        first = next(verdicts, Verdict())
+        failure = first if first.shortfall else next((each for each in verdicts if each.shortfall), first)
+        return Verdict(failure.shortfall, first.spare_db)
+
+    def _verdicts(self, evidence: Evidence) -> Iterator[Verdict]:
+        budget, measurement = self._budget, evidence.held_out
+        if measurement and budget.min_snr is not None:
+            value = measurement.snr_db
+            if value >= budget.min_snr:  # otherwise it fails whatever the margin, which takes time to measure
+                self._margin = value - assured("snr", measurement, evidence.calibrating())
+            spare = value - self._margin - budget.min_snr
+            doubt = f" ({value - self._margin:.1f} with the margin for so few samples)" * (self._margin > 0.05)
+            yield Verdict(f"{value:.1f} dB{doubt}" * (spare < 0), spare)
+        if measurement and budget.max_drop is not None:
+            drop, margin = top1_drop(measurement)
+            text = f"a top-1 drop of {drop:.1f} points, give or take {margin:.1f}"
+            yield Verdict(text * (drop + margin > budget.max_drop))
+        if budget.metric and budget.min_metric is not None:
+            score = budget.metric(evidence.model.to_bytes())
+            if not hasattr(score, "__float__"):
+                raise OptionError(f"metric= must return a number, not {type(score).__name__}")
+            yield Verdict("" if float(score) >= budget.min_metric else f"a metric of {float(score):g}")
+
+
+def assured(name: str, held_out: Measurement, calibrating: Measurement | None = None) -> float:
+    """The highest budget in a metric that a model meets: its held-out value, less where samples are few or scattered.
+
+    The error of a softmax or a detector sits in rare samples, which a few dozen can miss. `calibrating` shows those.
+    It flatters the model, so it can only lower the result.
     """
-    bounds = [held_out.snr_db]
+    bounds = []
     for position, output in enumerate(held_out.outputs):
-        bounds.append(_lower_bound(output.signal, output.noise) + TOLERANCE_DB)
+        metric = output.metrics[name]
+        bounds += [metric.value, metric.lower_bound(metric.terms) + metric.tolerance]
         if calibrating:
-            other = calibrating.outputs[position]
-            signal, noise = np.append(output.signal, other.signal), np.append(output.noise, other.noise)
-            bounds.append(_lower_bound(signal, noise))
+            others = calibrating.outputs[position].metrics[name].terms
+            bounds.append(metric.lower_bound(np.concatenate([metric.terms, others])))
     return min(bounds)
 
 
-def _lower_bound(signal: Array, noise: Array) -> float:
-    """The SNR of these energies, with the noise at the top of its confidence interval."""
-    count, total, total_noise = len(signal), float(signal.sum()), float(noise.sum())
-    if not (0 < total < math.inf and 0 < total_noise < math.inf):
-        return snr_db(total, total_noise)
-    # Taken as independent: where one sample holds most of both, their ratio says nothing of the next such sample.
-    scatter = math.hypot(*(np.linalg.norm(share - 1 / count) for share in (noise / total_noise, signal / total)))
-    # A handful of samples cannot show their own scatter.
-    relative_error = math.hypot(scatter * math.sqrt(1 + 8 / count), 1 / count)
-    # The noise is taken as chi-squared (in Wilson and Hilferty's form), since one rare sample is often a lucky one.
-    root = 1 - relative_error**2 / 9 - _STANDARD_ERRORS * relative_error / 3
-    return snr_db(total, total_noise / max(root, _SMALLEST_ROOT) ** 3)
-
-
-def top1_drop(measurement: "Measurement") -> tuple[float, float]:
+def top1_drop(measurement: Measurement) -> tuple[float, float]:
     """The points of top-1 accuracy lost (of agreement, without labels), and the margin for the number of samples."""
-    labelled = [(o.float_correct, o.correct) for o in measurement.outputs if o.correct is not None]
-    rows = [o for o in measurement.outputs if o.is_classifier] or measurement.outputs
-    pairs = labelled or [(np.ones_like(o.agrees), o.agrees) for o in rows if o.agrees is not None]
+    picks = [output.picks for output in measurement.outputs]
+    agreements = [each.agrees for each in [each for each in picks if each.is_classifier] or picks]
+    pairs = [each.correct for each in picks if each.correct]
+    pairs = pairs or [(np.ones_like(agrees), agrees) for agrees in agreements if agrees is not None]
     if not pairs:
         raise OptionError("--max-drop needs an output that is one row of class scores; use --min-snr for this model")
     drops = []
     for before, after in pairs:
-        assert before is not None
-        lost, won = int((before & ~after).sum()), int((after & ~before).sum())
-        drops.append(
-            (100 * (lost - won) / len(after), 100 * _DROP_STANDARD_ERRORS * math.sqrt(lost + won) / len(after))
-        )
+        lost, won, points = int((before & ~after).sum()), int((after & ~before).sum()), 100 / len(after)
+        drops.append((points * (lost - won), points * _DROP_STANDARD_ERRORS * math.sqrt(lost + won)))
     return max(drops, key=sum)

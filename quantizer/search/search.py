@@ -1,83 +1,49 @@
-"""The smallest model within a budget: allocate by each layer's measured effect, verify the whole, and repeat."""
+"""The smallest model within a budget: allocate by each layer's sensitivity, verify the whole, and repeat."""
 
 import math
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cached_property
 
-from quantizer.core.errors import OptionError
-from quantizer.evaluation.measure import Baseline, Measurement, measure, record_baseline
+from quantizer.evaluation.measure import Baseline, Measurement, measure
 from quantizer.numerics.snr import decibels
 from quantizer.pipeline import sequential
-from quantizer.pipeline.job import Built, Job
-from quantizer.pipeline.planning import Choices
-from quantizer.report.model import Curve, CurvePoint
+from quantizer.pipeline.job import Job
+from quantizer.pipeline.rewriting import Built
+from quantizer.pipeline.stages import build, default_choices
 from quantizer.search.allocation import Allocator, Picks
-from quantizer.search.budget import Budget, assured_snr, top1_drop
+from quantizer.search.bracket import CLOSE_DB, Bracket
+from quantizer.search.budget import Budget, top1_drop
 from quantizer.search.candidates import find_candidates
+from quantizer.search.curve import Curve, CurvePoint
+from quantizer.search.trials import Trial, Trials
 
 _TRIALS = 8
-#: A model that passes by less than this is not worth another try.
-_CLOSE_DB = 0.25
-#: Where to start, and the first stride, when the budget is not in decibels.
-_START_DB, _STRIDE_DB = 24.0, 6.0
+_START_DB = 24.0  # the first aim when the budget is not in decibels: between what int4 and int8 usually give
 _WORTH_A_TRY = 0.98  # of the size
-_LEAST_NARROW = 0.25  # the share of weights in 4 bits that makes sequential calibration worth its time
 _SMALL_ELEMENTS = 1 << 22
 _CURVE_POINTS = 40
-_FEW_SAMPLES, _ENOUGH_SAMPLES = 16, 256
+_FEW_SAMPLES = 16
 
 
 @dataclass(frozen=True)
 class Found:
     built: Built
     measurement: Measurement | None
-    curve: Curve | None
-    warnings: list[str]
-    miss: str  # how the budget is missed, if it is
+    curve: Curve | None = None
+    warnings: tuple[str, ...] = ()
+    miss: str = ""  # how the budget is missed, if it is
 
 
-@dataclass(frozen=True)
-class _Trial:
-    picks: Picks
-    built: Built
-    measurement: Measurement | None
-    spare_db: float | None  # beyond --min-snr
-    shortfall: str  # in accuracy
-
-    @property
-    def size(self) -> int:
-        return self.built.model.size
-
-
-def search(job: Job, budget: Budget, baseline: Baseline | None) -> Found:
-    if budget.max_drop is not None and baseline:
-        top1_drop(measure(replace(baseline, samples=baseline.samples.select([0])), job.runner))  # refuses early
-    searcher = _Search(job, budget, baseline)
-    trial = searcher.smallest_accurate() if budget.judges_accuracy else None
-    miss = (
-        f"the budget cannot be met: the best that the options allow has {trial.shortfall}"
-        if trial and trial.shortfall
-        else ""
-    )
-    if budget.max_size is not None and not miss and (trial is None or trial.size > budget.max_size):
-        accurate, trial = trial, searcher.best_within(budget.max_size)
-        if trial.size > budget.max_size:
-            miss = f"--max-size {budget.max_size:,} cannot be met: the smallest model has {_described(trial)}"
-        elif accurate and trial.shortfall:
-            miss = (
-                f"the budget cannot be met: within {budget.max_size:,} bytes the best model has {trial.shortfall}, "
-                f"and the accuracy asked for needs {accurate.size:,} bytes"
-            )
-    assert trial is not None
-    if not miss:
-        trial = searcher.improved(trial)
-    return Found(trial.built, trial.measurement, searcher.curve(trial), list(searcher.warnings()), miss)
-
-
-def _described(trial: _Trial) -> str:
-    return f"{trial.size:,} bytes" + (f", at {trial.measurement.snr_db:.1f} dB" if trial.measurement else "")
+def find_model(job: Job, budget: Budget, baseline: Baseline | None) -> Found:
+    """The best model within the budget or, without one, the one that the options describe."""
+    if budget.is_given:
+        if budget.max_drop is not None and baseline:  # refuse a model that has no classes before the long work
+            top1_drop(measure(replace(baseline, samples=baseline.samples.select([0])), job.reference))
+        return _Search(job, budget, baseline).run()
+    choices = default_choices(job)
+    built = sequential.build_sequentially(job, choices) if sequential.applies(job, choices) else build(job, choices)
+    with job.runtime.load(built.model) as quantized:
+        return Found(built, measure(baseline, quantized, job.progress) if baseline else None)
 
 
 class _Search:
@@ -85,90 +51,33 @@ class _Search:
         self._job, self._budget, self._baseline = job, budget, baseline
         self._candidates = find_candidates(job, baseline)
         self._allocator = Allocator(self._candidates.options)
-        self._trials: dict[Picks, _Trial] = {}
-        self._sequential: list[_Trial] = []
-        self._margin = 0.0  # in dB, as last measured
+        self._trials = Trials(job, budget, baseline, self._candidates)
 
-    def _choices(self, picks: Picks) -> Choices:
-        groups = zip(self._candidates.choices, picks, strict=True)
-        chosen = {layer: choice for options, pick in groups for layer, choice in options[pick].items()}
-        return {layer: chosen[layer] for layer in self._job.requests}
+    def run(self) -> Found:
+        trial, miss = self._best()
+        if not miss:
+            trial = self._improved(trial)
+        return Found(trial.built, trial.measurement, self._curve(trial), tuple(self._warnings()), miss)
 
-    def _build(self, picks: Picks) -> Built:
-        return self._job.build(self._choices(picks))
-
-    def _try(self, picks: Picks) -> _Trial:
-        if picks not in self._trials:
-            self._trials[picks] = self._verify(picks, self._build(picks))
-        return self._trials[picks]
-
-    def _verify(self, picks: Picks, built: Built) -> _Trial:
-        measurement, spare, least = None, None, self._budget.min_snr
-        if self._baseline:
-            with closing(self._job.open_runner(built.model)) as runner:
-                task = f"Verifying candidate {len(self._trials) + len(self._sequential) + 1}"
-                measurement = measure(self._baseline, runner, self._job.progress, task)
-                if least is not None and measurement.snr_db >= least:  # otherwise it fails whatever the margin
-                    more = measure(self._calibrating, runner, self._job.progress, task) if self._calibrating else None
-                    self._margin = measurement.snr_db - assured_snr(measurement, more)
-            spare = None if least is None else measurement.snr_db - self._margin - least
-        return _Trial(picks, built, measurement, spare, next(self._shortfalls(built, measurement, spare), ""))
-
-    @cached_property
-    def _calibrating(self) -> Baseline | None:
-        """Samples that calibrated, to show the scatter where few were held out."""
-        job, held_out = self._job, self._baseline
-        if not held_out or not job.calibration or len(held_out.samples) >= _ENOUGH_SAMPLES // 2:
-            return None
-        samples = job.calibration.spread(_ENOUGH_SAMPLES - len(held_out.samples))
-        return record_baseline(job.runner, samples, held_out.outputs, job.progress)
-
-    def _try_sequentially(self, picks: Picks) -> _Trial | None:
-        choices = self._choices(picks)
-        narrow = sum(layer.elements for layer, choice in choices.items() if choice.encoding.bits == 4)
-        is_worthwhile = narrow >= _LEAST_NARROW * sum(layer.elements for layer in choices)
-        if not self._baseline or not is_worthwhile or not sequential.applies(self._job, choices):
-            return None
-        self._sequential.append(self._verify(picks, sequential.build_sequentially(self._job, choices)))
-        return self._sequential[-1]
-
-    def _holds(self, trial: _Trial) -> bool:
-        return not trial.shortfall and trial.size <= (self._budget.max_size or math.inf)
-
-    def improved(self, best: _Trial) -> _Trial:
-        """Sequential calibration is too slow for every candidate. Try it on the winner, and spend what it gains."""
-        trial = self._try_sequentially(best.picks)
-        if not (trial and self._holds(trial) and trial.measurement and best.measurement):
-            return best
-        best = trial if trial.measurement.snr_db > best.measurement.snr_db else best
-        is_small = sum(layer.elements for layer in self._job.requests) < _SMALL_ELEMENTS
-        for _ in range(2 if is_small else 1):
-            if trial is None or trial.spare_db is None:
-                break
-            picks = self._at(self._predicted(trial.picks) - trial.spare_db + _CLOSE_DB)
-            if self._allocator.cost(picks) > _WORTH_A_TRY * self._allocator.cost(best.picks):
-                break
-            trial = self._try_sequentially(picks)
-            best = trial if trial and self._holds(trial) else best
-        return best
-
-    def _shortfalls(self, built: Built, measurement: Measurement | None, spare: float | None) -> Iterator[str]:
-        budget = self._budget
-        if measurement and spare is not None and spare < 0:
-            assured = measurement.snr_db - self._margin
-            yield f"{measurement.snr_db:.1f} dB" + (
-                f" ({assured:.1f} with the margin for so few samples)" if assured < measurement.snr_db - 0.05 else ""
+    def _best(self) -> tuple[Trial, str]:
+        """And how it misses the budget, if it does."""
+        limit = self._budget.max_size
+        accurate = self._smallest_accurate() if self._budget.judges_accuracy else None
+        if accurate and (shortfall := accurate.verdict.shortfall):
+            return accurate, f"the budget cannot be met: the best that the options allow has {shortfall}"
+        if accurate and accurate.size <= (limit or math.inf):
+            return accurate, ""
+        assert limit is not None
+        trial = self._best_within(limit)
+        if trial.size > limit:
+            accuracy = f", at {trial.measurement.snr_db:.1f} dB" if trial.measurement else ""
+            return trial, f"--max-size {limit:,} cannot be met: the smallest model has {trial.size:,} bytes{accuracy}"
+        if accurate and trial.verdict.shortfall:
+            return trial, (
+                f"the budget cannot be met: within {limit:,} bytes the best model has {trial.verdict.shortfall}, "
+                f"and the accuracy asked for needs {accurate.size:,} bytes"
             )
-        if measurement and budget.max_drop is not None:
-            drop, margin = top1_drop(measurement)
-            if drop + margin > budget.max_drop:
-                yield f"a top-1 drop of {drop:.1f} points, give or take {margin:.1f}"
-        if budget.metric and budget.min_metric is not None:
-            score = budget.metric(built.model.to_bytes())
-            if not hasattr(score, "__float__"):
-                raise OptionError(f"metric= must return a number, not {type(score).__name__}")
-            if not float(score) >= budget.min_metric:
-                yield f"a metric of {float(score):g}"
+        return trial, ""
 
     def _at(self, snr_db: float) -> Picks:
         return self._allocator.within_noise(10 ** (-max(snr_db, -300) / 10))
@@ -176,74 +85,71 @@ class _Search:
     def _predicted(self, picks: Picks) -> float:
         return decibels(self._allocator.noise(picks))
 
-    def smallest_accurate(self) -> _Trial:
-        """Home in on the lowest predicted SNR at which the real model passes."""
-        failing, passing = -math.inf, math.inf
-        aim = _START_DB if self._budget.min_snr is None else self._budget.min_snr
+    def _smallest_accurate(self) -> Trial:
+        trials, bracket = self._trials, Bracket()
         smallest, quietest = self._allocator.within_noise(math.inf), self._allocator.within_noise(0)
-        stride, failures = _STRIDE_DB, 0
-        while len(self._trials) < _TRIALS or passing == math.inf:
-            trial = self._try(self._at(aim))
-            predicted = self._predicted(trial.picks)
-            if trial.shortfall:
-                failing, failures = max(aim, predicted), failures + 1
-            else:
-                passing = min(aim, predicted)
-            is_close = not trial.shortfall and trial.spare_db is not None and trial.spare_db < _CLOSE_DB
-            if trial.picks == (quietest if trial.shortfall else smallest) or is_close or passing - failing < _CLOSE_DB:
+        aim = _START_DB if self._budget.min_snr is None else self._budget.min_snr
+        while len(trials.plain) < _TRIALS or bracket.passing == math.inf:
+            trial = trials.run(self._at(aim))
+            bracket.record(aim, self._predicted(trial.picks), trial.verdict)
+            if trial.picks == (quietest if trial.verdict.shortfall else smallest) or bracket.is_settled(trial.verdict):
                 break
-            if trial.spare_db is not None and (trial.spare_db < 0) == bool(trial.shortfall):
-                # Move by as much as the prediction was off, and ever further while nothing passes.
-                push = _CLOSE_DB / 2 * (2**failures if passing == math.inf else 1)
-                aim = predicted - max(trial.spare_db, -30) + push
-            else:
-                aim, stride = failing + stride if trial.shortfall else passing - stride, stride * 1.5
-            if not failing + _CLOSE_DB / 2 < aim < passing - _CLOSE_DB / 2:
-                is_bracketed = math.isfinite(failing + passing)
-                aim = (failing + passing) / 2 if is_bracketed else failing + 1 if trial.shortfall else passing - 1
-        passed = [trial for trial in self._trials.values() if not trial.shortfall]
-        return min(passed, key=self._preference) if passed else self._try(quietest)
+            aim = bracket.next_aim(self._predicted(trial.picks), trial.verdict)
+        passed = [picks for picks, trial in trials.plain.items() if not trial.verdict.shortfall]
+        return trials.run(min(passed, key=self._allocator.cost, default=quietest))
 
-    def _preference(self, trial: _Trial) -> float:
-        return self._allocator.cost(trial.picks)
-
-    def best_within(self, size: int) -> _Trial:
+    def _best_within(self, size: int) -> Trial:
         """Costs are estimates, so the limit on them is corrected by what each model really comes to."""
         allocator = self._allocator
         picks = fitting = allocator.within_noise(math.inf)
-        seen = {picks: self._build(picks).model.size}
+        seen = {picks: self._trials.build(picks).model.size}
         for _ in range(_TRIALS if seen[picks] <= size else 0):
             over = [allocator.cost(each) - 1 for each, real in seen.items() if real > size]
             picks = allocator.within_cost(min([allocator.cost(picks) + size - seen[picks], *over]))
             if picks in seen:
                 break
-            seen[picks] = self._build(picks).model.size
+            seen[picks] = self._trials.build(picks).model.size
             if seen[picks] <= size:
                 fitting = min(fitting, picks, key=allocator.noise)
-        return self._try(fitting)
+        return self._trials.run(fitting)
 
-    def curve(self, chosen: _Trial) -> Curve | None:
+    def _holds(self, trial: Trial) -> bool:
+        return not trial.verdict.shortfall and trial.size <= (self._budget.max_size or math.inf)
+
+    def _improved(self, best: Trial) -> Trial:
+        """Sequential calibration is too slow for every candidate. Try it on the winner, and spend what it gains."""
+        trial = self._trials.run_sequentially(best.picks)
+        if not (trial and self._holds(trial) and trial.measurement and best.measurement):
+            return best
+        best = trial if trial.measurement.snr_db > best.measurement.snr_db else best
+        is_small = sum(layer.elements for layer in self._job.requests) < _SMALL_ELEMENTS
+        for _ in range(2 if is_small else 1):
+            if trial is None or trial.verdict.spare_db is None:
+                break
+            picks = self._at(self._predicted(trial.picks) - trial.verdict.spare_db + CLOSE_DB)
+            if self._allocator.cost(picks) > _WORTH_A_TRY * self._allocator.cost(best.picks):
+                break
+            trial = self._trials.run_sequentially(picks)
+            best = trial if trial and self._holds(trial) else best
+        return best
+
+    def _curve(self, chosen: Trial) -> Curve | None:
         if not chosen.measurement:
             return None
-        allocator = self._allocator
-        trials = [*self._trials.values(), *self._sequential]
+        allocator, budget = self._allocator, self._budget
+        trials = [*self._trials.plain.values(), *self._trials.sequential]
         measured = [CurvePoint(t.size, t.measurement.snr_db, True) for t in trials if t.measurement]
         offset = chosen.size - allocator.cost(chosen.picks)
         estimated = (
             CurvePoint(round(allocator.cost(picks) + offset), self._predicted(picks))
             for picks in allocator.frontier(_CURVE_POINTS)
-            if picks not in self._trials
+            if picks not in self._trials.plain
         )
         points = tuple(sorted((*estimated, *measured), key=lambda point: point.bytes))
-        return Curve(
-            "SNR (dB)",
-            points,
-            CurvePoint(chosen.size, chosen.measurement.snr_db, True),
-            self._budget.min_snr,
-            self._budget.max_size,
-        )
+        marked = CurvePoint(chosen.size, chosen.measurement.snr_db, True)
+        return Curve("SNR (dB)", points, marked, budget.min_snr, budget.max_size)
 
-    def warnings(self) -> Iterator[str]:
+    def _warnings(self) -> Iterator[str]:
         count = len(self._baseline.samples) if self._baseline else 0
         drop = self._budget.max_drop
         if self._candidates.unseen:

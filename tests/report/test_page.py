@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import quantizer
-from quantizer.report.model import Curve, CurvePoint
+from quantizer.search.curve import Curve, CurvePoint
 from support.builder import Builder
 
 CHROMIUM = shutil.which("chromium")

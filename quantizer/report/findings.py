@@ -1,10 +1,9 @@
 """What a comparison found. Plain data, whose fields are the keys of its JSON. None is what was not measured."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from quantizer.evaluation.weights import WeightHistogram
-from quantizer.report import stored
+from quantizer.search.curve import Curve
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,27 +65,9 @@ class LayerReport:
     histogram: WeightHistogram | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class CurvePoint:
-    bytes: int
-    value: float
-    measured: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class Curve:
-    """Size against accuracy, as a budget search saw it. Higher values are better."""
-
-    measure: str  # what the values are, with their unit: "SNR (dB)"
-    points: tuple[CurvePoint, ...]
-    chosen: CurvePoint | None = None
-    min_value: float | None = None
-    max_bytes: int | None = None
-
-
 @dataclass(frozen=True, slots=True, repr=False)
-class Report:
-    """How much a quantized model lost, and where. `layers` starts with the one that costs the outputs most."""
+class Findings:
+    """All that a report holds. `layers` starts with the one that costs the outputs most."""
 
     snr_db: float | None  # the worst output's
     float_model: ModelReport
@@ -105,34 +86,3 @@ class Report:
     def passed(self) -> bool | None:
         """Whether it meets `min_snr_db`; None without one."""
         return None if self.min_snr_db is None or self.snr_db is None else self.snr_db >= self.min_snr_db
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"version": stored.VERSION, "passed": self.passed, **stored.plain(self)}
-
-    def to_json(self) -> str:
-        return stored.dumps(self.to_dict())
-
-    @classmethod
-    def from_json(cls, text: str | bytes) -> "Report":
-        """Open what this or any earlier release wrote."""
-        return stored.loads(cls, text)
-
-    def to_html(self) -> str:
-        """One page that needs no network and no other file."""
-        from quantizer.report.page import render_page
-
-        return render_page(self)
-
-    def to_model_explorer(self) -> str:
-        """Node data for Model Explorer, which colours the quantized model's layers by `output_snr_db`."""
-        from quantizer.report.explorer import node_data
-
-        return stored.dumps(node_data(self))
-
-    def __str__(self) -> str:
-        from quantizer.report.text import render_text
-
-        return render_text(self)
-
-    def __repr__(self) -> str:
-        return f"<Report of {self.quantized_model.name}: snr_db={self.snr_db}, {len(self.layers)} layers>"

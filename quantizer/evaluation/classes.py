@@ -1,0 +1,67 @@
+"""The class that each model picks for each sample, and whether that is its label."""
+
+import math
+
+import numpy as np
+
+from quantizer.numerics import Array
+
+
+class Picks:
+    """Accumulates one output, for as long as it could be a classifier's."""
+
+    def __init__(self) -> None:
+        self._picks: list[tuple[int, int]] | None = []  # the float model's class, and the quantized one's
+        self._classes = math.inf
+        self._is_row = self._sums_to_one = True
+        self.labels: Array | None = None  # set for the one output that the labels describe
+
+    def add(self, expected: Array, actual: Array | None) -> None:
+        """`actual` is None where it is broken."""
+        classes = _class_count(expected)
+        if classes is None or self._picks is None:
+            self._picks = None
+            return
+        self._classes = min(self._classes, classes)
+        self._is_row &= expected.size > 1
+        self._sums_to_one &= bool(expected.min() >= 0 and abs(expected.sum(dtype=np.float64) - 1) < 0.02)
+        self._picks.append((_pick(expected, expected), -1 if actual is None else _pick(actual, expected)))
+
+    def float_hits(self, labels: Array) -> int:
+        """How many labels the float model gets right; -1 if they cannot describe this output."""
+        if not self._picks or labels.max() >= self._classes:
+            return -1
+        return int((np.array(self._picks)[:, 0] == labels).sum())
+
+    @property
+    def agrees(self) -> Array | None:
+        """For each sample, whether both pick the same class."""
+        is_usable = self._picks and (self._is_row or self.labels is not None)
+        return np.equal(*np.array(self._picks).T) if is_usable else None
+
+    @property
+    def correct(self) -> tuple[Array, Array] | None:
+        """For each sample, whether the float model picks the label, and whether the quantized one does."""
+        return None if self.labels is None else tuple(self.labels == np.array(self._picks).T)
+
+    @property
+    def is_classifier(self) -> bool:
+        """Known to be one, from the labels or from rows that sum to 1."""
+        return self.agrees is not None and (self.labels is not None or self._sums_to_one)
+
+
+def _class_count(output: Array) -> float | None:
+    """How many classes an output could tell apart: as a row of scores, one probability, or a class number."""
+    if output.size == 1 and output.dtype.kind in "biu":
+        return math.inf
+    if output.dtype.kind not in "fiu" or not output.size:
+        return None
+    if output.size == 1:
+        return 2 if 0 <= output.item() <= 1 else None
+    return output.size if output.size in output.shape[1:] or output.ndim == 1 else None
+
+
+def _pick(output: Array, like: Array) -> int:
+    if like.size > 1:
+        return int(output.argmax())
+    return int(output.item() > 0.5 if like.dtype.kind == "f" else output.item())

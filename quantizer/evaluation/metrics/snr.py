@@ -1,0 +1,40 @@
+"""Signal-to-noise ratio, which applies to any output."""
+
+import math
+
+import numpy as np
+
+from quantizer.evaluation.metrics.base import Metric
+from quantizer.numerics import Array
+from quantizer.numerics.snr import energies, snr_db
+
+#: The usual one-sided 97.5%. Fewer let two of the 13 benchmark models miss a budget by over 1 dB on fresh samples.
+_STANDARD_ERRORS = 2.0
+#: The bound divides the noise by this cubed. The approximation reaches zero when one sample holds all the noise, so it
+#: needs some floor; this one caps the margin at 16 dB, about what int8 gains over int4.
+_SMALLEST_ROOT = 0.3
+
+
+class Snr(Metric):
+    """Its terms are the energies of the signal and of the error."""
+
+    name = "snr"
+    tolerance = 1.0
+
+    def compare(self, expected: Array, actual: Array) -> tuple[float, ...]:
+        return energies(expected, actual)
+
+    def estimate(self, terms: Array) -> float:
+        return snr_db(float(terms[:, 0].sum()), float(terms[:, 1].sum()))
+
+    def lower_bound(self, terms: Array) -> float:
+        count, (signal, noise) = len(terms), terms.sum(0)
+        if not (0 < signal < math.inf and 0 < noise < math.inf):
+            return self.estimate(terms)
+        # Signal and noise scatter independently: where one sample holds most of both, the next may hold only one.
+        scatter = float(np.linalg.norm(terms / (signal, noise) - 1 / count))
+        # A handful of samples understates its own scatter.
+        relative_error = math.hypot(scatter * math.sqrt(1 + 8 / count), 1 / count)
+        # The noise is taken as chi-squared, in Wilson and Hilferty's approximation, since its upper tail is long.
+        root = 1 - relative_error**2 / 9 - _STANDARD_ERRORS * relative_error / 3
+        return snr_db(float(signal), float(noise) / max(root, _SMALLEST_ROOT) ** 3)

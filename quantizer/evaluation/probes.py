@@ -1,0 +1,94 @@
+"""Which layers' sensitivities can be measured in reasonable time, and estimates for the rest.
+
+A probe puts one quantized layer's output into the float model and runs the rest of that. Doing so for every layer is
+quadratic. Work is counted in multiply-adds, never by the clock, so that the same input gives the same result.
+"""
+
+import bisect
+import statistics
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from quantizer.core.layers import Layer
+from quantizer.core.runner import Runner
+from quantizer.numerics import Array
+
+SAMPLES, _FEWEST_SAMPLES, _MOST_SAMPLES = 8, 2, 128
+#: The probes get the work of this many runs of the model, or `_SMALL_WORK` (a few seconds) if that is more.
+RUNS = 64
+_SMALL_WORK = 1.5e11
+#: What the interpreter spends beside its multiply-adds, for each operator and for each element that it writes.
+_OPERATOR_WORK, _ELEMENT_WORK = 1e6, 60
+_NEIGHBOURS = 3  # on each side
+
+
+class Probe(NamedTuple):
+    candidate: int
+    layer: int  # its position in the order that the layers run
+
+
+def layer_work(layers: Sequence[Layer], sizes: Mapping[str, int]) -> Array:
+    """What each layer costs to run, given the sizes of the tensors that were computed."""
+
+    def cost(layer: Layer) -> float:
+        made = [sizes[label] for label in layer.outputs if label in sizes]
+        row = sum(weight.size // max(weight.channels, 1) for weight in layer.weights)
+        return _OPERATOR_WORK + sum(made) * (_ELEMENT_WORK + row) if made else 0.0
+
+    return np.array([cost(layer) for layer in layers])
+
+
+def affordable_count(reference: Runner, layers: Sequence[Layer], feeds: Mapping[str, Array]) -> int:
+    """How many samples to use: more than `SAMPLES` where the model is small enough to probe every layer on them."""
+    sizes: dict[str, int] = {}
+    reference.reset()
+    taps = {label for layer in layers for label in layer.outputs}
+    reference.run(feeds, taps, lambda label, value: sizes.update({label: value.size}))
+    every_probe = layer_work(layers, sizes)[::-1].cumsum().sum()
+    return int(np.clip(_SMALL_WORK / max(every_probe, 1), SAMPLES, _MOST_SAMPLES))
+
+
+def choose_probes(local: Mapping[Probe, float], work: Array, samples: int, runs: float) -> tuple[list[Probe], int]:
+    """The probes to run, and on how many samples. To save work, samples are given up first and probes only then."""
+    probes = _by_priority(local)
+    if not probes:
+        return [], 0
+    from_here_on = work[::-1].cumsum()[::-1]
+    spent = np.cumsum([from_here_on[probe.layer] for probe in probes])  # on one sample
+    allowed = max(runs * work.sum(), _SMALL_WORK)
+    samples = min(samples, max(_FEWEST_SAMPLES, int(allowed / spent[-1])))
+    affordable = int(np.searchsorted(spent * samples, allowed, "right"))
+    return sorted(probes[: max(affordable, 1)]), samples
+
+
+def _by_priority(local: Mapping[Probe, float]) -> list[Probe]:
+    """The noisiest first, but each layer once before any layer twice, since one probe gives that layer's gain."""
+    seen, turns = Counter[int](), {}
+    for probe in sorted(filter(local.get, local), key=lambda probe: -local[probe]):
+        turns[probe] = seen[probe.layer]
+        seen[probe.layer] += 1
+    return sorted(turns, key=turns.__getitem__)
+
+
+class Gains:
+    """How much of a layer's own noise reaches each output, from the probes that were run."""
+
+    def __init__(self, local: Mapping[Probe, float], measured: Mapping[Probe, Mapping[str, float]]) -> None:
+        # A layer's mildest probe comes last and is kept, since small errors pass through most linearly.
+        self._gains = {
+            probe.layer: {name: noise / local[probe] for name, noise in measured[probe].items()}
+            for probe in sorted(measured, key=lambda probe: -local[probe])
+            if local[probe] < np.inf
+        }
+        self._layers = sorted(self._gains)
+
+    def estimate(self, layer: int, output: str, noise: float) -> float:
+        """By the layer's own gain if it has one, or else by the median of its neighbours'."""
+        if not 0 < noise < np.inf:
+            return noise
+        at = bisect.bisect(self._layers, layer)
+        near = [layer] if layer in self._gains else self._layers[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS]
+        return noise * statistics.median([self._gains[each][output] for each in near] or [1.0])

@@ -1,0 +1,77 @@
+"""Building the model for a set of picks, and holding it to the budget."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from quantizer.evaluation.measure import Baseline, Measurement, measure, record_baseline
+from quantizer.pipeline import sequential
+from quantizer.pipeline.job import Job
+from quantizer.pipeline.planning import Choices
+from quantizer.pipeline.rewriting import Built
+from quantizer.pipeline.stages import build
+from quantizer.search.allocation import Picks
+from quantizer.search.budget import Budget, Evidence, Judge, Verdict
+from quantizer.search.candidates import Candidates
+
+_LEAST_NARROW = 0.25  # the share of weights under 8 bits that makes sequential calibration worth its time
+_ENOUGH_SAMPLES = 256  # to show how the error scatters
+
+
+@dataclass(frozen=True)
+class Trial:
+    picks: Picks
+    built: Built
+    measurement: Measurement | None
+    verdict: Verdict
+
+    @property
+    def size(self) -> int:
+        return self.built.model.size
+
+
+class Trials:
+    def __init__(self, job: Job, budget: Budget, baseline: Baseline | None, candidates: Candidates) -> None:
+        self._job, self._judge, self._baseline, self._candidates = job, Judge(budget), baseline, candidates
+        self.plain: dict[Picks, Trial] = {}
+        self.sequential: list[Trial] = []
+
+    def build(self, picks: Picks) -> Built:
+        return build(self._job, self._choices(picks))
+
+    def run(self, picks: Picks) -> Trial:
+        if picks not in self.plain:
+            self.plain[picks] = self._verify(picks, self.build(picks))
+        return self.plain[picks]
+
+    def run_sequentially(self, picks: Picks) -> Trial | None:
+        choices = self._choices(picks)
+        narrow = sum(layer.elements for layer, choice in choices.items() if choice.encoding.bits < 8)
+        is_worthwhile = narrow >= _LEAST_NARROW * sum(layer.elements for layer in choices)
+        if not self._baseline or not is_worthwhile or not sequential.applies(self._job, choices):
+            return None
+        self.sequential.append(self._verify(picks, sequential.build_sequentially(self._job, choices)))
+        return self.sequential[-1]
+
+    def _choices(self, picks: Picks) -> Choices:
+        groups = zip(self._candidates.choices, picks, strict=True)
+        chosen = {layer: choice for options, pick in groups for layer, choice in options[pick].items()}
+        return {layer: chosen[layer] for layer in self._job.requests}
+
+    def _verify(self, picks: Picks, built: Built) -> Trial:
+        task = f"Verifying candidate {len(self.plain) + len(self.sequential) + 1}"
+        with self._job.runtime.load(built.model) as quantized:
+
+            def measured(baseline: Baseline | None) -> Measurement | None:
+                return measure(baseline, quantized, self._job.progress, task) if baseline else None
+
+            evidence = Evidence(built.model, measured(self._baseline), lambda: measured(self._calibrating))
+            return Trial(picks, built, evidence.held_out, self._judge(evidence))
+
+    @cached_property
+    def _calibrating(self) -> Baseline | None:
+        """Samples that calibrated, to show the scatter where few were held out."""
+        job, held_out = self._job, self._baseline
+        if not held_out or not job.calibrator or len(held_out.samples) >= _ENOUGH_SAMPLES // 2:
+            return None
+        samples = job.calibrator.samples.spread(_ENOUGH_SAMPLES - len(held_out.samples))
+        return record_baseline(job.reference, samples, held_out.outputs, job.progress)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from quantizer.data.generators.uniform import random_samples
-from quantizer.evaluation import sensitivity
+from quantizer.evaluation import probes
 from quantizer.evaluation.sensitivity import Candidate, layer_sensitivities
 from quantizer.formats.opening import open_model
 from quantizer.numerics.snr import decibels
@@ -64,7 +64,7 @@ def test_past_the_cap_the_noisiest_are_measured_and_the_rest_estimated(monkeypat
     noises = [0.001] * 40
     noises[7], noises[-1] = 0.01, 0
     (exact,), _, _ = study(noises)
-    monkeypatch.setattr(sensitivity, "_SMALL_WORK", 0)
+    monkeypatch.setattr(probes, "_SMALL_WORK", 0)
     (capped,), _, resumed = study(noises, runs=8, cumulative=False)
     assert sum(40 - int(label[1:]) for label in resumed) <= 8 * 40
     assert {name for name, effect in capped.items() if effect.is_measured and effect.local} == set(resumed) > {"d7"}
@@ -74,7 +74,7 @@ def test_past_the_cap_the_noisiest_are_measured_and_the_rest_estimated(monkeypat
 
 
 def test_a_layers_gain_carries_over_to_its_milder_candidate(monkeypatch):
-    monkeypatch.setattr(sensitivity, "_SMALL_WORK", 0)
+    monkeypatch.setattr(probes, "_SMALL_WORK", 0)
     (mild, harsh), _, _ = study([0.001] * 3, [0.01] * 3, runs=4.1)
     for name in harsh:
         assert (harsh[name].is_measured, mild[name].is_measured) == (True, False)

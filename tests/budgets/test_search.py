@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import quantizer
 from quantizer.evaluation.measure import Measurement, OutputMeasurement
 from quantizer.search.allocation import Allocator, Options
-from quantizer.search.budget import assured_snr
+from quantizer.search.budget import assured
 from support import litert
 from support.builder import Builder
 from support.networks import FASHION_MODEL, FASHION_SAMPLES, WIDTH, outputs_on, perceptron, snr_on, vectors
@@ -134,18 +134,18 @@ def test_allocation_keeps_its_limits_and_is_near_the_best(seed, outputs, share):
     assert allocator.cost(allocator.within_cost(allocator.cost(picks))) <= allocator.cost(picks) * (1 + 1e-12)
 
 
-def measurement(noise, signal=1.0):
-    noise = np.asarray(noise, float)
-    return Measurement(
-        (OutputMeasurement("y", signal * np.ones(len(noise)), noise, 1, 0, None, None, None, False, 0),), (), False
-    )
+def measurement(noise, signal=None):
+    output = OutputMeasurement("y")
+    for energy, error in zip(np.ones(len(noise)) if signal is None else signal, noise, strict=True):
+        output.add(np.sqrt([energy, 0]), np.sqrt([energy, error]))
+    return Measurement((output,), (), False)
 
 
 def test_the_margin_grows_as_samples_get_fewer_or_more_scattered():
     even, spiked = [1e-3] * 32, [0] * 31 + [32e-3]
-    assert assured_snr(measurement(even)) == pytest.approx(30)
-    assert assured_snr(measurement(even[:2])) < 28
-    assert assured_snr(measurement(spiked)) < 25
-    assert assured_snr(measurement(spiked, signal=1000 * np.array(spiked))) < 25
-    assert assured_snr(measurement(even), measurement(spiked * 3)) < 28
-    assert assured_snr(measurement(even), measurement([1e-6] * 96)) == pytest.approx(30)
+    assert assured("snr", measurement(even)) == pytest.approx(30)
+    assert assured("snr", measurement(even[:2])) < 28
+    assert assured("snr", measurement(spiked)) < 25
+    assert assured("snr", measurement(spiked, signal=1000 * np.array(spiked))) < 25
+    assert assured("snr", measurement(even), measurement(spiked * 3)) < 28
+    assert assured("snr", measurement(even), measurement([1e-6] * 96)) == pytest.approx(30)

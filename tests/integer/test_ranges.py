@@ -9,7 +9,7 @@ from hypothesis.extra.numpy import arrays
 from quantizer.calibration.ranges import collect_distributions, without_outliers
 from quantizer.formats.opening import open_model
 from quantizer.numerics.ranges import Distribution, HistogramObserver, QParams
-from quantizer.runtimes.engines import open_runner
+from quantizer.runtimes.engines import Runtime
 from support.builder import Builder
 from support.samples import samples_for
 from tflite_schema.enums import Op
@@ -76,5 +76,5 @@ def test_a_rare_event_in_one_tensor_is_not_an_outlier():
     document = open_model(b.build(b.op(Op.EXP, [hidden], (1,), name="score")), ())
     entry = document.entry_points[0]
     samples = samples_for(np.float32([*np.linspace(1, 3, 40), 7])[:, None], entry.inputs)
-    seen = collect_distributions(open_runner(document, entry), samples, document.activations())["score"]
+    seen = collect_distributions(Runtime().load(document), samples, document.activations())["score"]
     assert seen.high == pytest.approx(np.exp(7)) and not seen.ignored

@@ -16,6 +16,12 @@ from tflite_schema.enums import Op
 from tflite_schema.reader import read_model
 
 pytestmark = needs_corpus
+#: These are malformed, need custom operators, or take only particular inputs.
+BEYOND_LITERT = {
+    *("audio_preprocessor_float", "custom_op", "dynamic_shapes", "lstm_calibrated2", "lstm_quantized2", "mixed"),
+    *("person_detect", "single_conv_no_bias", "single_slice", "softplus_flex", "sparse_tensor", "svdf_calibrated"),
+    *("svdf_quantized", "transpose"),
+}
 
 
 @pytest.mark.parametrize("path", models("real", "conformance"))
@@ -31,15 +37,20 @@ def random_input(detail, rng):
     return np.asarray(rng.random(shape) if dtype.kind == "f" else rng.integers(0, 2, shape)).astype(dtype)
 
 
+def run_on_litert(path):
+    oracle, rng = litert.load(path), np.random.default_rng(0)
+    inputs = [random_input(detail, rng) for detail in oracle.get_input_details()]
+    return inputs, litert.invoke(oracle, inputs)
+
+
 @pytest.mark.parametrize("path", models("real", "conformance"))
 def test_a_whole_model_agrees_with_litert(path):
     """To 70 dB in float. Rounded activations can land one step apart, and later layers carry that on."""
-    try:
-        oracle, rng = litert.load(path), np.random.default_rng(0)
-        inputs = [random_input(detail, rng) for detail in oracle.get_input_details()]
-        expected = litert.invoke(oracle, inputs)
-    except (RuntimeError, ValueError) as error:
-        pytest.skip(f"LiteRT cannot run it: {error}")
+    if path.stem in BEYOND_LITERT:
+        with pytest.raises((RuntimeError, ValueError)):
+            run_on_litert(path)
+        return
+    inputs, expected = run_on_litert(path)
     model = read_model(path.read_bytes())
     first = next((signature.key for signature in model.signatures if signature.subgraph is model.subgraphs[0]), None)
     actual = Interpreter(path, signature=first).run(inputs, raw=True).values()

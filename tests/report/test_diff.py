@@ -53,7 +53,7 @@ def test_json_on_standard_output_is_alone_there(diff):
         (["--html", "r", "--json", "./r"], "a file of their own"),
         (["--html", "absent/r.html"], "cannot write"),
         (["--data", "absent.npz"], "cannot read absent.npz"),
-        (["--min-snr", "nan"], "number of decibels"),
+        (["--min-snr", "nan"], "finite number"),
         (["--image-range", "0-255"], "commas between them"),
         (["--signature", "other"], "has no signature"),
     ],

@@ -8,14 +8,15 @@ from quantizer.core.errors import OptionError
 from quantizer.core.progress import Progress, silent
 from quantizer.core.runner import Engine
 from quantizer.data.options import Data, SampleOptions
-from quantizer.evaluation.measure import judged_outputs, record_baseline
+from quantizer.evaluation.outputs import judged_outputs
 from quantizer.formats.opening import ModelSource, entry_point, open_model
 from quantizer.pipeline.job import open_job
+from quantizer.pipeline.stages import build, default_choices
 from quantizer.recipe.files import RecipeSource, load_recipe
 from quantizer.recipe.rules import checked, whole_number
 from quantizer.runtimes.engines import Runtime, usable_cores
 from quantizer.search.budget import Budget
-from quantizer.search.search import find_model
+from quantizer.search.found import Found
 
 _MOST_THREADS = 8  # by default; memory bandwidth runs out first
 
@@ -88,10 +89,13 @@ def quantize(
         raise OptionError("--output-name chooses what is measured, so it needs --data")
 
     with open_job(original, wanted, calibration, runtime, progress or silent) as job:
-        outputs = judged_outputs(entry, output_name)
-        baseline = record_baseline(job.reference, evaluation, outputs, job.progress) if evaluation else None
-        found = find_model(job, budget, baseline)
-    result = Result(job, budget, found, baseline, entry.signature, (model, data, eval_data))
+        if calibration or evaluation or budget.is_given:
+            from quantizer.search.search import find_model
+
+            found = find_model(job, budget, evaluation, judged_outputs(entry, output_name))
+        else:
+            found = Found(build(job, default_choices(job)))
+    result = Result(job, budget, found, evaluation, entry.signature, (model, data, eval_data))
     if found.miss or (strict and result.warnings):
         raise BudgetError(found.miss or f"--strict does not allow warnings: {'; '.join(result.warnings)}", result)
     return result

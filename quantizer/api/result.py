@@ -1,28 +1,30 @@
 """What `quantize` returns."""
 
+from __future__ import annotations
+
 import json
 import os
 from dataclasses import asdict
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from quantizer.core.errors import OptionError, QuantizerError
 from quantizer.core.files import refuse_overwriting, write_text
 from quantizer.core.plan import LayerPlan
-from quantizer.evaluation.comparison import compare_models
-from quantizer.evaluation.measure import Baseline
 from quantizer.formats.tflite.c_array import write_c_array
 from quantizer.pipeline.job import Job
 from quantizer.pipeline.replay import exact_recipe
 from quantizer.recipe.files import as_toml, recipe_content
-from quantizer.report.build import build_report, output_reports
-from quantizer.report.findings import OutputReport
-from quantizer.report.report import Report
 from quantizer.report.warnings import result_warnings
 from quantizer.search.budget import Budget
-from quantizer.search.search import Found
+from quantizer.search.found import Found
 from quantizer.version import __version__
+
+if TYPE_CHECKING:
+    from quantizer.data.samples import Samples
+    from quantizer.report.findings import OutputReport
+    from quantizer.report.report import Report
 
 JSON_VERSION = 1
 
@@ -38,26 +40,27 @@ class Result:
         job: Job,
         budget: Budget,
         found: Found,
-        baseline: Baseline | None,
+        held_out: Samples | None,
         signature: str | None,
         inputs: tuple[object, ...],
     ) -> None:
-        held_out = baseline.samples if baseline else None
         calibration = job.calibrator.samples if job.calibrator else None
         #: Each layer: what was done, or why not.
         self.plan: tuple[LayerPlan, ...] = found.built.plan
         self.warnings = tuple(dict.fromkeys(result_warnings(found, budget, calibration, held_out)))
         self.notes = found.built.notes
         #: The measurements of each judged output, on `samples` samples that did not calibrate.
-        self.outputs: tuple[OutputReport, ...] = output_reports(found.measurement) if found.measurement else ()
+        self.outputs: tuple[OutputReport, ...] = ()
+        if found.measurement:
+            from quantizer.report.build import output_reports
+
+            self.outputs = output_reports(found.measurement)
         self.samples = len(held_out or ())
         self.bytes_before = job.model.size
         self._model, self._curve, self._inputs = found.built.model, found.curve, inputs
-        self._recipe = exact_recipe(job, found.built)
-        self._compare = partial(
-            compare_models, job.model, self._model, held_out, signature=signature, engine=job.runtime.engine,
-            output_name=baseline.outputs if baseline else None, measurement=found.measurement, progress=job.progress,
-        )  # fmt: skip
+        self._recipe, self._measurement = exact_recipe(job, found.built), found.measurement
+        self._original, self._held_out, self._signature = job.model, held_out, signature
+        self._engine, self._progress = job.runtime.engine, job.progress
 
     @property
     def bytes_after(self) -> int:
@@ -81,7 +84,15 @@ class Result:
     @cached_property
     def report(self) -> Report:
         """The layer-by-layer comparison that `compare` gives, made when first asked for."""
-        return build_report(self._compare(), plan=self.plan, curve=self._curve, warnings=self.warnings)
+        from quantizer.evaluation.comparison import compare_models
+        from quantizer.report.build import build_report
+
+        names = [output.name for output in self.outputs]
+        comparison = compare_models(
+            self._original, self._model, self._held_out, signature=self._signature, output_name=names,
+            engine=self._engine, measurement=self._measurement, progress=self._progress,
+        )  # fmt: skip
+        return build_report(comparison, plan=self.plan, curve=self._curve, warnings=self.warnings)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model whole or not at all, and never over an input."""

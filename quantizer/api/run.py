@@ -17,7 +17,7 @@ from quantizer.data.loading import load_samples
 from quantizer.data.options import SampleOptions
 from quantizer.data.running import run_samples
 from quantizer.data.spool import Spool
-from quantizer.evaluation.measure import judged_outputs
+from quantizer.evaluation.outputs import judged_outputs
 from quantizer.formats.opening import entry_point, open_model
 from quantizer.numerics import Array
 from quantizer.runtimes.engines import Runtime

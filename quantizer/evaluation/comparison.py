@@ -12,7 +12,8 @@ from quantizer.core.progress import Progress, silent
 from quantizer.core.runner import Engine, Runner
 from quantizer.data.samples import Samples
 from quantizer.evaluation.matching import Translated, match_models
-from quantizer.evaluation.measure import Measurement, judged_outputs, measure, record_baseline
+from quantizer.evaluation.measure import Measurement, measure, record_baseline
+from quantizer.evaluation.outputs import judged_outputs
 from quantizer.evaluation.probes import affordable_count
 from quantizer.evaluation.sensitivity import Candidate, Sensitivity, layer_sensitivities
 from quantizer.evaluation.weights import weight_snrs

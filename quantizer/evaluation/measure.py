@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantizer.core.errors import OptionError
-from quantizer.core.model import EntryPoint
 from quantizer.core.progress import Progress, silent
 from quantizer.data.running import run_samples
 from quantizer.data.samples import Samples
@@ -22,15 +21,6 @@ from quantizer.runtimes.engines import Executor
 #: Those that every output is measured by.
 METRICS: tuple[type[Metric], ...] = (Snr,)
 WORST_SAMPLES = 5
-
-
-def judged_outputs(entry: EntryPoint, names: str | Sequence[str] | None = None) -> tuple[str, ...]:
-    """The port names of the outputs that `--output-name` selects, in the model's order; all if it names none."""
-    wanted = [names] if isinstance(names, str) else list(names or ())
-    for name in wanted:
-        if not any(name in (port.name, port.label) for port in entry.outputs):
-            raise OptionError(f"no output is named {name!r}; there are: {', '.join(p.name for p in entry.outputs)}")
-    return tuple(port.name for port in entry.outputs if not wanted or port.name in wanted or port.label in wanted)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

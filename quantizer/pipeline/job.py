@@ -1,20 +1,25 @@
 """One model with its options and samples, from which any number of quantized models can be built."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from quantizer.calibration.calibrator import Calibrator
 from quantizer.core.encoding import UNCHANGED
 from quantizer.core.errors import OptionError
 from quantizer.core.layers import Layer
 from quantizer.core.model import Model
 from quantizer.core.progress import Progress
-from quantizer.data.samples import Samples
 from quantizer.pipeline import planning
 from quantizer.pipeline.encoding.encoder import WeightEncoder
 from quantizer.recipe.rules import Recipe
 from quantizer.runtimes.engines import Executor, Runtime
+
+if TYPE_CHECKING:
+    from quantizer.calibration.calibrator import Calibrator
+    from quantizer.data.samples import Samples
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,11 @@ def open_job(
     if not samples and any(request.rounding == "calibrated" for request in requests.values()):
         raise OptionError("--rounding calibrated needs --data")
     with runtime.load(model) as reference:
-        calibrator = Calibrator(model, reference, samples, progress) if samples else None
+        calibrator = None
+        if samples:
+            from quantizer.calibration.calibrator import Calibrator
+
+            calibrator = Calibrator(model, reference, samples, progress)
         encoder = WeightEncoder(runtime.threads or 1, calibrator.hessians if calibrator else None, progress)
         yield Job(model, recipe, requests, runtime, reference, calibrator, encoder, progress)
 

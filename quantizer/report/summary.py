@@ -1,14 +1,19 @@
 """What `quantize` prints."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from quantizer.core.encoding import UNCHANGED
 from quantizer.core.plan import LayerPlan
 from quantizer.report.columns import columns, counted
-from quantizer.report.findings import OutputReport
 from quantizer.report.verdict import change
 from quantizer.report.words import share_text, size_text, snr_text
+
+if TYPE_CHECKING:
+    from quantizer.report.findings import OutputReport
 
 _MOST_OUTPUTS = 6
 

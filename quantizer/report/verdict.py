@@ -1,11 +1,15 @@
 """What a report's figures mean, in words that the terminal and the page share."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from quantizer.numerics.snr import SNR_LIMIT_DB
 from quantizer.report.columns import counted
-from quantizer.report.findings import Findings, OutputReport
+
+if TYPE_CHECKING:
+    from quantizer.report.findings import Findings, OutputReport
 
 GOOD_DB = 30.0
 POOR_DB = 20.0

@@ -1,12 +1,17 @@
 """What a user has to be told about a quantized model."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from quantizer.core.encoding import UNCHANGED
-from quantizer.data.samples import Samples
 from quantizer.report.verdict import POOR_DB
 from quantizer.search.budget import Budget
-from quantizer.search.search import Found
+from quantizer.search.found import Found
+
+if TYPE_CHECKING:
+    from quantizer.data.samples import Samples
 
 
 def result_warnings(

@@ -1,16 +1,20 @@
 """What a result has to meet, and whether a measurement on so many samples shows that it does."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from quantizer.core.errors import OptionError
 from quantizer.core.model import Model
-from quantizer.evaluation.measure import Measurement
 from quantizer.recipe.rules import byte_count, finite_number
+
+if TYPE_CHECKING:
+    from quantizer.evaluation.measure import Measurement
 
 #: One-sided 90%. It is looser than SNR's bound since a drop is counted in whole samples: at 97.5%, a single changed
 #: prediction would rule out a budget of 1 point on fewer than 300 of them.
@@ -41,7 +45,7 @@ class Budget:
     min_metric: float | None = None
 
     @classmethod
-    def checked(cls, min_snr: Any, max_drop: Any, max_size: Any, metric: Any, min_metric: Any) -> "Budget":
+    def checked(cls, min_snr: Any, max_drop: Any, max_size: Any, metric: Any, min_metric: Any) -> Budget:
         if (metric is None) != (min_metric is None) or not (metric is None or callable(metric)):
             raise OptionError("metric= takes a function of a model's bytes, and goes together with min_metric=")
         budget = cls(

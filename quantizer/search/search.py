@@ -1,20 +1,21 @@
 """The smallest model within a budget: allocate by each layer's sensitivity, verify the whole, and repeat."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from quantizer.evaluation.measure import Baseline, Measurement, measure
+from quantizer.data.samples import Samples
+from quantizer.evaluation.measure import Baseline, measure, record_baseline
 from quantizer.numerics.snr import decibels
 from quantizer.pipeline import sequential
 from quantizer.pipeline.job import Job
-from quantizer.pipeline.rewriting import Built
 from quantizer.pipeline.stages import build, default_choices
 from quantizer.search.allocation import Allocator, Picks
 from quantizer.search.bracket import CLOSE_DB, Bracket
 from quantizer.search.budget import Budget, top1_drop
 from quantizer.search.candidates import find_candidates
 from quantizer.search.curve import Curve, CurvePoint
+from quantizer.search.found import Found
 from quantizer.search.trials import Trial, Trials
 
 _TRIALS = 8
@@ -25,17 +26,9 @@ _CURVE_POINTS = 40
 _FEW_SAMPLES = 16
 
 
-@dataclass(frozen=True)
-class Found:
-    built: Built
-    measurement: Measurement | None
-    curve: Curve | None = None
-    warnings: tuple[str, ...] = ()
-    miss: str = ""  # how the budget is missed, if it is
-
-
-def find_model(job: Job, budget: Budget, baseline: Baseline | None) -> Found:
+def find_model(job: Job, budget: Budget, held_out: Samples | None, outputs: Sequence[str]) -> Found:
     """The best model within the budget or, without one, the one that the options describe."""
+    baseline = record_baseline(job.reference, held_out, outputs, job.progress) if held_out else None
     if budget.is_given:
         if budget.max_drop is not None and baseline:  # refuse a model that has no classes before the long work
             top1_drop(measure(replace(baseline, samples=baseline.samples.select([0])), job.reference))

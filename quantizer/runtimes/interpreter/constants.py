@@ -1,19 +1,19 @@
 """Tensors that are the same in every run: those stored in the file, and those computed from them alone."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 import numpy as np
 
 from quantizer.numerics import Array
 from quantizer.runtimes.interpreter import limits
 from quantizer.runtimes.interpreter.coding import dtype_of
-from quantizer.runtimes.interpreter.schedule import schedule, upstream
+from quantizer.runtimes.interpreter.schedule import Schedule, schedule, upstream
 from quantizer.runtimes.interpreter.step import Reader, Step
 from tflite_schema.graph import Operator, Tensor
 from tflite_schema.values import stored_values
 
-if TYPE_CHECKING:
-    from quantizer.runtimes.interpreter.machine import Machine
+#: Runs steps, and adds their results to the values.
+Execute = Callable[[Schedule, dict[Tensor, Array]], None]
 
 
 class Constants:
@@ -31,13 +31,13 @@ class Constants:
         self._makers[tensor] = maker
 
     def read(
-        self, machine: "Machine", tensor: Tensor, reader: Reader | None = None, only_for: Operator | None = None
+        self, execute: Execute, tensor: Tensor, reader: Reader | None, only_for: Operator | None
     ) -> tuple[Array, bool]:
         """The value, and whether it is kept. If it is not, the caller should not keep it either."""
         key = (tensor, reader is None, only_for)
         if key in self._decoded:
             return self._decoded[key], True
-        value = self._stored(machine, tensor)
+        value = self._stored(execute, tensor)
         if reader is not None:
             value = reader(value)
         cost = 0 if tensor.data is not None and np.may_share_memory(value, tensor.data) else value.nbytes
@@ -47,27 +47,27 @@ class Constants:
         self._decoded[key] = value
         return value, True
 
-    def _stored(self, machine: "Machine", tensor: Tensor) -> Array:
+    def _stored(self, execute: Execute, tensor: Tensor) -> Array:
         if self._makers[tensor] is not None:
-            return self._fold(machine, tensor)
+            return self._fold(execute, tensor)
         if tensor.data is None:
             return np.zeros(limits.checked(tensor.shape), dtype_of(tensor))
         if tensor.sparsity is not None:
             limits.checked(tensor.shape)
         return stored_values(tensor)
 
-    def _fold(self, machine: "Machine", tensor: Tensor) -> Array:
+    def _fold(self, execute: Execute, tensor: Tensor) -> Array:
         """Compute a constant. What lies between it and the file is not kept."""
 
         def at_hand(source: Tensor) -> bool:
             return self._makers[source] is None or (source, True, None) in self._decoded
 
-        found = upstream([tensor], machine.program.makers, at_hand)
+        found = upstream([tensor], self._makers, at_hand)
         assert found is not None
         steps, sources = found
         values = {
-            source: self._decoded[source, True, None] if self._makers[source] else self._stored(machine, source)
+            source: self._decoded[source, True, None] if self._makers[source] else self._stored(execute, source)
             for source in sources
         }
-        machine.execute(schedule(steps, [tensor]), values)
+        execute(schedule(steps, [tensor]), values)
         return values[tensor]

@@ -11,6 +11,7 @@ from quantizer.runtimes.interpreter import limits
 from quantizer.runtimes.interpreter.coding import decode, dtype_of, encode, zero_of
 from quantizer.runtimes.interpreter.program import Program
 from quantizer.runtimes.interpreter.schedule import Schedule, schedule, upstream
+from quantizer.runtimes.interpreter.step import Reader
 from tflite_schema.enums import TensorType
 from tflite_schema.graph import Operator, Subgraph, Tensor, printable
 
@@ -29,7 +30,7 @@ class Frame(dict[Tensor, Array]):
     def __missing__(self, tensor: Tensor) -> Array:
         machine = self.machine
         if tensor in machine.constants:
-            return machine.constants.read(machine, tensor)[0]
+            return machine.constant(tensor, None, None)[0]
         if not tensor.is_variable:
             raise ModelError(f"the tensor '{tensor.label}' is read, but nothing before has given it a value")
         if tensor not in machine.state:
@@ -57,7 +58,7 @@ class Machine:
         sizes: dict[Tensor, int] = {}
         for step, last_used in steps:
             try:
-                results = step(self, values)
+                results = step(values, self.constant, self)
             except Exception as error:
                 if self.in_callback:
                     raise
@@ -75,6 +76,9 @@ class Machine:
                 values.pop(tensor, None)
                 self.live_bytes -= sizes.pop(tensor, 0)
         self.live_bytes -= sum(sizes.values())
+
+    def constant(self, tensor: Tensor, reader: Reader | None, only_for: Operator | None) -> tuple[Array, bool]:
+        return self.constants.read(self.execute, tensor, reader, only_for)
 
     def call(self, subgraph: Subgraph, arguments: Sequence[Array]) -> list[Array]:
         """Run a subgraph, from stored elements to stored elements."""

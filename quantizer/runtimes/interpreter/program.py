@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from quantizer.core.errors import ModelError
-from quantizer.runtimes.interpreter import kernels, limits  # noqa: F401 (importing the kernels registers them)
+from quantizer.runtimes.interpreter import limits
 from quantizer.runtimes.interpreter.constants import Constants
 from quantizer.runtimes.interpreter.registry import Kernel, find_kernel
 from quantizer.runtimes.interpreter.schedule import Schedule, schedule
@@ -71,7 +71,7 @@ class Program:
         for position, operator in enumerate(subgraph.operators):
             kernel = find_kernel(operator) or (self._fallback and self._fallback(operator))
             assert kernel
-            step = Step(operator, kernel, position)
+            step = Step(operator, kernel, position, self.constants)
             sources = [tensor for tensor in operator.inputs if tensor is not None]
             touched: list[Tensor | None] = [tensor for tensor in sources if tensor.is_variable]
             if kernel.effects or not self._with_effects.isdisjoint(self.callees(operator)):

@@ -9,6 +9,7 @@ from quantizer.core.errors import DataError, ModelError, OptionError
 from quantizer.core.model import EntryPoint
 from quantizer.core.runner import Tap
 from quantizer.numerics import Array
+from quantizer.runtimes.interpreter import kernels  # noqa: F401 (importing the kernels registers them)
 from quantizer.runtimes.interpreter.coding import decode, encode
 from quantizer.runtimes.interpreter.machine import Frame, Machine, State
 from quantizer.runtimes.interpreter.program import Program

@@ -23,7 +23,7 @@ def schedule(steps: Sequence[Step], keep: Iterable[Tensor]) -> Schedule:
 
 
 def upstream(
-    wanted: Collection[Tensor], makers: Mapping[Tensor, Step], at_hand: Callable[[Tensor], bool]
+    wanted: Collection[Tensor], makers: Mapping[Tensor, Step | None], at_hand: Callable[[Tensor], bool]
 ) -> tuple[list[Step], set[Tensor]] | None:
     """The steps between the tensors at hand and those wanted, and which of the former they use.
 

@@ -1,8 +1,8 @@
 """An operator bound to its kernel, its options and its constant inputs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,13 +14,12 @@ from quantizer.runtimes.interpreter.registry import Kernel
 from tflite_schema.enums import Activation, Op, TensorType
 from tflite_schema.graph import Operator, Tensor
 
-if TYPE_CHECKING:
-    from quantizer.runtimes.interpreter.machine import Machine
-
 #: Turns an input's stored elements into what the kernel takes.
 Reader = Callable[[Array], Array]
+#: Gives a constant as the reader turns it, and whether it may be kept; with an operator, as only that one reads it.
+ReadConstant = Callable[[Tensor, Reader | None, Operator | None], tuple[Array, bool]]
 
-#: The operators whose fused activation is applied here, in place. Of them, the runtime ignores any but `_BOUNDS`.
+#: The operators whose fused activation is applied here, in place. The runtime ignores any that is not in `_BOUNDS`.
 _CLAMPING = frozenset({
     Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.FULLY_CONNECTED, Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.TRANSPOSE_CONV,
     Op.CONV_3D, Op.CONV_3D_TRANSPOSE, Op.AVERAGE_POOL_2D, Op.MAX_POOL_2D, Op.L2_POOL_2D,
@@ -36,20 +35,18 @@ _SMALL_WEIGHTS = 2**18  # elements; larger ones gain too little from a copy
 class Step:
     """Binding waits for the first call, so that a layer that never runs costs nothing."""
 
-    __slots__ = ("after", "arguments", "bounds", "function", "kernel", "live", "operator", "position", "results")
-
-    def __init__(self, operator: Operator, kernel: Kernel, position: int) -> None:
-        self.operator, self.kernel, self.position = operator, kernel, position
+    def __init__(self, operator: Operator, kernel: Kernel, position: int, constants: Container[Tensor]) -> None:
+        self.operator, self.kernel, self.position, self.constants = operator, kernel, position, constants
         self.after: list[Step] = []  # earlier steps that leave state for it
         self.arguments: list[Array | None] | None = None
 
-    def __call__(self, machine: "Machine", values: Mapping[Tensor, Array]) -> list[Array]:
-        arguments = self._bind(machine) if self.arguments is None else self.arguments.copy()
+    def __call__(self, values: Mapping[Tensor, Array], read_constant: ReadConstant, machine: object) -> list[Array]:
+        """`machine` is only handed on, to the kernels that ask for it."""
+        arguments = self._bind(read_constant) if self.arguments is None else self.arguments.copy()
         for position, tensor, read in self.live:
             arguments[position] = values[tensor] if read is None else read(values[tensor])
-        returned = (
-            self.function(*arguments, machine=machine) if self.kernel.takes_machine else self.function(*arguments)
-        )
+        function = partial(self.function, machine=machine) if self.kernel.takes_machine else self.function
+        returned = function(*arguments)
         results = list(returned) if isinstance(returned, list | tuple) else [returned]
         if len(results) != len(self.results):
             raise ModelError(f"it has {len(self.results)} outputs, but its kernel gives {len(results)}")
@@ -60,8 +57,8 @@ class Step:
             results[position] = result if result.dtype == dtype else encode(result, tensor)
         return results
 
-    def _bind(self, machine: "Machine") -> list[Array | None]:
-        operator, constants = self.operator, machine.constants
+    def _bind(self, read_constant: ReadConstant) -> list[Array | None]:
+        operator, constants = self.operator, self.constants
         self.function = partial(self.kernel.function, **_options(self.kernel, operator))
         self.bounds = _BOUNDS.get(operator.option("fused_activation_function")) if operator.code in _CLAMPING else None
         self.results = [(tensor, dtype_of(tensor)) for tensor in operator.outputs]
@@ -76,7 +73,7 @@ class Step:
             if tensor in constants and not folded:
                 if position == 1 and self.kernel.transposes_weights and tensor.size <= _SMALL_WEIGHTS:
                     read, usual = partial(_transposed, read=read), False
-                arguments[position], kept = constants.read(machine, tensor, read, None if usual else operator)
+                arguments[position], kept = read_constant(tensor, read, None if usual else operator)
                 keep &= kept
             else:
                 self.live.append((position, tensor, read))
@@ -85,7 +82,7 @@ class Step:
         return arguments
 
     def _reader(self, position: int, tensor: Tensor) -> tuple[Reader | None, bool]:
-        """And whether other operators read the tensor in the same way."""
+        """How to read an input, and whether other operators would read the tensor in the same way."""
         operator = self.operator
         if self.kernel.stored:
             return None, True

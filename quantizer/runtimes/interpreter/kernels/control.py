@@ -1,35 +1,33 @@
 """Calls to subgraphs, and the resources that outlive a run."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from quantizer.core.errors import ModelError
 from quantizer.numerics import Array
 from quantizer.runtimes.interpreter import limits
+from quantizer.runtimes.interpreter.machine import Machine
 from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import Op
 from tflite_schema.graph import Operator, printable
 
-if TYPE_CHECKING:
-    from quantizer.runtimes.interpreter.machine import Machine
-
 
 @kernel(Op.IF, stored=True)
-def if_(condition: Array, *arguments: Array, operator: Operator, machine: "Machine") -> list[Array]:
+def if_(condition: Array, *arguments: Array, operator: Operator, machine: Machine) -> list[Array]:
     then, otherwise = machine.program.callees(operator)
     return machine.call(then if condition.item() else otherwise, arguments)
 
 
 @kernel(Op.STABLEHLO_CASE, stored=True)
-def case(index: Array, *arguments: Array, operator: Operator, machine: "Machine") -> list[Array]:
+def case(index: Array, *arguments: Array, operator: Operator, machine: Machine) -> list[Array]:
     """An index out of range takes the last branch."""
     branches = machine.program.callees(operator)
     return machine.call(branches[index.item() if 0 <= index.item() < len(branches) else -1], arguments)
 
 
 @kernel(Op.WHILE, stored=True)
-def while_(*initial: Array, operator: Operator, machine: "Machine") -> list[Array]:
+def while_(*initial: Array, operator: Operator, machine: Machine) -> list[Array]:
     condition, body = machine.program.callees(operator)
     values = list(initial)
     while machine.call(condition, values)[0].item():
@@ -41,13 +39,13 @@ def while_(*initial: Array, operator: Operator, machine: "Machine") -> list[Arra
 
 
 @kernel(Op.STABLEHLO_COMPOSITE, stored=True)
-def composite(*arguments: Array, operator: Operator, machine: "Machine") -> list[Array]:
+def composite(*arguments: Array, operator: Operator, machine: Machine) -> list[Array]:
     (decomposition,) = machine.program.callees(operator)
     return machine.call(decomposition, arguments)
 
 
 @kernel(Op.CALL_ONCE, effects=True)
-def call_once(*, operator: Operator, machine: "Machine") -> list[Array]:
+def call_once(*, operator: Operator, machine: Machine) -> list[Array]:
     """Once for the model, however many signatures ask."""
     (initializer,) = machine.program.callees(operator)
     if initializer not in machine.state:
@@ -68,13 +66,13 @@ def var_handle(*, container: str | None = None, shared_name: str | None = None) 
 
 
 @kernel(Op.ASSIGN_VARIABLE, stored=True, effects=True)
-def assign_variable(handle: Array, value: Array, *, machine: "Machine") -> list[Array]:
+def assign_variable(handle: Array, value: Array, *, machine: Machine) -> list[Array]:
     machine.remember(handle.item(), value.copy())  # it may be a view of an input, which is the caller's to reuse
     return []
 
 
 @kernel(Op.READ_VARIABLE, stored=True, effects=True)
-def read_variable(handle: Array, *, machine: "Machine") -> Array:
+def read_variable(handle: Array, *, machine: Machine) -> Array:
     if handle.item() not in machine.state:
         raise ModelError(f"the variable {printable(str(handle.item()))} is read before it is assigned")
     value: Array = machine.state[handle.item()]
@@ -87,7 +85,7 @@ def hashtable(*, table_id: int) -> Array:
 
 
 @kernel(Op.HASHTABLE_IMPORT, stored=True, effects=True)
-def hashtable_import(handle: Array, keys: Array, values: Array, *, machine: "Machine") -> list[Array]:
+def hashtable_import(handle: Array, keys: Array, values: Array, *, machine: Machine) -> list[Array]:
     """Only the first import counts, and the first value of a repeated key."""
     if handle.item() not in machine.state:
         machine.state[handle.item()] = dict(
@@ -97,7 +95,7 @@ def hashtable_import(handle: Array, keys: Array, values: Array, *, machine: "Mac
 
 
 @kernel(Op.HASHTABLE_FIND, stored=True, effects=True)
-def hashtable_find(handle: Array, keys: Array, default: Array, *, machine: "Machine") -> Array:
+def hashtable_find(handle: Array, keys: Array, default: Array, *, machine: Machine) -> Array:
     if handle.item() not in machine.state:
         raise ModelError("its table is read before it is filled")
     table = machine.state[handle.item()]
@@ -107,5 +105,5 @@ def hashtable_find(handle: Array, keys: Array, default: Array, *, machine: "Mach
 
 
 @kernel(Op.HASHTABLE_SIZE, stored=True, effects=True)
-def hashtable_size(handle: Array, *, machine: "Machine") -> Array:
+def hashtable_size(handle: Array, *, machine: Machine) -> Array:
     return np.array([len(machine.state.get(handle.item(), ()))])

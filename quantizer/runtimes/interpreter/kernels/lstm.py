@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -10,12 +10,10 @@ from quantizer.numerics import Array
 from quantizer.runtimes.interpreter.coding import decode, encode, is_quantized, qparams, round_half_away
 from quantizer.runtimes.interpreter.hybrid import Rounding, exact
 from quantizer.runtimes.interpreter.kernels.recurrent import ACTIVATIONS, both_ways, by_time, project
+from quantizer.runtimes.interpreter.machine import Machine
 from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import Op
 from tflite_schema.graph import Operator
-
-if TYPE_CHECKING:
-    from quantizer.runtimes.interpreter.machine import Machine
 
 INPUT, FORGET, CELL, OUTPUT = range(4)
 _BASIC = 1  # a kernel_type
@@ -144,7 +142,7 @@ def _integer_steps(
     return np.stack(outputs)
 
 
-def _keeper(machine: "Machine", operator: Operator, position: int) -> Callable[[Array, Array], None]:
+def _keeper(machine: Machine, operator: Operator, position: int) -> Callable[[Array, Array], None]:
     def keep(hidden: Array, memory: Array) -> None:
         machine.update(operator, position, hidden)
         machine.update(operator, position + 1, memory)
@@ -168,7 +166,7 @@ def lstm(
     fused_activation_function: int,
     on_the_fly: Rounding,
     operator: Operator,
-    machine: "Machine",
+    machine: Machine,
 ) -> Array:
     x = by_time(inputs[0], time_major) if inputs[0].ndim == 3 else inputs[0][None]
     cell, keep = Cell.of(inputs[1:18], inputs[20:]), _keeper(machine, operator, 18)
@@ -189,7 +187,7 @@ def bidirectional_lstm(
     fused_activation_function: int,
     on_the_fly: Rounding,
     operator: Operator,
-    machine: "Machine",
+    machine: Machine,
 ) -> Array | list[Array]:
     def direction(way: int, x: Array, aux: Array | None) -> Array:
         cell, state = Cell.of(inputs[1 + 17 * way : 18 + 17 * way]), 35 + 2 * way

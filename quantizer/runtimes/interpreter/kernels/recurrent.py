@@ -1,7 +1,7 @@
 """RNN and SVDF, and what all recurrent operators share. Their state is in inputs that are variable tensors."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -9,12 +9,10 @@ from quantizer.numerics import Array
 from quantizer.runtimes.interpreter.coding import decode, encode, qparams
 from quantizer.runtimes.interpreter.hybrid import Rounding, is_hybrid
 from quantizer.runtimes.interpreter.limits import checked
+from quantizer.runtimes.interpreter.machine import Machine
 from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import Activation, Op
 from tflite_schema.graph import Operator
-
-if TYPE_CHECKING:
-    from quantizer.runtimes.interpreter.machine import Machine
 
 ACTIVATIONS: dict[int, Callable[[Array], Array]] = {
     Activation.NONE: lambda x: x,
@@ -69,7 +67,7 @@ def _rnn(
 @kernel(Op.RNN, Op.UNIDIRECTIONAL_SEQUENCE_RNN)
 def rnn(
     x: Array, weights: Array, recurrent: Array, bias: Array, state: Array, *, time_major: bool,
-    fused_activation_function: int, on_the_fly: Rounding, operator: Operator, machine: "Machine",
+    fused_activation_function: int, on_the_fly: Rounding, operator: Operator, machine: Machine,
 ) -> Array:  # fmt: skip
     is_sequence = operator.code != Op.RNN
     driven = project(by_time(x, time_major) if is_sequence else x[None], weights, on_the_fly) + bias
@@ -80,7 +78,7 @@ def rnn(
 @kernel(Op.BIDIRECTIONAL_SEQUENCE_RNN)
 def bidirectional_rnn(
     *inputs: Any, time_major: bool, merge_outputs: bool, fused_activation_function: int, on_the_fly: Rounding,
-    operator: Operator, machine: "Machine",
+    operator: Operator, machine: Machine,
 ) -> Array | list[Array]:  # fmt: skip
     """With two faults of the runtime's, which a report must show. The hybrid time-major kernel runs the whole sequence
     once for each of its steps. The batch-major kernels ignore an auxiliary input that has no weights."""
@@ -106,7 +104,7 @@ def bidirectional_rnn(
 @kernel(Op.SVDF)
 def svdf(
     x: Array, feature_weights: Array, time_weights: Array, bias: Array | None, state: Array, *, rank: int,
-    fused_activation_function: int, on_the_fly: Rounding, operator: Operator, machine: "Machine",
+    fused_activation_function: int, on_the_fly: Rounding, operator: Operator, machine: Machine,
 ) -> Array:  # fmt: skip
     """Each filter remembers its last few responses and weighs them by age; `rank` filters add up to one unit."""
     newest = project(x, feature_weights, on_the_fly)

@@ -1,4 +1,4 @@
-"""Opening a model, whose format its content tells."""
+"""Opening a model. Its format is told by its content, not its name."""
 
 import os
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ from quantizer.core.errors import ModelError, OptionError
 from quantizer.core.files import map_file
 from quantizer.core.layers import CustomOperator
 from quantizer.core.model import EntryPoint, Model
-from quantizer.formats.tflite.model import open_tflite
+from quantizer.formats.containers.container import Container
+from quantizer.formats.containers.plain import open_plain
 from tflite_schema.graph import printable
-from tflite_schema.reader import is_tflite
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -20,7 +20,6 @@ ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryvie
 
 _CONVERT = "convert it with tf.lite.TFLiteConverter first"
 _SAVED_MODEL = f"it is a TensorFlow SavedModel; {_CONVERT}"
-_WEB_PAGE = "it is a web page; download the raw file instead"
 _LOOKALIKES = {
     b"version https://git-lfs": "it is a Git LFS pointer, not the model; run `git lfs pull` to fetch that",
     b"\x89HDF": f"it is a Keras (HDF5) file; {_CONVERT}",
@@ -29,44 +28,39 @@ _LOOKALIKES = {
     b"\x80": "it looks like a pickle, such as a PyTorch checkpoint; export it to .tflite or ONNX first",
     b"GGUF": "it is a GGUF file, not a .tflite or ONNX model",
 }
+#: One for each kind of file. Each gives None for content that is not of its kind.
+_OPENERS = (open_plain,)
 
 
-def open_model(source: ModelSource, custom_operators: Sequence[CustomOperator] = ()) -> Model:
-    path = None
-    content: Any
+def open_container(source: ModelSource, custom_operators: Sequence[CustomOperator] = ()) -> Container:
+    content: Any = source
+    path, name = None, "the model"
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         name = printable(str(path))
-        if (path / "saved_model.pb").exists() if os.path.isdir(path) else False:  # noqa: PTH112 (it never raises)
+        if os.path.exists(path / "saved_model.pb"):  # noqa: PTH110 (unlike Path's, it never raises)
             raise ModelError(f"cannot read {name}: {_SAVED_MODEL}")
         content = map_file(path)
     elif isinstance(source, bytes | bytearray | memoryview):
-        content, name = bytes(source), "the model"
-    elif type(source).__name__ == "ModelProto":
-        return _open_onnx(source, "the model", None, custom_operators)
-    else:
+        content = bytes(source)
+    elif type(source).__name__ != "ModelProto":
         raise ModelError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
-
-    head = content[:4096]
-    if is_tflite(head):
-        return open_tflite(content, name, custom_operators)
-    # An ONNX file opens with its IR version, which has been 3 or more since the format's first release.
-    if len(head) > 2 and head[0] == 0x08 and 3 <= head[1] < 64:
-        return _open_onnx(content, name, path, custom_operators)
-    raise ModelError(f"cannot read {name}: {_what_it_is(head)}")
+    for opener in _OPENERS:
+        if container := opener(content, name, path, custom_operators):
+            return container
+    raise ModelError(f"cannot read {name}: {_what_it_is(content[:4096])}")
 
 
-def _open_onnx(content: Any, name: str, path: Path | None, custom_operators: Sequence[CustomOperator]) -> Model:
-    from quantizer.formats.onnx.model import open_onnx
-
-    return open_onnx(content, name, path, custom_operators)
+def open_model(source: ModelSource, custom_operators: Sequence[CustomOperator] = ()) -> Model:
+    (model,) = open_container(source, custom_operators).models
+    return model
 
 
 def _what_it_is(head: bytes) -> str:
     if not head:
         return "it is empty"
     if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<"):
-        return _WEB_PAGE
+        return "it is a web page; download the raw file instead"
     if head.startswith(b"PK") and (b"metadata.json" in head or b"config.json" in head):
         return f"it is a Keras file; {_CONVERT}"
     if head.startswith(b"PK") or head[2:].startswith(b"\0\0PK"):

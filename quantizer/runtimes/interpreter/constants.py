@@ -24,7 +24,7 @@ class Constants:
         self._decoded: dict[tuple[Tensor, bool, Operator | None], Array] = {}
         self._room = limits.KEPT_CONSTANT_BYTES
 
-    def __contains__(self, tensor: Tensor) -> bool:
+    def __contains__(self, tensor: object) -> bool:
         return tensor in self._makers
 
     def add(self, tensor: Tensor, maker: Step | None = None) -> None:

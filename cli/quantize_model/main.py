@@ -18,7 +18,7 @@ _MISSED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 
 
 class Commands(click.Group):
-    """Imports only the command that runs, and takes `quantize` for granted."""
+    """Imports only the command that runs, and assumes `quantize` if none is named."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
@@ -46,7 +46,7 @@ class Commands(click.Group):
             raise
         except OSError as error:  # such as standard output on a full disk
             status, message = _BAD_INPUT, str(error)
-        from quantize_model.terminal import plain
+        from quantize_model.terminal import plain  # it brings NumPy, which --version does without
 
         click.echo(f"error: {plain(message)}", err=True)
         ctx.exit(status)

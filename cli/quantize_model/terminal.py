@@ -19,7 +19,7 @@ _PATIENCE_SECONDS = 0.7
 
 
 def plain(text: str) -> str:
-    """Lines with nothing in them that a terminal would obey."""
+    """The text with its control characters escaped, except for line ends."""
     return "\n".join(map(printable, text.split("\n")))
 
 

@@ -1,7 +1,7 @@
 """Rounding that minimizes a layer's output error, after GPTQ (Frantar et al. 2022).
 
 Columns are rounded one at a time, and those still to come make up for the errors so far as far as the inputs'
-correlations allow. With the covariance factored as U D U', U unit upper triangular, column k is rounded after adding
+correlations allow. With the Hessian factored as U D U', U unit upper triangular, column k is rounded after adding
 `errors[:k] @ U[:k, k]`, and the output error is the sum of D times each column's own squared rounding error.
 """
 
@@ -13,16 +13,18 @@ from quantizer.numerics import Array, scaling
 from quantizer.numerics.codecs import Codec
 from quantizer.numerics.hessian import Hessian
 
-#: Added to the covariance's diagonal, as shares of its mean and of itself, so that few samples are not overfitted.
-_DAMPING = 0.01
-_SHRINKAGE = 0.1  # when there are as many columns as rows of samples
-_BATCH = 64
-_PIECE_ELEMENTS = 1 << 24
-_LARGE_COLUMNS = 2048
+#: Added to the Hessian's diagonal so that few samples are not overfitted: the paper's 1% of the diagonal's mean, and
+#: a share of each entry itself, which is this when there are as many rows of samples as columns and falls with more.
+_DAMPING, _SHRINKAGE = 0.01, 0.1
+_BATCH = 64  # columns that take in all earlier errors with one matrix product
+_PIECE_ELEMENTS = 1 << 24  # weights rounded at a time: 64 MiB for each scratch array
+_LARGE_COLUMNS = 2048  # from here the memory that SciPy saves is worth the time to import it
 
 
 @dataclass(frozen=True)
 class Cholesky:
+    """The damped Hessian's Cholesky factor, as U and D."""
+
     order: Array  # (groups, columns), most important first
     upper: Array  # (groups, columns, columns): U, in that order
     pivots: Array  # (groups, columns): D
@@ -36,7 +38,7 @@ class Cholesky:
 
 
 def factorize(hessian: Hessian, about_mean: bool) -> Cholesky | None:
-    """None where the samples say nothing. Errors count `about_mean` if the bias will absorb the mean's."""
+    """None if the inputs hardly vary. With `about_mean` the mean error is ignored, since the bias will cancel it."""
     mean, covariance = hessian.mean, hessian.covariance
     if covariance.ndim != 3 or not np.einsum("gii->", covariance) > 1e-10 * np.einsum("gi,gi->", mean, mean):
         return None
@@ -46,7 +48,7 @@ def factorize(hessian: Hessian, about_mean: bool) -> Cholesky | None:
     level = np.maximum(diagonal.mean(1, keepdims=True), max(1e-6 * diagonal.mean(), 1e-30))
     shrinkage = _SHRINKAGE * diagonal.shape[1] / hessian.rows
     importance = (diagonal * (1 + shrinkage) / level + _DAMPING * (1 + 3 * shrinkage)).astype(np.float32)
-    # Cholesky's factor of the matrix in reverse order, reversed again, is upper triangular.
+    # The Cholesky factor of the matrix in reverse order, reversed again, is upper triangular.
     rising = np.argsort(importance, axis=1, kind="stable")
     matrix = np.stack([each.take(order, 0).take(order, 1) for each, order in zip(covariance, rising, strict=True)])
     matrix /= level[:, :, None]
@@ -82,7 +84,7 @@ def gptq(matrix: Array, cholesky: Cholesky, codec: Codec, run: int, granularity:
 
 
 def _candidate_scales(runs: Array, cholesky: Cholesky, codec: Codec, granularity: str) -> Array:
-    """(candidates, groups, rows, runs)."""
+    """The scales to try for each row, shaped (candidates, groups, rows, runs)."""
     groups, _, count, run = runs.shape
     importance = cholesky.importance.reshape(groups, 1, count, run)
     if granularity == "tensor":
@@ -135,7 +137,7 @@ def bias_shift(error: Array, hessian: Hessian) -> Array:
     """What to add to the bias for a matrix view's `error`: the float weights minus the rounded ones."""
     groups, columns = hessian.mean.shape
     variance = hessian.covariance if hessian.covariance.ndim == 2 else np.einsum("gii->gi", hessian.covariance)
-    # Shrunk by as much of the mean as could be the samples' own scatter.
+    # The shift is scaled down by the share of the measured mean that sampling noise alone could explain.
     size = np.maximum((hessian.mean.astype(np.float64) ** 2).sum(1), 1e-300)
     trust = (1 - variance.sum(1) / hessian.rows / size).clip(0, 1)
     shift: Array = np.einsum("grc,gc->gr", error.reshape(groups, -1, columns), hessian.mean) * trust[:, None]

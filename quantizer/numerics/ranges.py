@@ -1,4 +1,4 @@
-"""The values that an activation takes, and the grid that holds them with the least error."""
+"""The values that an activation takes, and the quantization parameters that hold them with the least error."""
 
 import math
 from collections.abc import Iterable
@@ -12,12 +12,12 @@ from quantizer.numerics import Array
 # magnitude, and need no first pass to find the range.
 _DROPPED_BITS = 18
 _BINS = 1 << 32 - _DROPPED_BITS
-_PIECE = 1 << 18
-_SHARES = np.geomspace(1, 1 / 64, 85)  # of each end of the range, for the clipping search
-_WORTHWHILE = 0.9  # clipping has to leave no more than this share of the error, as later samples may reach further
-_HEADROOM = 1.5  # with 16 bits, steps are plentiful and clipping is the larger risk
+_PIECE = 1 << 18  # values counted at a time, to stay in the processor's cache
+_SHARES = np.geomspace(1, 1 / 64, 85)  # of each end of the range that the clipping search tries, 5% apart
+_WORTHWHILE = 0.9  # clip only if that saves a tenth of the error, since fresh samples may reach further
+_HEADROOM = 1.5  # costs 16-bit activations under a bit, and leaves room for samples that reach further
 _SCALES = (1e-18, 1e30)  # the product of two scales has to be a normal float32
-#: Values at or below this, with none just above, stand for "leave out" in attention and max-pooling.
+#: Attention and max-pooling leave a value out by making it -10000 or less. Half of that tells such masks from data.
 MASK_LEVEL = -5000.0
 
 
@@ -31,7 +31,7 @@ class QParams:
 
     @classmethod
     def spanning(cls, low: float, high: float, bits: int = 8, symmetric: bool = False) -> "QParams":
-        """The finest that holds zero exactly, and both ends to within half a step."""
+        """The smallest scale that holds zero exactly, and both ends to within half a step."""
         low, high, half = min(low, 0.0), max(high, 0.0), 1 << bits - 1
         if low == high:
             low, high = -1.0, 1.0
@@ -70,9 +70,9 @@ class Distribution:
 
     @classmethod
     def of(cls, values: Array) -> "Distribution":
-        histogram = HistogramObserver()
-        histogram.add(values)
-        return histogram.distribution()
+        observer = HistogramObserver()
+        observer.add(values)
+        return observer.distribution()
 
     @classmethod
     def merge(cls, parts: Iterable["Distribution"]) -> "Distribution":
@@ -109,26 +109,26 @@ class Distribution:
         return not ((self.values > MASK_LEVEL) & (self.values < MASK_LEVEL / 5)).any()
 
     def clamped(self, low: float = -math.inf, high: float = math.inf) -> "Distribution":
-        """As seen by a reader to which all values beyond a bound are alike, such as RELU."""
+        """As seen by an operator to which all values beyond a bound are alike, such as RELU."""
         if low <= self.low and self.high <= high:
             return self
         ends = [min(max(end, low), high) for end in (self.low, self.high)]
         return replace(self, values=self.values.clip(low, high), low=ends[0], high=ends[1], is_whole=False)
 
     def whole_range(self) -> "Distribution":
-        """For a reader that must see the extremes, such as ARG_MAX: no search clips it."""
+        """For an operator that must see the extremes, such as ARG_MAX: no search clips it."""
         ends = np.array([self.low, self.high])
         return replace(self, values=ends, counts=np.full(2, max(self.counts.sum(), 1) / 2), is_whole=False)
 
     def qparams(self, bits: int = 8, symmetric: bool = False, clip_cost: float = 1.0) -> QParams:
-        """The grid with the least squared error of rounding and clipping together, the latter times `clip_cost`."""
+        """Those with the least squared error of rounding and clipping together, the latter times `clip_cost`."""
         key = bits, symmetric, clip_cost
         if key not in self._params:
             self._params[key] = self._search(*key)
         return self._params[key]
 
     def error(self, qparams: QParams) -> float:
-        """About the sum of squared errors that a grid leaves in the average sample."""
+        """About the sum of squared errors that these parameters leave in the average sample."""
         return float(self._errors(np.array([qparams.low]), np.array([qparams.high]), np.array([[qparams.scale]]))[0, 0])
 
     def _search(self, bits: int, symmetric: bool, clip_cost: float) -> QParams:
@@ -150,7 +150,7 @@ class Distribution:
         return QParams.spanning(float(lows[row]), float(highs[column]), bits, symmetric)
 
     def _errors(self, lows: Array, highs: Array, steps: Array, clip_cost: float = 1.0) -> Array:
-        """For each pair of ends. Rounding costs a twelfth of a step squared, or less for values next to zero."""
+        """The error for each low with each high. Rounding costs step**2 / 12, or less for values next to zero."""
         below = clip_cost * _clipping(self.values, self.counts, lows)
         above = clip_cost * _clipping(-self.values[::-1], self.counts[::-1], -highs)
         order = np.argsort(np.abs(self.values), kind="stable")

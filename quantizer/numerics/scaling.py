@@ -8,19 +8,19 @@ from quantizer.numerics.codecs import Codec
 
 #: XNNPACK refuses a zero or denormal scale.
 SMALLEST_SCALE = np.float32(2.0**-120)
-_SMALL_ELEMENTS = 1 << 15
-_SMALLEST_HALF = np.float32(2.0**-24)
+_SMALL_ELEMENTS = 1 << 15  # up to here a copy stays in the processor's cache
+_SMALLEST_HALF = np.float32(2.0**-24)  # the least float16 above zero
 _LARGEST_BLOCK_SCALE = 65280  # the largest float16 that is also a bfloat16
 
 Scales = NDArray[np.float32]
 
 
 class Unencodable(Exception):
-    """A weight's values have no form in the encoding. The message is the reason."""
+    """The encoding cannot hold a weight's values. The message is the reason."""
 
 
 def peaks(values: Array, axis: int | tuple[int, ...] = -1) -> Scales:
-    # Two reductions read less memory, but each has a cost for every row.
+    # max and min spare the copy that abs makes, but pay NumPy's cost for each row twice.
     is_small = values.size < _SMALL_ELEMENTS
     result: Scales = np.abs(values).max(axis) if is_small else np.maximum(values.max(axis), -values.min(axis))
     if not np.isfinite(result).all():
@@ -70,7 +70,7 @@ def search_scales(units: Array, codec: Codec, is_block: bool = False, importance
 
 
 def check_float16(peak: float) -> None:
-    if peak >= 65520:
+    if peak >= 65520:  # rounds to infinity
         raise Unencodable("holds values too large for float16")
-    if 0 < peak < 2.0**-17:
+    if 0 < peak < 2.0**-17:  # float16 would leave the peak fewer than 8 bits
         raise Unencodable("holds only values too small for float16")

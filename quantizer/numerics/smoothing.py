@@ -9,12 +9,12 @@ import numpy as np
 from quantizer.numerics import Array
 from quantizer.numerics.hessian import Hessian
 
-#: It costs an operator and a float for each column. One more bit for each weight would buy 6 dB, and these bytes have
-#: to buy twice as much as that, since they cost time too.
+#: Smoothing adds an operator and a float for each column, and is used only where it gains enough SNR for those bytes.
+#: Spent on wider weights, a byte for each weight would gain 8 * 6 dB. Smoothing must gain twice that, as it takes time.
 _OPERATOR_BYTES = 200
 _DB_PER_BYTE_PER_WEIGHT = 2 * 8 * 6
-_LEAST_DB = 1.25
-_SMALLEST_FACTOR = 1e-3
+_LEAST_DB = 1.25  # a quarter of the noise; less is not worth another operator, however large the layer
+_SMALLEST_FACTOR = 1e-3  # so that no column of weights grows more than a thousandfold
 
 
 def input_factors(matrix: Array, hessian: Hessian) -> Array | None:
@@ -25,11 +25,11 @@ def input_factors(matrix: Array, hessian: Hessian) -> Array | None:
     variance = hessian.covariance[0].diagonal().clip(0).astype(np.float64)
     power, weight_power = variance + hessian.mean[0].astype(np.float64) ** 2, (weights**2).mean(0)
     # A column that hardly matters must not look like an outlier for having tiny weights.
-    lopsidedness = (power / np.maximum(weight_power, 0.01 * weight_power.mean() + 1e-300)) ** 0.25
-    typical = np.median(lopsidedness)
+    imbalance = (power / np.maximum(weight_power, 0.01 * weight_power.mean() + 1e-300)) ** 0.25
+    typical = np.median(imbalance)
     if not 0 < typical < np.inf:
         return None
-    factors = (typical / np.maximum(lopsidedness, typical)).clip(_SMALLEST_FACTOR)
+    factors = (typical / np.maximum(imbalance, typical)).clip(_SMALLEST_FACTOR)
 
     def noise(factors: Array) -> float:
         inputs, stored = rows * factors, weights / factors

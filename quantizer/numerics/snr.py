@@ -6,8 +6,8 @@ import numpy as np
 
 from quantizer.numerics import Array
 
-SNR_LIMIT_DB = 200.0
-_PIECE = 1 << 16
+SNR_LIMIT_DB = 200.0  # stands for infinity, which JSON cannot hold
+_PIECE = 1 << 16  # values that stay in the processor's cache
 
 
 def relative_noise(signal: float, noise: float) -> float:
@@ -21,11 +21,9 @@ def decibels(relative: float) -> float:
     """The SNR of a relative noise, within the limit. NaN is the worst."""
     if relative == 0:
         return SNR_LIMIT_DB
-    return (
-        max(-SNR_LIMIT_DB, min(SNR_LIMIT_DB, -10 * math.log10(relative))) + 0.0
-        if relative < math.inf
-        else -SNR_LIMIT_DB
-    )
+    if not relative < math.inf:
+        return -SNR_LIMIT_DB
+    return max(-SNR_LIMIT_DB, min(SNR_LIMIT_DB, -10 * math.log10(relative))) + 0.0  # the sum turns -0.0 into 0.0
 
 
 def snr_db(signal: float, noise: float) -> float:
@@ -59,7 +57,7 @@ def energy(values: Array) -> float:
 
 def energies(expected: Array, actual: Array) -> tuple[float, float]:
     """The sums of squares of the signal and of the error, which is infinite if the two are not `comparable`."""
-    if expected.size > _PIECE and expected.size == actual.size:  # in pieces that stay in cache
+    if expected.size > _PIECE and expected.size == actual.size:
         a, b = expected.reshape(-1), actual.reshape(-1)
         pieces = [energies(a[at : at + _PIECE], b[at : at + _PIECE]) for at in range(0, a.size, _PIECE)]
         return sum(piece[0] for piece in pieces), sum(piece[1] for piece in pieces)

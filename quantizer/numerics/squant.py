@@ -23,7 +23,7 @@ def squant(scaled: Array, limit: int) -> Array:
 
 
 def _gains(codes: Array, error: Array, direction: Array, limit: int) -> Array:
-    """How far each rounding leans in the direction of the excess; negative where it cannot be flipped."""
+    """Each error in the direction of the sum's; the largest is the cheapest to flip. Negative where none can be."""
     gains: Array = error * direction
     gains[codes * direction <= -limit] = -1
     return gains

@@ -67,9 +67,9 @@ def open_runner(model: Any, entry: EntryPoint, engine: Engine = "reference", thr
         return OnnxRunner(model.graph, model.name, threads)
     if engine == "litert":
         from quantizer.runtimes.litert.runner import LiteRTRunner
-        from quantizer.runtimes.litert.session import Session
+        from quantizer.runtimes.litert.session import LiteRTSession
 
-        return LiteRTRunner(Session(model.graph, threads or usable_cores()), entry, model.name, {})
+        return LiteRTRunner(LiteRTSession(model.graph, threads or usable_cores()), entry, model.name, {})
     from quantizer.runtimes.interpreter.program import Program
     from quantizer.runtimes.interpreter.runner import ReferenceRunner
 

@@ -12,10 +12,10 @@ from tflite_schema.pages import release
 from tflite_schema.tables import SCALARS, TABLES, UNIONS, Field, Record, fields
 
 MAX_TABLES = 2_000_000
-#: Sharing lets a few bytes stand for much. Followed in full, a file's names and lists may come to this many times
-#: its size, plus a megabyte.
+#: Many tables can point at one name or list, so a tiny file could decode to gigabytes. Real files share little, and
+#: one is refused if it decodes to more than this many times its size, plus a megabyte.
 MAX_EXPANSION = 8
-_TABLE_COST = 16
+_TABLE_COST = 16  # the bytes that a table counts for in that sum
 _TABLES_BETWEEN_RELEASES = 512
 
 _u32 = struct.Struct("<I").unpack_from
@@ -23,7 +23,7 @@ _i32 = struct.Struct("<i").unpack_from
 _u16 = struct.Struct("<H").unpack_from
 
 # How to read the tables that share a vtable: one unpacking, the names it fills, and the offsets to follow.
-_Layout = tuple[struct.Struct, tuple[str, ...], tuple[tuple[str, int, Callable[[int, Record], Any]], ...]]
+_TableReader = tuple[struct.Struct, tuple[str, ...], tuple[tuple[str, int, Callable[[int, Record], Any]], ...]]
 
 
 class Decoder:
@@ -32,7 +32,7 @@ class Decoder:
     def __init__(self, buffer: Any) -> None:
         self._buffer = buffer
         self._bytes = np.frombuffer(buffer, np.uint8)
-        self._layouts: dict[tuple[str, int], _Layout] = {}
+        self._layouts: dict[tuple[str, int], _TableReader] = {}
         self._spans: dict[tuple[int, int], NDArray[np.uint8]] = {}
         self._unclaimed = len(self._bytes)
         self._allowance = MAX_EXPANSION * len(self._bytes) + (1 << 20)
@@ -88,7 +88,7 @@ class Decoder:
             record[field_name] = follow(position + offset + record[field_name], record)
         return record
 
-    def _layout(self, name: str, vtable: int) -> _Layout:
+    def _layout(self, name: str, vtable: int) -> _TableReader:
         if vtable < 0:
             raise FormatError(f"it is damaged: a {name} table points before the start of the file")
         count = max(_u16(self._buffer, vtable)[0] // 2 - 2, 0)

@@ -13,23 +13,23 @@ from tflite_schema.tables import SCALARS, TABLES, UNIONS, Field, Record, default
 
 IDENTIFIER = b"TFL3"
 ALIGNMENT = 16
-_SMALL_BYTES = 1024
-_SAMPLE_BYTES = 128
-_UNIQUE_TABLES = ("Tensor", "Operator", "Buffer")  # not worth remembering
+_SMALL_BYTES = 1024  # up to here a buffer is its own key, which is quicker than hashing it
+_SAMPLE_BYTES = 128  # from the middle of a larger one: 32 floats seldom match by chance
+_UNIQUE_TABLES = ("Tensor", "Operator", "Buffer")  # seldom alike, so not searched for duplicates
 _UNION_TAGS = {member: tag for members in UNIONS.values() for tag, member in enumerate(members, 1)}
 
 Chunk = bytes | NDArray[np.uint8]
 
 
 class Contents:
-    """Finds earlier runs of the same bytes, reading a large one whole only when its length and middle match."""
+    """Finds duplicate buffers. A large one is read whole only if its length and middle bytes match another's."""
 
     def __init__(self) -> None:
         self._by_identity: dict[int, tuple[NDArray[np.uint8], NDArray[np.uint8]]] = {}
         self._by_sample: dict[tuple[int, bytes], NDArray[np.uint8]] = {}
         self._by_digest: dict[bytes, NDArray[np.uint8]] = {}
         self._digested: set[int] = set()
-        self._glances = DeferredRelease()
+        self._deferred = DeferredRelease()
 
     def first_like(self, data: NDArray[np.uint8]) -> NDArray[np.uint8]:
         if id(data) not in self._by_identity:
@@ -44,7 +44,7 @@ class Contents:
         if len(data) >= PIECE_BYTES:
             release(sample)
         else:
-            self._glances.add(data)
+            self._deferred.add(data)
         if first is data:
             return data
         if id(first) not in self._digested:
@@ -60,7 +60,7 @@ def _digest(data: NDArray[np.uint8]) -> bytes:
     return digest.digest()
 
 
-class _Layout:
+class _TableWriter:
     """How to write the tables of one type that hold the same fields."""
 
     def __init__(self, table: str, names: tuple[str, ...], writer: Callable[[Field], Callable[[Any], int]]) -> None:
@@ -99,7 +99,7 @@ class Encoder:
         self._chunks: list[Chunk] = []
         self._loose: list[bytes] = []  # small ones, to be joined
         self._size = 0
-        self._layouts: dict[tuple[str, tuple[str, ...]], _Layout] = {}
+        self._layouts: dict[tuple[str, tuple[str, ...]], _TableWriter] = {}
         self._places: dict[Any, int] = {}
 
     def encode(self, model: Record) -> list[Chunk]:
@@ -128,7 +128,7 @@ class Encoder:
         names = tuple([n for n, v in record.items() if v is not None and (absent[n] is None or v != absent[n])])
         layout = self._layouts.get((record.table, names))
         if layout is None:
-            layout = self._layouts[record.table, names] = _Layout(record.table, names, self._writer)
+            layout = self._layouts[record.table, names] = _TableWriter(record.table, names, self._writer)
         values = [write(record[name]) if write else record[name] for name, write in layout.sources]
         key = tuple(values) if record.table not in _UNIQUE_TABLES else None
         if key in layout.written:

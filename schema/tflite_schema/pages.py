@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-PIECE_BYTES = 2 << 20
-_FAULT_BYTES = 64 << 10
+PIECE_BYTES = 2 << 20  # a huge page
+_FAULT_BYTES = 64 << 10  # what Linux maps around a page that is touched
 
 
 def _whole(view: NDArray[Any]) -> NDArray[Any]:
@@ -33,7 +33,7 @@ def release(view: NDArray[Any]) -> None:
 
 
 class DeferredRelease:
-    """For many small views, where releasing each would cost more than reading it: their files go now and then."""
+    """Releasing a small view costs more than reading it, so this releases their whole files now and then instead."""
 
     def __init__(self) -> None:
         self._files: dict[int, NDArray[Any]] = {}

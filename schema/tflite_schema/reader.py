@@ -6,12 +6,13 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tflite_schema import container, control_edges
+from tflite_schema import control_edges
 from tflite_schema.decoder import Decoder
 from tflite_schema.encoder import IDENTIFIER
 from tflite_schema.graph import BITS, Blocks, FormatError, Model, Operator, Quantization, Signature, Subgraph, Tensor
 from tflite_schema.graph import printable as shown
 from tflite_schema.tables import Record
+from tflite_schema.trailer import MAX_EXPANDED_BYTES, moved
 
 SCHEMA_VERSION = 3
 MAX_RANK = 32
@@ -142,10 +143,10 @@ def _signature(record: Record, subgraphs: list[Subgraph]) -> Signature:
 
 
 def _trailer(buffer: Any, start: int) -> bytes:
-    if len(buffer) - start > container.MAX_EXPANDED_BYTES:
-        raise FormatError(f"more than {container.MAX_EXPANDED_BYTES >> 20} MiB follow the model, which is the limit")
+    if len(buffer) - start > MAX_EXPANDED_BYTES:
+        raise FormatError(f"more than {MAX_EXPANDED_BYTES >> 20} MiB follow the model, which is the limit")
     trailer = bytes(buffer[start:])
-    container.moved(trailer, start)  # a damaged ZIP is found now, not after the work
+    moved(trailer, start)  # a damaged ZIP is found now, not after the work
     return trailer if trailer.strip(b"\0") else b""
 
 

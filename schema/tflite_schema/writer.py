@@ -8,12 +8,13 @@ from typing import BinaryIO, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tflite_schema import container, control_edges
+from tflite_schema import control_edges
 from tflite_schema.encoder import ALIGNMENT, Chunk, Contents, Encoder
 from tflite_schema.enums import Op
 from tflite_schema.graph import Model, Operator, Signature, Subgraph, Tensor
 from tflite_schema.pages import PIECE_BYTES, DeferredRelease, pieces
 from tflite_schema.tables import UNIONS, Record
+from tflite_schema.trailer import moved
 
 #: A flatbuffer cannot pass 2 GiB. With more data than this, the data follows it instead.
 MAX_INLINE_BYTES = (2 << 30) - (256 << 20)
@@ -32,13 +33,13 @@ class Image:
     size: int
 
     def write(self, file: BinaryIO) -> None:
-        glances = DeferredRelease()
+        deferred = DeferredRelease()
         for chunk in self.chunks:
             if isinstance(chunk, bytes):
                 file.write(chunk)
             elif len(chunk) < PIECE_BYTES:
                 file.write(chunk.data)
-                glances.add(chunk)
+                deferred.add(chunk)
             else:
                 file.writelines(piece.data for piece in pieces(chunk))
 
@@ -60,7 +61,7 @@ def lay_out(model: Model, max_inline_bytes: int = MAX_INLINE_BYTES) -> Image:
     else:
         chunks = _with_data_outside(tables, contents)
     size = sum(map(len, chunks))
-    trailer = container.moved(model.trailer, size)
+    trailer = moved(model.trailer, size)
     return Image([*chunks, trailer], size + len(trailer))
 
 

@@ -10,7 +10,7 @@ import pytest
 import quantizer
 from support.builder import Builder
 from support.networks import perceptron
-from tflite_schema import container, decoder, tables
+from tflite_schema import decoder, tables, trailer
 from tflite_schema.encoder import Contents, Encoder
 from tflite_schema.enums import Op
 from tflite_schema.tables import Record
@@ -60,7 +60,7 @@ def test_the_number_of_tables_is_limited(monkeypatch):
 
 
 def test_what_an_appended_zip_expands_to_is_limited(monkeypatch):
-    monkeypatch.setattr(container, "MAX_EXPANDED_BYTES", 1 << 20)
+    monkeypatch.setattr(trailer, "MAX_EXPANDED_BYTES", 1 << 20)
     file = io.BytesIO(perceptron())
     with zipfile.ZipFile(file, "a", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("zeros", bytes(2 << 20))

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from quantizer.core.layers import Weight
 from quantizer.core.progress import Progress
@@ -15,28 +17,21 @@ from quantizer.numerics.refit import refit
 from quantizer.numerics.smoothing import input_factors
 from quantizer.pipeline.encoding import streaming
 from quantizer.pipeline.encoding.store import Store
-from quantizer.pipeline.encoding.streaming import Form
+from quantizer.pipeline.encoding.streaming import Emit, Form
 from tflite_schema.pages import DeferredRelease, release
 
 Task = tuple[Weight, Form]
-#: Gives each weight its inputs' statistics, a few at a time; None where the samples did not reach it.
+#: Gives each weight its Hessian, or None if the samples did not reach it, and whether its layer's bias can be shifted.
 Statistics = Callable[[Sequence[Weight]], Iterator[tuple[Weight, Hessian | None, bool]]]
-
-
-class _Rounded(NamedTuple):
-    scales: Array | None
-    bias_shift: Array | None = None
-    input_factors: Array | None = None
-    rounding: Method | None = None
-
-
-#: Smaller weights are all interpreter overhead, which threads only fight over.
+#: Smaller weights take more time in Python than in NumPy, so threads would only wait for each other.
 _THREADED_ELEMENTS = 1 << 16
+#: With fewer rows of samples, the Hessian is more noise than signal.
 _FEWEST_ROWS = 8
+_NOT_YET = np.zeros(0, np.uint8)  # an Encoded's data, until the store has all of it
 
 
 class WeightEncoder:
-    """Encodes each weight in each form once. A result depends on nothing but its own job."""
+    """Encodes each weight in each form once. A result depends on nothing but its own task."""
 
     def __init__(self, threads: int, statistics: Statistics | None, progress: Progress) -> None:
         self._threads = threads
@@ -47,33 +42,33 @@ class WeightEncoder:
 
     def encode(self, tasks: Iterable[Task]) -> None:
         fresh = [task for task in dict.fromkeys(tasks) if task not in self.encoded and task not in self.refused]
-        store = Store()
-        starts = {(weight, form): store.reserve(form.length(weight)) for weight, form in fresh}
-        store.open(spill=bool(self.encoded))
-        rounded: dict[Task, _Rounded] = {}
+        store = Store([form.length(weight) for weight, form in fresh], spill=bool(self.encoded))
+        indices = {task: index for index, task in enumerate(fresh)}
+        outcomes: dict[Task, Encoded | str] = {}
         done, total = 0, sum(weight.size for weight, _ in fresh)
-        for task, outcome in self._outcomes(fresh, lambda task: store.writer(starts[task])):
-            if isinstance(outcome, str):
-                self.refused[task] = outcome
-            else:
-                rounded[task] = outcome
+        for task, outcome in self._outcomes(fresh, lambda task: store.writer(indices[task])):
+            outcomes[task] = outcome
             done += task[0].size
             self._progress("Encoding weights", done, total)
-        data = store.finish()
-        for (weight, form), found in rounded.items():
-            stored = data[starts[weight, form] :][: form.length(weight)]
-            self.encoded[weight, form] = Encoded(weight.shape, weight.channel_axis, form.bits, stored, *found)
+        for task, data in zip(fresh, store.finish(), strict=True):
+            if isinstance(outcome := outcomes[task], str):
+                self.refused[task] = outcome
+            else:
+                self.encoded[task] = replace(outcome, data=data)
 
-    def _outcomes(
-        self, tasks: list[Task], writer: Callable[[Task], streaming.Emit]
-    ) -> Iterator[tuple[Task, _Rounded | str]]:
+    def _outcomes(self, tasks: list[Task], writer: Callable[[Task], Emit]) -> Iterator[tuple[Task, Encoded | str]]:
         deferred = DeferredRelease()
 
-        def attempt(task: Task, rounding: Callable[..., _Rounded] = _without_data) -> tuple[Task, _Rounded | str]:
-            weight = task[0]
+        def attempt(task: Task, *statistics: Any) -> tuple[Task, Encoded | str]:
+            (weight, form), emit = task, writer(task)
             values = weight.load().reshape(weight.shape)
             try:
-                return task, rounding(values, *task, writer(task))
+                if not statistics:
+                    scales = streaming.encode(values, weight, form, emit)
+                    return task, _encoded(weight, form, _NOT_YET, scales, form.method)
+                encoded = _with_data(values, weight, form, *statistics)
+                emit(encoded.data)
+                return task, replace(encoded, data=_NOT_YET)
             except scaling.Unencodable as refusal:
                 return task, str(refusal)
             finally:
@@ -95,32 +90,25 @@ class WeightEncoder:
             pool.shutdown(cancel_futures=True)
         if forms and self._statistics:
             for weight, hessian, corrects_bias in self._statistics(list(forms)):
-                is_usable = hessian is not None and hessian.rows >= _FEWEST_ROWS
-                cholesky = factorize(hessian, corrects_bias) if hessian and is_usable else None
-                is_wide = is_usable and hessian is not None and hessian.covariance.ndim == 2
-                rounding = partial(_with_data, cholesky, hessian if cholesky or is_wide else None, corrects_bias)
-                yield from (attempt((weight, form), rounding) for form in forms[weight])
+                usable = hessian if hessian and hessian.rows >= _FEWEST_ROWS else None
+                cholesky = factorize(usable, corrects_bias) if usable else None
+                # An input too wide for a covariance still has a mean, which corrects the bias.
+                usable = usable if usable and (cholesky or usable.covariance.ndim == 2) else None
+                yield from (attempt((weight, form), usable, cholesky, corrects_bias) for form in forms[weight])
 
 
-def _without_data(values: Array, weight: Weight, form: Form, emit: streaming.Emit) -> _Rounded:
-    scales = streaming.encode(values, weight, form, emit)
+def _encoded(weight: Weight, form: Form, data: Array, scales: Array | None, method: Method) -> Encoded:
     if scales is not None and form.granularity == "block":
         scaling.check_block_scales(scales)
-    return _Rounded(scales, rounding=None if form.codec.is_float else form.method)
+    rounding = None if scales is None else method
+    return Encoded(weight.shape, weight.channel_axis, form.bits, data, scales, rounding=rounding)
 
 
 def _with_data(
-    cholesky: Cholesky | None,
-    hessian: Hessian | None,
-    corrects_bias: bool,
-    values: Array,
-    weight: Weight,
-    form: Form,
-    emit: streaming.Emit,
-) -> _Rounded:
+    values: Array, weight: Weight, form: Form, hessian: Hessian | None, cholesky: Cholesky | None, corrects_bias: bool
+) -> Encoded:
     """Balanced rounding stands in where there is no Cholesky factor."""
     matrix, factors = streaming.matrix_view(values, weight), None
-    method: Method = "calibrated" if cholesky and hessian else "balanced"
     if cholesky is None or hessian is None:
         codes, scales = streaming.round_rows(matrix, weight, form)
     else:
@@ -128,31 +116,26 @@ def _with_data(
         wanted, cholesky = (matrix, cholesky) if factors is None else (matrix / factors, cholesky.rescaled(factors))
         codes, scales = gptq(wanted, cholesky, form.codec, form.block_size or matrix.shape[1], form.granularity)
         scales = scales if form.granularity == "block" else scales[: 1 if form.granularity == "tensor" else None, 0]
-    if form.granularity == "block":
-        scaling.check_block_scales(scales)
-    emit(form.codec.pack(streaming.from_matrix_view(codes, weight)))
-    if hessian is None or not corrects_bias:
-        return _Rounded(scales, None, factors, method)
-    steps = scales.reshape(len(scales), -1, 1)
-    rounded = (codes.reshape(len(codes), steps.shape[1], -1) * steps).reshape(matrix.shape)
-    shift = bias_shift(matrix - rounded * (1 if factors is None else factors), hessian)
-    return _Rounded(scales, shift, factors, method)
+    data = form.codec.pack(streaming.from_matrix_view(codes, weight))
+    encoded, shift = _encoded(weight, form, data, scales, "calibrated" if cholesky else "balanced"), None
+    if hessian and corrects_bias:
+        rounded = np.ascontiguousarray(streaming.matrix_view(encoded.decode(), weight))
+        shift = bias_shift(matrix - rounded * (1 if factors is None else factors), hessian)
+    return replace(encoded, bias_shift=shift, input_factors=factors)
 
 
 def encode_refitted(
     weight: Weight, form: Form, inputs: Iterable[tuple[Array, Array]], corrects_bias: bool
 ) -> Encoded | None:
-    """From a layer's unfolded inputs in the float model and in the quantized one. None where they say too little."""
+    """From a layer's unfolded inputs in the float model and in the quantized one. None if those cannot calibrate it."""
     matrix = streaming.matrix_view(weight.load().reshape(weight.shape), weight)
     found = refit(matrix, inputs, corrects_bias)
     cholesky = factorize(found.hessian, corrects_bias) if found and found.hessian.rows >= _FEWEST_ROWS else None
     if found is None or cholesky is None:
         return None
-    data: list[Array] = []
     values = streaming.from_matrix_view(found.matrix, weight)
     try:
-        rounded = _with_data(cholesky, found.hessian, corrects_bias, values, weight, form, data.append)
+        encoded = _with_data(values, weight, form, found.hessian, cholesky, corrects_bias)
     except scaling.Unencodable:
         return None
-    shift = None if rounded.bias_shift is None else rounded.bias_shift + found.offset
-    return Encoded(weight.shape, weight.channel_axis, form.bits, data[0], *rounded._replace(bias_shift=shift))
+    return encoded if encoded.bias_shift is None else replace(encoded, bias_shift=encoded.bias_shift + found.offset)

@@ -1,5 +1,7 @@
 """Where encoded weights wait to be written: in memory while they are few, and past that in a temporary file."""
 
+import io
+import itertools
 import mmap
 import tempfile
 import threading
@@ -8,13 +10,13 @@ from contextlib import contextmanager
 from typing import IO
 
 import numpy as np
-from numpy.typing import NDArray
 
 from quantizer.core.errors import OutputError
 from quantizer.core.files import reserve
+from quantizer.numerics import Array
 
-MEMORY_BYTES = 32 << 20
-_ALIGNMENT = 64
+MEMORY_BYTES = 32 << 20  # about what Python and NumPy take themselves
+_ALIGNMENT = 64  # a cache line
 
 
 @contextmanager
@@ -27,50 +29,35 @@ def _spilling() -> Iterator[None]:
 
 
 class Store:
-    """Reserve every run of bytes first, then fill them from any thread, then read them."""
+    """Runs of bytes of known lengths, which any thread can fill."""
 
-    def __init__(self) -> None:
-        self._size = self._position = 0
-        self._lock = threading.Lock()
-        self._memory: NDArray[np.uint8] | None = None
-        self._file: IO[bytes] | None = None
-
-    def reserve(self, length: int) -> int:
-        start = self._size
-        self._size += length + -length % _ALIGNMENT
-        return start
-
-    def open(self, spill: bool = False) -> None:
+    def __init__(self, lengths: list[int], spill: bool) -> None:
+        self._lengths, self._lock, self._position = lengths, threading.Lock(), 0
+        *self._starts, self._size = itertools.accumulate((n + -n % _ALIGNMENT for n in lengths), initial=0)
+        self._file: IO[bytes] = io.BytesIO()
         if self._size > MEMORY_BYTES or (spill and self._size):
             with _spilling():
                 self._file = tempfile.TemporaryFile(buffering=1 << 16)  # noqa: SIM115 (closed by `finish`)
                 reserve(self._file, self._size)
-        else:
-            self._memory = np.empty(self._size, np.uint8)
 
-    def writer(self, start: int) -> Callable[[NDArray[np.uint8]], None]:
+    def writer(self, index: int) -> Callable[[Array], None]:
         """Takes a run's pieces in order."""
+        start = self._starts[index]
 
-        def write(piece: "NDArray[np.uint8]") -> None:
+        def write(piece: Array) -> None:
             nonlocal start
-            self._write(start, piece)
-            start += len(piece)
-
-        return write
-
-    def _write(self, start: int, data: NDArray[np.uint8]) -> None:
-        if self._file is not None:
             with self._lock, _spilling():
                 if start != self._position:  # a seek would flush what small weights have buffered
                     self._file.seek(start)
-                self._position = start + self._file.write(data.data)
-        elif self._memory is not None:
-            self._memory[start : start + len(data)] = data
+                start = self._position = start + self._file.write(piece.data)
 
-    def finish(self) -> NDArray[np.uint8]:
-        if self._file is not None:
+        return write
+
+    def finish(self) -> list[Array]:
+        if isinstance(self._file, io.BytesIO):
+            data = np.frombuffer(self._file.getbuffer(), np.uint8)
+        else:
             with _spilling(), self._file:
                 self._file.truncate(self._size)
-                self._memory = np.frombuffer(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-        assert self._memory is not None
-        return self._memory
+                data = np.frombuffer(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        return [data[start : start + length] for start, length in zip(self._starts, self._lengths, strict=True)]

@@ -10,12 +10,12 @@ from quantizer.core.encoding import Granularity
 from quantizer.core.layers import Weight
 from quantizer.numerics import Array, scaling
 from quantizer.numerics.codecs import CODECS, FLOAT16, Codec
-from quantizer.numerics.encoded import Method as Method
+from quantizer.numerics.encoded import Method
 from quantizer.numerics.squant import squant
 from tflite_schema.pages import PIECE_BYTES, release
 
 Emit = Callable[[Array], None]
-_PIECE_ELEMENTS = 1 << 18
+_PIECE_ELEMENTS = 1 << 18  # a MiB of float32
 
 
 @dataclass(frozen=True, slots=True)

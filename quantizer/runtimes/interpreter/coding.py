@@ -7,20 +7,14 @@ import numpy as np
 from quantizer.core.errors import ModelError
 from quantizer.numerics import Array
 from tflite_schema.enums import TensorType
-from tflite_schema.graph import DTYPES, Tensor
+from tflite_schema.graph import BITS, DTYPES, Tensor
 from tflite_schema.values import dequantize
 
-_NARROW: dict[int, tuple[int, int]] = {
-    TensorType.INT4: (-8, 7),
-    TensorType.UINT4: (0, 15),
-    TensorType.INT2: (-2, 1),
-}
 #: The least and greatest code of the types that hold quantized values. Wider ones hold biases, indices and counts.
-_CODES = _NARROW | {
-    TensorType.INT8: (-128, 127),
-    TensorType.UINT8: (0, 255),
-    TensorType.INT16: (-32768, 32767),
-    TensorType.UINT16: (0, 65535),
+_CODES: dict[int, tuple[int, int]] = {
+    kind: (0, 2 ** BITS[kind] - 1) if kind.name[0] == "U" else (-(2 ** (BITS[kind] - 1)), 2 ** (BITS[kind] - 1) - 1)
+    for kind in TensorType
+    if "INT" in kind.name and BITS[kind] <= 16
 }
 _HELD_AS: dict[int, np.dtype[Any]] = DTYPES | {
     TensorType.INT4: np.dtype(np.int8),
@@ -97,7 +91,7 @@ def _quantize(values: Array, tensor: Tensor, dtype: np.dtype[Any]) -> Array:
 
 
 def round_half_away(values: Array) -> Array:
-    """C's `round`. Adding a whole half would also carry the float just below one."""
+    """C's `round`. Adding exactly 0.5 would wrongly round up the last float below 0.5."""
     nearly_half = np.nextafter(0.5, 0, dtype=values.dtype)
     rounded: Array = np.trunc(values + np.copysign(nearly_half, values))
     return rounded

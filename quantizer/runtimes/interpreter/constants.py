@@ -8,7 +8,7 @@ from quantizer.numerics import Array
 from quantizer.runtimes.interpreter import limits
 from quantizer.runtimes.interpreter.coding import dtype_of
 from quantizer.runtimes.interpreter.schedule import Schedule, schedule, upstream
-from quantizer.runtimes.interpreter.step import Reader, Step
+from quantizer.runtimes.interpreter.step import Conversion, Step
 from tflite_schema.graph import Operator, Tensor
 from tflite_schema.values import stored_values
 
@@ -31,15 +31,15 @@ class Constants:
         self._makers[tensor] = maker
 
     def read(
-        self, execute: Execute, tensor: Tensor, reader: Reader | None, only_for: Operator | None
+        self, execute: Execute, tensor: Tensor, conversion: Conversion | None, only_for: Operator | None
     ) -> tuple[Array, bool]:
-        """The value, and whether it is kept. If it is not, the caller should not keep it either."""
-        key = (tensor, reader is None, only_for)
+        """The value, and whether there was room to keep it. `only_for` names the one operator that converts it so."""
+        key = (tensor, conversion is None, only_for)
         if key in self._decoded:
             return self._decoded[key], True
         value = self._stored(execute, tensor)
-        if reader is not None:
-            value = reader(value)
+        if conversion is not None:
+            value = conversion(value)
         cost = 0 if tensor.data is not None and np.may_share_memory(value, tensor.data) else value.nbytes
         if cost > self._room:
             return value, False

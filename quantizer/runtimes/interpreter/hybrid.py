@@ -1,4 +1,4 @@
-"""Hybrid arithmetic: float activations are rounded to 8 bits before they meet integer weights.
+"""Hybrid, or dynamic-range, arithmetic: float activations are rounded to 8 bits before they meet integer weights.
 
 The runtime multiplies the two sets of codes and scales the sum. Multiplying what the codes stand for gives the same
 number, to float32's precision, and lets BLAS do it.
@@ -15,8 +15,8 @@ from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Operator, Tensor
 from tflite_schema.values import real_values
 
-#: Takes a matrix, and gives it back with each row on a grid of its own.
-Rounding = Callable[[Array], Array]
+#: Takes a matrix, and gives it back with each row quantized by a scale of its own.
+InputRounding = Callable[[Array], Array]
 
 #: The types of weights that XNNPACK takes in a hybrid operator.
 _ON_XNNPACK: dict[int, tuple[int, ...]] = {
@@ -36,7 +36,7 @@ def _reach(rows: Array) -> tuple[Array, Array]:
 
 
 def asymmetric(rows: Array) -> Array:
-    """XNNPACK's: 256 steps over a range that includes zero, with ties to even."""
+    """As XNNPACK rounds: 256 steps over a range that includes zero, with ties to even."""
     low, high = _reach(rows)
     steps_per_unit = np.where(high > low, 255 / (high - low), 1)
     steps: Array = rows * steps_per_unit
@@ -70,13 +70,13 @@ def is_hybrid(operator: Operator) -> bool:
     return data is not None and weights is not None and data.type == TensorType.FLOAT32 and is_quantized(weights)
 
 
-def rounding_of(operator: Operator) -> Rounding:
-    """XNNPACK's where it takes the operator, and else the built-in kernel's."""
+def rounding_of(operator: Operator) -> InputRounding:
+    """How the runtime rounds this operator's input: XNNPACK where it takes it, and else the built-in kernel."""
     if not is_hybrid(operator):
         return exact
     weights = operator.input(1)
     kind = None if weights is None else weights.type
-    if operator.code in _ON_XNNPACK and kind in _ON_XNNPACK[operator.code]:
+    if kind in _ON_XNNPACK.get(operator.code, ()):
         return asymmetric
     if operator.code == Op.CONV_2D and weights is not None and weights.quantization is not None:
         return asymmetric_built_in if np.ptp(weights.quantization.scale) else symmetric

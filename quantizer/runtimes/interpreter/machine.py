@@ -11,7 +11,7 @@ from quantizer.runtimes.interpreter import limits
 from quantizer.runtimes.interpreter.coding import decode, dtype_of, encode, zero_of
 from quantizer.runtimes.interpreter.program import Program
 from quantizer.runtimes.interpreter.schedule import Schedule, schedule, upstream
-from quantizer.runtimes.interpreter.step import Reader
+from quantizer.runtimes.interpreter.step import Conversion
 from tflite_schema.enums import TensorType
 from tflite_schema.graph import Operator, Subgraph, Tensor, printable
 
@@ -51,7 +51,7 @@ class Machine:
     ) -> None:
         self.program, self.constants, self.state = program, program.constants, state
         self.taps, self.on_tap = taps if on_tap else (), on_tap
-        self.in_callback = False  # what the caller's own code raises is not the model's fault
+        self.in_callback = False  # an error from the caller's own code must not be blamed on the model
         self.live_bytes = self.calls = self.iterations = 0
 
     def execute(self, steps: Schedule, values: dict[Tensor, Array], pinned: Container[Tensor] = ()) -> None:
@@ -77,8 +77,8 @@ class Machine:
                 self.live_bytes -= sizes.pop(tensor, 0)
         self.live_bytes -= sum(sizes.values())
 
-    def constant(self, tensor: Tensor, reader: Reader | None, only_for: Operator | None) -> tuple[Array, bool]:
-        return self.constants.read(self.execute, tensor, reader, only_for)
+    def constant(self, tensor: Tensor, conversion: Conversion | None, only_for: Operator | None) -> tuple[Array, bool]:
+        return self.constants.read(self.execute, tensor, conversion, only_for)
 
     def call(self, subgraph: Subgraph, arguments: Sequence[Array]) -> list[Array]:
         """Run a subgraph, from stored elements to stored elements."""
@@ -121,10 +121,11 @@ class Machine:
         self.state[_BYTES] = held
         self.state[key] = value
 
-    def update(self, operator: Operator, position: int, values: Array) -> None:
-        """Give a new value to the variable tensor that is one of an operator's inputs."""
-        tensor = operator.inputs[position]
-        if tensor is None or not tensor.is_variable:
-            raise ModelError(f"its input {position} holds state, so it must be a variable tensor")
-        self.remember(tensor, encode(values, tensor))
-        self.tap(tensor, self.state[tensor])
+    def update(self, operator: Operator, first: int, *values: Array) -> None:
+        """Give new values to the variable tensors that are an operator's inputs from `first` on."""
+        for position, value in enumerate(values, first):
+            tensor = operator.inputs[position]
+            if tensor is None or not tensor.is_variable:
+                raise ModelError(f"its input {position} holds state, so it must be a variable tensor")
+            self.remember(tensor, encode(value, tensor))
+            self.tap(tensor, self.state[tensor])

@@ -15,9 +15,9 @@ from tflite_schema.enums import Activation, Op, TensorType
 from tflite_schema.graph import Operator, Tensor
 
 #: Turns an input's stored elements into what the kernel takes.
-Reader = Callable[[Array], Array]
-#: Gives a constant as the reader turns it, and whether it may be kept; with an operator, as only that one reads it.
-ReadConstant = Callable[[Tensor, Reader | None, Operator | None], tuple[Array, bool]]
+Conversion = Callable[[Array], Array]
+#: Gives a constant after a conversion, and whether it may be kept. See `Constants.read`.
+ReadConstant = Callable[[Tensor, Conversion | None, Operator | None], tuple[Array, bool]]
 
 #: The operators whose fused activation is applied here, in place. The runtime ignores any that is not in `_BOUNDS`.
 _CLAMPING = frozenset({
@@ -29,7 +29,7 @@ _BOUNDS: dict[int, tuple[np.float32, np.float32]] = {
     Activation.RELU6: (np.float32(0), np.float32(6)),
     Activation.RELU_N1_TO_1: (np.float32(-1), np.float32(1)),
 }
-_SMALL_WEIGHTS = 2**18  # elements; larger ones gain too little from a copy
+_SMALL_WEIGHTS = 2**18  # elements; larger weights gain too little from a transposed copy to pay its memory
 
 
 class Step:
@@ -62,14 +62,14 @@ class Step:
         self.function = partial(self.kernel.function, **_options(self.kernel, operator))
         self.bounds = _BOUNDS.get(operator.option("fused_activation_function")) if operator.code in _CLAMPING else None
         self.results = [(tensor, dtype_of(tensor)) for tensor in operator.outputs]
-        self.live: list[tuple[int, Tensor, Reader | None]] = []
+        self.live: list[tuple[int, Tensor, Conversion | None]] = []
         arguments: list[Array | None] = [None] * len(operator.inputs)
         keep = True
         folded = any(tensor in constants for tensor in operator.outputs)
         for position, tensor in enumerate(operator.inputs):
             if tensor is None:
                 continue
-            read, usual = self._reader(position, tensor)
+            read, usual = self._conversion(position, tensor)
             if tensor in constants and not folded:
                 if position == 1 and self.kernel.transposes_weights and tensor.size <= _SMALL_WEIGHTS:
                     read, usual = partial(_transposed, read=read), False
@@ -81,7 +81,7 @@ class Step:
             self.arguments = arguments.copy()
         return arguments
 
-    def _reader(self, position: int, tensor: Tensor) -> tuple[Reader | None, bool]:
+    def _conversion(self, position: int, tensor: Tensor) -> tuple[Conversion | None, bool]:
         """How to read an input, and whether other operators would read the tensor in the same way."""
         operator = self.operator
         if self.kernel.stored:
@@ -99,7 +99,7 @@ class Step:
         return " ".join([self.operator.kind, *(f"'{tensor.label}'" for tensor in self.operator.outputs[:1])])
 
 
-def _transposed(stored: Array, read: Reader | None) -> Array:
+def _transposed(stored: Array, read: Conversion | None) -> Array:
     """The same array, with its first axis innermost in memory."""
     weights = stored if read is None else read(stored)
     return np.moveaxis(np.ascontiguousarray(np.moveaxis(weights, 0, -1)), -1, 0)

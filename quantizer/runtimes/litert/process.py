@@ -17,7 +17,7 @@ from quantizer.runtimes.litert import worker
 from tflite_schema.graph import Model, printable
 from tflite_schema.writer import Image, lay_out
 
-_MESSAGE_LENGTH = 600
+_MESSAGE_LENGTH = 600  # characters: a few lines of a terminal
 
 
 class Process:
@@ -62,7 +62,7 @@ class Process:
                 requests.flush()
             reply, results = worker.receive(replies)
         except (EOFError, OSError) as error:
-            raise ModelError(self._last_words()) from error
+            raise ModelError(self._crash_message()) from error
         except BaseException:
             self.close()  # an interrupted exchange leaves half a message in the pipe
             raise
@@ -70,7 +70,7 @@ class Process:
             raise ModelError(f"LiteRT says: {_one_line(reply['error'])[:_MESSAGE_LENGTH]}")
         return [array.astype(object) if array.dtype.kind == "S" else array for array in results]
 
-    def _last_words(self) -> str:
+    def _crash_message(self) -> str:
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(5)
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 8 * _MESSAGE_LENGTH))

@@ -9,7 +9,7 @@ from quantizer.numerics import Array
 from quantizer.runtimes.interpreter.coding import decode
 from quantizer.runtimes.interpreter.machine import State
 from quantizer.runtimes.interpreter.runner import Ends, ReferenceRunner, blaming
-from quantizer.runtimes.litert.session import Session
+from quantizer.runtimes.litert.session import LiteRTSession
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Tensor
 
@@ -17,7 +17,7 @@ from tflite_schema.graph import Tensor
 class LiteRTRunner:
     """LiteRT runs whole graphs only. Parts of one, and taps that it cannot show, are the reference interpreter's."""
 
-    def __init__(self, session: Session, entry: EntryPoint, name: str, state: State) -> None:
+    def __init__(self, session: LiteRTSession, entry: EntryPoint, name: str, state: State) -> None:
         self._session, self._entry, self._name, self._state = session, entry, name, state
         self._ends = Ends(session.model, entry, name)
         graph = self._ends.subgraph

@@ -14,13 +14,13 @@ from tflite_schema.enums import Op
 from tflite_schema.graph import Model, Operator, Subgraph, Tensor
 
 _MAIN, _TIMED, _FIRST_OPERATOR = range(3)  # slots
-#: What these keep is forgotten only by loading the model again.
+#: LiteRT forgets the state of these operators only when the model is loaded again.
 _WITH_RESOURCES = (
     Op.ASSIGN_VARIABLE, Op.HASHTABLE_IMPORT, Op.RANDOM_UNIFORM, Op.RANDOM_STANDARD_NORMAL, Op.MULTINOMIAL,
 )  # fmt: skip
 
 
-class Session:
+class LiteRTSession:
     """A tensor is tapped by making it an output too, which keeps the model on XNNPACK."""
 
     def __init__(self, model: Model, threads: int) -> None:
@@ -41,7 +41,7 @@ class Session:
         return Program(self.model, lambda _: Kernel(self._run_alone, stored=True))
 
     def prepare(self, graph: Subgraph) -> None:
-        """Show now what the runtime refuses, unless that could be for a length that is yet to be chosen."""
+        """Fail now if the runtime refuses the graph. One with free input lengths has to wait for real ones."""
         process = self._started()
         if all(-1 not in (tensor.shape_signature or ()) for tensor in graph.inputs):
             process.ask(_MAIN, "allocate", shapes=[tensor.shape for tensor in graph.inputs], **self._address(graph))

@@ -13,15 +13,12 @@ from collections.abc import Sequence
 from typing import IO, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
-
-_TIMING_SECONDS = 0.3
+_TIMING_SECONDS = 0.3  # long enough for a steady median, and too short for a user to notice
 _TIMED_RUNS = range(3, 200)
 
 
-def send(pipe: IO[bytes], header: dict[str, Any], arrays: Sequence[Array] = ()) -> None:
+def send(pipe: IO[bytes], header: dict[str, Any], arrays: Sequence[np.ndarray] = ()) -> None:
     arrays = [array.astype(np.bytes_) if array.dtype.hasobject else array for array in arrays]
     pipe.write(json.dumps({**header, "arrays": [(array.dtype.str, array.shape) for array in arrays]}).encode() + b"\n")
     for array in arrays:
@@ -29,7 +26,7 @@ def send(pipe: IO[bytes], header: dict[str, Any], arrays: Sequence[Array] = ()) 
     pipe.flush()
 
 
-def receive(pipe: IO[bytes]) -> tuple[dict[str, Any], list[Array]]:
+def receive(pipe: IO[bytes]) -> tuple[dict[str, Any], list[np.ndarray]]:
     line = pipe.readline()
     if not line.endswith(b"\n"):
         raise EOFError
@@ -49,7 +46,7 @@ class Loaded:
         self.restart()
 
     def restart(self) -> None:
-        from ai_edge_litert.interpreter import Interpreter
+        from ai_edge_litert.interpreter import Interpreter  # the parent imports this file too, without LiteRT
 
         self._interpreter = Interpreter(model_content=self._content, num_threads=self._threads)
         self._runtime = self._interpreter._interpreter
@@ -67,12 +64,12 @@ class Loaded:
             self._runtime.AllocateTensors(subgraph)
             self._shapes[subgraph] = wanted
 
-    def run(self, *values: Array, subgraph: int, inputs: list[int], outputs: list[int]) -> list[Array]:
+    def run(self, *values: np.ndarray, subgraph: int, inputs: list[int], outputs: list[int]) -> list[np.ndarray]:
         self._feed(values, subgraph, inputs)
         self._runtime.Invoke(subgraph)
         return [np.asarray(self._runtime.GetTensor(index, subgraph)) for index in outputs]
 
-    def latency(self, *values: Array, subgraph: int, inputs: list[int]) -> list[Array]:
+    def latency(self, *values: np.ndarray, subgraph: int, inputs: list[int]) -> list[np.ndarray]:
         """The first run, which packs weights, is left out."""
         seconds: list[float] = []
         while len(seconds) <= _TIMED_RUNS.start or (len(seconds) in _TIMED_RUNS and sum(seconds[1:]) < _TIMING_SECONDS):
@@ -82,7 +79,7 @@ class Loaded:
             seconds.append(time.perf_counter() - start)
         return [np.array(statistics.median(seconds[1:]))]
 
-    def _feed(self, values: Sequence[Array], subgraph: int, inputs: list[int]) -> None:
+    def _feed(self, values: Sequence[np.ndarray], subgraph: int, inputs: list[int]) -> None:
         self.allocate(subgraph, inputs, [value.shape for value in values])
         for index, value in zip(inputs, values, strict=True):
             self._runtime.SetTensor(index, value, subgraph)

@@ -15,7 +15,7 @@ from quantizer.formats.onnx.graph import ADDED, ModelGraph, Node, Value
 from quantizer.formats.onnx.operators import WEIGHTS
 from quantizer.numerics import Array
 from quantizer.runtimes.onnxruntime.noise import with_fixed_noise
-from quantizer.runtimes.onnxruntime.session import Session, runtime
+from quantizer.runtimes.onnxruntime.session import OnnxSession, runtime
 from quantizer.runtimes.onnxruntime.taps import tapped
 
 _KEPT_SESSIONS = 2  # of the whole model, each with its own taps
@@ -25,8 +25,8 @@ class OnnxRunner:
     def __init__(self, model: ModelGraph, name: str, threads: int | None) -> None:
         runtime()
         self._model, self._name, self._threads = with_fixed_noise(model), name, threads
-        self._whole: dict[frozenset[str], tuple[Session, dict[str, str]]] = {}
-        self._pieces: dict[object, Session] = {}
+        self._whole: dict[frozenset[str], tuple[OnnxSession, dict[str, str]]] = {}
+        self._pieces: dict[object, OnnxSession] = {}
         self._positions = {node: position for position, node in enumerate(self._model.nodes)}
 
     def run(
@@ -50,12 +50,12 @@ class OnnxRunner:
         self.run(feeds)
         return time.perf_counter() - start
 
-    def _session(self, taps: frozenset[str]) -> tuple[Session, dict[str, str]]:
+    def _session(self, taps: frozenset[str]) -> tuple[OnnxSession, dict[str, str]]:
         if taps not in self._whole:
             if len(self._whole) >= _KEPT_SESSIONS:
                 del self._whole[next(key for key in self._whole if key)]
             stored, exposed = tapped(self._model, taps)
-            self._whole[taps] = Session(stored, self._name, self._threads), exposed
+            self._whole[taps] = OnnxSession(stored, self._name, self._threads), exposed
         return self._whole[taps]
 
     def compute(self, label: str, given: Mapping[str, Array]) -> Array | None:
@@ -130,7 +130,7 @@ class OnnxRunner:
         feeds = {value.name: _fed(state[value]) for value in fed}
         key = (tuple(wanted), tuple(fed), tuple(array.dtype for array in feeds.values()))
         if key not in self._pieces:
-            self._pieces[key] = Session(self._piece(nodes, stored, feeds, wanted), self._name, 1, is_piece=True)
+            self._pieces[key] = OnnxSession(self._piece(nodes, stored, feeds, wanted), self._name, 1, is_piece=True)
         return self._pieces[key].run([value.name for value in wanted], feeds)
 
     def _piece(

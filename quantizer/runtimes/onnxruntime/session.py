@@ -14,7 +14,7 @@ from tflite_schema.graph import printable
 
 #: A session keeps the bytes that it was given, so a larger model is handed over in files.
 _IN_MEMORY_BYTES = 256 << 20
-_FATAL = 4
+_FATAL = 4  # the log level at which it prints nothing that it also raises
 
 
 def runtime() -> Any:
@@ -27,9 +27,9 @@ def runtime() -> Any:
     return onnxruntime
 
 
-class Session:
+class OnnxSession:
     def __init__(self, stored: Stored, name: str, threads: int | None, is_piece: bool = False) -> None:
-        """There may be hundreds of pieces, so they hold neither threads nor spare memory."""
+        """A piece is a part of a model. There may be hundreds, so they hold neither threads nor spare memory."""
         self._name, ort = name, runtime()
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL

@@ -1,18 +1,7 @@
 """One function for each operator, by family. `quantizer.runtimes.interpreter.registry` says how they are called."""
 
-from quantizer.runtimes.interpreter.kernels import (  # noqa: F401
-    control,
-    convolution,
-    curves16,
-    dense,
-    detection,
-    elementwise,
-    indexing,
-    lstm,
-    making,
-    pooling,
-    recurrent,
-    reduction,
-    resize,
-    shapes,
-)
+import importlib
+import pkgutil
+
+for _family in pkgutil.iter_modules(__path__):  # importing a family registers its kernels
+    importlib.import_module(f"{__name__}.{_family.name}")

@@ -9,7 +9,7 @@ import numpy as np
 
 from quantizer.core.errors import ModelError
 from quantizer.numerics import Array
-from quantizer.runtimes.interpreter.hybrid import Rounding, asymmetric, exact
+from quantizer.runtimes.interpreter.hybrid import InputRounding, asymmetric, exact
 from quantizer.runtimes.interpreter.kernels.windows import Lengths, add_bias, layout, padded, placement, windows
 from quantizer.runtimes.interpreter.limits import checked
 from quantizer.runtimes.interpreter.registry import kernel
@@ -20,7 +20,7 @@ from tflite_schema.graph import Operator
 _PIECE = 2**20
 
 
-def _by_item(rounding: Rounding, x: Array) -> Array:
+def _by_item(rounding: InputRounding, x: Array) -> Array:
     return x if rounding is exact else rounding(x.reshape(len(x), -1)).reshape(x.shape)
 
 
@@ -44,9 +44,9 @@ def _correlate(patches: Array, filters: Array) -> Array:
 @kernel(Op.CONV_2D, bias=2, transposes_weights=True)
 def conv_2d(
     x: Array, filters: Array, bias: Array | None = None, *, padding: int, stride_h: int, stride_w: int,
-    dilation_h_factor: int = 1, dilation_w_factor: int = 1, on_the_fly: Rounding,
+    dilation_h_factor: int = 1, dilation_w_factor: int = 1, on_the_fly: InputRounding,
 ) -> Array:  # fmt: skip
-    # XNNPACK runs a pointwise convolution as FULLY_CONNECTED, and so gives each pixel a grid of its own.
+    # XNNPACK runs a pointwise convolution as FULLY_CONNECTED, and so gives each pixel a scale of its own.
     by_pixel = on_the_fly is asymmetric and filters.shape[1:] == (1, 1, x.shape[3]) and stride_h == stride_w == 1
     x = on_the_fly(x.reshape(-1, x.shape[3])).reshape(x.shape) if by_pixel else _by_item(on_the_fly, x)
     patches = windows(x, filters.shape[1:3], (stride_h, stride_w), (dilation_h_factor, dilation_w_factor), padding)
@@ -70,7 +70,7 @@ def conv_3d(
 @kernel(Op.DEPTHWISE_CONV_2D, bias=2)
 def depthwise_conv_2d(
     x: Array, filters: Array, bias: Array | None = None, *, padding: int, stride_h: int, stride_w: int,
-    dilation_h_factor: int = 1, dilation_w_factor: int = 1, on_the_fly: Rounding,
+    dilation_h_factor: int = 1, dilation_w_factor: int = 1, on_the_fly: InputRounding,
 ) -> Array:  # fmt: skip
     x = _by_item(on_the_fly, x)
     _, height, width, channels = filters.shape
@@ -80,7 +80,7 @@ def depthwise_conv_2d(
     strides, dilations = (stride_h, stride_w), (dilation_h_factor, dilation_w_factor)
     if stride_w == 1:
         return add_bias(_by_lines(windows(x, (height, width), strides, dilations, padding), filters[0]), bias)
-    if dilation_w_factor > 1 or x.size < 8192:
+    if dilation_w_factor > 1 or x.size < 8192:  # a small image would not repay the extra calls below
         patches = windows(x, (height, width), strides, dilations, padding)
         return add_bias(np.einsum("nhwijc,ijc->nhwc", patches, filters[0]), bias)
     # Every stride_w-th column of the image meets every stride_w-th column of the filters at a stride of one.
@@ -124,7 +124,7 @@ def _scatter(x: Array, filters: Array, space: Lengths, strides: Lengths, dilatio
 @kernel(Op.TRANSPOSE_CONV, bias=3, data=2)
 def transpose_conv(
     shape: Array, filters: Array, x: Array, bias: Array | None = None, *, padding: int, stride_h: int, stride_w: int,
-    on_the_fly: Rounding,
+    on_the_fly: InputRounding,
 ) -> Array:  # fmt: skip
     x = _by_item(on_the_fly, x)
     y = _scatter(x, filters.transpose(1, 2, 3, 0), shape[1:3].tolist(), (stride_h, stride_w), (1, 1), padding)

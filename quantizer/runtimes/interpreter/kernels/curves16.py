@@ -1,4 +1,4 @@
-"""Curves on int16. The runtime interpolates them from short tables, which is many steps from the exact values."""
+"""Curves on int16. The runtime interpolates them from short tables, so it errs by many steps, and these do too."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,6 @@ from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Operator
 
-Curve = Callable[[Array], Array]
 _LOW, _HIGH = -32768, 32767
 
 
@@ -20,7 +19,7 @@ def _is_int16(operator: Operator) -> bool:
     return all(t and t.type == TensorType.INT16 and is_quantized(t) for t in (operator.input(0), *operator.outputs))
 
 
-def _table(curve: Curve, start: float, stop: float, scale: float) -> Array:
+def _table(curve: Callable[[Array], Array], start: float, stop: float, scale: float) -> Array:
     """513 codes, each moved to halve the error in the middle of the span that it begins."""
     exact = curve(np.linspace(start, stop, 1025)) * (65536 / 65535 / scale)
     knots = round_half_away(exact[::2])
@@ -34,24 +33,20 @@ def _look_up(table: Array, codes: Array) -> Array:
     return np.asarray(table[index] + ((table[index + 1] - table[index]) * offset + 64 >> 7))
 
 
-def _tabulated(curve: Callable[[Array, float, Operator], Array]) -> Callable[..., Array]:
-    def apply(x: Array, *, operator: Operator) -> Array:
-        scale, result_scale = qparams(operator.inputs[0])[0], qparams(operator.outputs[0])[0]
-        return _look_up(
-            _table(lambda v: curve(v, result_scale, operator), _LOW * scale, _HIGH * scale, result_scale), x
-        )
-
-    return apply
-
-
-_CURVES: dict[Op, Callable[[Array, float, Operator], Array]] = {
+#: Each takes real inputs, the output's scale and the operator.
+_CURVES: dict[int, Callable[[Array, float, Operator], Array]] = {
     Op.EXP: lambda x, scale, _: np.exp(x),
     Op.GELU: lambda x, scale, operator: elementwise.gelu(x, approximate=operator.option("approximate")),
     Op.LOG: lambda x, scale, _: np.where(x > 0, np.log(x), _LOW * scale),
     Op.RSQRT: lambda x, scale, _: np.where(x > 0, x**-0.5, _HIGH * scale),
 }
-for _code, _curve in _CURVES.items():
-    kernel(_code, stored=True, when=_is_int16)(_tabulated(_curve))
+
+
+@kernel(*_CURVES, stored=True, when=_is_int16)
+def tabulated(x: Array, *, operator: Operator) -> Array:
+    curve, scale, result_scale = _CURVES[operator.code], qparams(operator.inputs[0])[0], qparams(operator.outputs[0])[0]
+    return _look_up(_table(lambda v: curve(v, result_scale, operator), _LOW * scale, _HIGH * scale, result_scale), x)
+
 
 _EXP = _table(np.exp, -10, 0, 2 / 65535)
 _ONE_OVER_ONE_PLUS = _table(lambda x: 1 / (1 + x), 0, 1, 2 / 65535)
@@ -80,11 +75,6 @@ def tanh(x: Array, *, operator: Operator) -> Array:
     return round_half_away(np.copysign(values, rescaled)).clip(_LOW, _HIGH).astype(np.int16)
 
 
-def _sigmoid_table() -> Array:
-    """Like the runtime's, its knots are moved to halve the error between them."""
-    exact = 65536 / (1 + np.exp(-np.arange(513) / 48))
-    knots = exact[:-1:2] + (exact[1::2] - (exact[:-1:2] + exact[2::2]) / 2) / 2
-    return np.asarray(np.rint(knots).clip(0, 65535))
-
-
-_SIGMOID = _sigmoid_table()
+# Like the runtime's, this table has its knots moved to halve the error between them.
+_EXACT = 65536 / (1 + np.exp(-np.arange(513) / 48))
+_SIGMOID = np.rint(_EXACT[:-1:2] + (_EXACT[1::2] - (_EXACT[:-1:2] + _EXACT[2::2]) / 2) / 2).clip(0, 65535)

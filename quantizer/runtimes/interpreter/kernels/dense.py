@@ -7,7 +7,7 @@ import numpy as np
 from quantizer.core.errors import ModelError
 from quantizer.numerics import Array
 from quantizer.runtimes.interpreter.coding import decode
-from quantizer.runtimes.interpreter.hybrid import Rounding
+from quantizer.runtimes.interpreter.hybrid import InputRounding
 from quantizer.runtimes.interpreter.kernels.indexing import in_range
 from quantizer.runtimes.interpreter.limits import checked
 from quantizer.runtimes.interpreter.registry import kernel
@@ -16,21 +16,25 @@ from tflite_schema.graph import Operator, Quantization, Tensor
 from tflite_schema.values import stored_values
 
 
+def project(x: Array, weights: Array, rounding: InputRounding) -> Array:
+    """Every vector along the last axis, times the weights."""
+    shape = checked((*x.shape[:-1], len(weights)))
+    return np.reshape(rounding(x.reshape(-1, x.shape[-1])) @ weights.T, shape)
+
+
 @kernel(Op.FULLY_CONNECTED, bias=2, when=lambda operator: not operator.option("weights_format"))
 def fully_connected(
-    x: Array, weights: Array, bias: Array | None = None, *, keep_num_dims: bool, on_the_fly: Rounding
+    x: Array, weights: Array, bias: Array | None = None, *, keep_num_dims: bool, on_the_fly: InputRounding
 ) -> Array:
     units, depth = weights.shape
-    rows = x.reshape(-1, depth)
-    checked((len(rows), units))
-    y: Array = on_the_fly(rows) @ weights.T
+    y = project(x.reshape(-1, depth), weights, on_the_fly)
     if bias is not None:
         y += bias.reshape(units)
     return y.reshape(*x.shape[:-1], units) if keep_num_dims else y
 
 
 @kernel(Op.BATCH_MATMUL)
-def batch_matmul(x: Array, y: Array, *, adj_x: bool, adj_y: bool, on_the_fly: Rounding, operator: Operator) -> Array:
+def batch_matmul(x: Array, y: Array, *, adj_x: bool, adj_y: bool, on_the_fly: InputRounding) -> Array:
     x, y = x.mT if adj_x else x, y.mT if adj_y else y
     checked((*np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1]))
     rows = on_the_fly(x.reshape(-1, x.shape[-1]))

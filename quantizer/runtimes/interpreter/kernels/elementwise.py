@@ -45,6 +45,10 @@ def _divide(x: Array, y: Array) -> Array:
     return x / y if x.dtype.kind == "f" else (x - np.fmod(x, _divisor(y))) // y  # integers go towards zero
 
 
+def logistic(x: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-x)))
+
+
 def _prelu(x: Array, alpha: Array) -> Array:
     y: Array = x.clip(-np.inf, 0) * alpha
     y += x.clip(0, np.inf)
@@ -63,8 +67,9 @@ _UNARY: dict[Op, Callable[[Array], Array]] = {
     Op.IMAG: np.imag,
     Op.LOG: np.log,
     Op.LOGICAL_NOT: np.logical_not,
-    Op.LOGISTIC: lambda x: 1 / (1 + np.exp(-x)),
+    Op.LOGISTIC: logistic,
     Op.NEG: np.negative,
+    Op.QUANTIZE: lambda x: x,  # reading the input and storing the output do all the work
     Op.REAL: np.real,
     Op.RELU: lambda x: x.clip(0, np.inf),
     Op.RELU6: lambda x: x.clip(0, 6),
@@ -98,7 +103,7 @@ _BINARY: dict[Op, Binary] = {
     Op.SQUARED_DIFFERENCE: lambda x, y: np.square(x - y),
     Op.SUB: np.subtract,
 }
-#: These do not rescale.
+#: The runtime applies these to the codes, without rescaling them.
 _BINARY_ON_CODES: dict[Op, Binary] = {
     Op.BITWISE_XOR: np.bitwise_xor,
     Op.MAXIMUM: np.maximum,
@@ -143,12 +148,6 @@ def select_v2(condition: Array, x: Array, y: Array) -> Array:
 def select(condition: Array, x: Array, y: Array) -> Array:
     """A vector of conditions chooses along the first axis."""
     return select_v2(condition.reshape(condition.shape + (1,) * (x.ndim - condition.ndim)), x, y)
-
-
-@kernel(Op.QUANTIZE)
-def quantize(x: Array) -> Array:
-    """Reading the input and storing the output is all that there is to it."""
-    return x
 
 
 @kernel(Op.DEQUANTIZE, stored=True)

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from quantizer.numerics import Array
 from quantizer.runtimes.interpreter.coding import decode, encode, is_quantized, qparams, round_half_away
-from quantizer.runtimes.interpreter.hybrid import Rounding, exact
-from quantizer.runtimes.interpreter.kernels.recurrent import ACTIVATIONS, both_ways, by_time, project
+from quantizer.runtimes.interpreter.hybrid import InputRounding, exact
+from quantizer.runtimes.interpreter.kernels.dense import project
+from quantizer.runtimes.interpreter.kernels.elementwise import logistic
+from quantizer.runtimes.interpreter.kernels.recurrent import ACTIVATIONS, both_ways, by_time
 from quantizer.runtimes.interpreter.machine import Machine
 from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import Op
@@ -37,20 +40,16 @@ class Cell:
         return cls(inputs[:4], inputs[4:8], peepholes, inputs[11:15], inputs[15], inputs[16], norms or [None] * 4)
 
 
-def _sigmoid(x: Array) -> Array:
-    return np.asarray(1 / (1 + np.exp(-x)))
-
-
 def _clipped(x: Array, limit: float) -> Array:
     return x.clip(-limit, limit) if limit > 0 else x
 
 
 def _float_steps(
     cell: Cell, sources: Sequence[tuple[Array, Sequence[Any]]], hidden: Array, memory: Array, operator: Operator,
-    activation: int, rounding: Rounding, keep: Callable[[Array, Array], None],
+    rounding: InputRounding, keep: Callable[[Array, Array], None],
 ) -> Array:  # fmt: skip
     """`sources` are sequences, each with its weights for the four gates."""
-    activate = ACTIVATIONS[activation]
+    activate = ACTIVATIONS[operator.option("fused_activation_function")]
     driven: list[Any] = [
         None if cell.weights[gate] is None else sum(project(x, weights[gate], rounding) for x, weights in sources)
         for gate in range(4)
@@ -72,10 +71,10 @@ def _float_steps(
     outputs = np.empty((steps, *hidden.shape), np.float32)
     for now in range(steps):
         rounded = rounding(hidden)
-        forget = _sigmoid(total(FORGET, now, rounded))
-        admit = 1 - forget if cell.weights[INPUT] is None else _sigmoid(total(INPUT, now, rounded))
+        forget = logistic(total(FORGET, now, rounded))
+        admit = 1 - forget if cell.weights[INPUT] is None else logistic(total(INPUT, now, rounded))
         memory = _clipped(forget * memory + admit * activate(total(CELL, now, rounded)), operator.option("cell_clip"))
-        hidden = _sigmoid(total(OUTPUT, now, rounded)) * activate(memory)
+        hidden = logistic(total(OUTPUT, now, rounded)) * activate(memory)
         if cell.projection is not None:
             bias = 0 if cell.projection_bias is None else cell.projection_bias
             hidden = _clipped(project(hidden, cell.projection, rounding) + bias, operator.option("proj_clip"))
@@ -108,7 +107,7 @@ def _integer_steps(
     stored = Cell.of(tensors[1:18], tensors[20:])
     scales = [2**-12 if cell.norms[gate] is None else qparams(operator.intermediates[gate])[0] for gate in range(4)]
     step, zero = qparams(operator.intermediates[4])
-    zero = zero if cell.projection is None else -zero  # as the runtime has it, which shows when the codes saturate
+    zero = zero if cell.projection is None else -zero  # the runtime flips this sign, which matters if codes saturate
     memory_scale = qparams(tensors[19])[0]
     hidden, memory = hidden.reshape(x.shape[1], -1), memory.reshape(x.shape[1], -1)
 
@@ -121,7 +120,7 @@ def _integer_steps(
             value = _int16(value + cell.peepholes[gate] * memory, scale)
         if norm is not None:
             value = _integer_layer_norm(value, scale, norm, cell.biases[gate], qparams(stored.norms[gate])[0])
-        return _int16(np.tanh(value) if gate == CELL else _sigmoid(value), 2**-15)
+        return _int16(np.tanh(value) if gate == CELL else logistic(value), 2**-15)
 
     outputs = []
     for now in x:
@@ -142,14 +141,6 @@ def _integer_steps(
     return np.stack(outputs)
 
 
-def _keeper(machine: Machine, operator: Operator, position: int) -> Callable[[Array, Array], None]:
-    def keep(hidden: Array, memory: Array) -> None:
-        machine.update(operator, position, hidden)
-        machine.update(operator, position + 1, memory)
-
-    return keep
-
-
 def _is_integer(operator: Operator) -> bool:
     return (x := operator.input(0)) is not None and is_quantized(x)
 
@@ -161,40 +152,25 @@ def _is_full(operator: Operator) -> bool:
 
 @kernel(Op.LSTM, Op.UNIDIRECTIONAL_SEQUENCE_LSTM, when=_is_full)
 def lstm(
-    *inputs: Any,
-    time_major: bool = True,
-    fused_activation_function: int,
-    on_the_fly: Rounding,
-    operator: Operator,
-    machine: Machine,
+    *inputs: Any, time_major: bool = True, on_the_fly: InputRounding, operator: Operator, machine: Machine
 ) -> Array:
     x = by_time(inputs[0], time_major) if inputs[0].ndim == 3 else inputs[0][None]
-    cell, keep = Cell.of(inputs[1:18], inputs[20:]), _keeper(machine, operator, 18)
+    cell, keep = Cell.of(inputs[1:18], inputs[20:]), partial(machine.update, operator, 18)
     if _is_integer(operator):
         y = _integer_steps(cell, x, inputs[18], inputs[19], operator, keep)
     else:
-        y = _float_steps(
-            cell, [(x, cell.weights)], inputs[18], inputs[19], operator, fused_activation_function, on_the_fly, keep
-        )
+        y = _float_steps(cell, [(x, cell.weights)], inputs[18], inputs[19], operator, on_the_fly, keep)
     return by_time(y, time_major) if inputs[0].ndim == 3 else y[0]
 
 
 @kernel(Op.BIDIRECTIONAL_SEQUENCE_LSTM)
 def bidirectional_lstm(
-    *inputs: Any,
-    time_major: bool,
-    merge_outputs: bool,
-    fused_activation_function: int,
-    on_the_fly: Rounding,
-    operator: Operator,
-    machine: Machine,
+    *inputs: Any, time_major: bool, merge_outputs: bool, on_the_fly: InputRounding, operator: Operator, machine: Machine
 ) -> Array | list[Array]:
     def direction(way: int, x: Array, aux: Array | None) -> Array:
         cell, state = Cell.of(inputs[1 + 17 * way : 18 + 17 * way]), 35 + 2 * way
         sources = [(x, cell.weights)] + ([] if aux is None else [(aux, inputs[40 + 4 * way : 44 + 4 * way])])
-        keep = _keeper(machine, operator, state)
-        return _float_steps(
-            cell, sources, inputs[state], inputs[state + 1], operator, fused_activation_function, on_the_fly, keep
-        )
+        keep = partial(machine.update, operator, state)
+        return _float_steps(cell, sources, inputs[state], inputs[state + 1], operator, on_the_fly, keep)
 
     return both_ways(inputs[0], inputs[39], inputs[41] is not None, time_major, merge_outputs, direction)

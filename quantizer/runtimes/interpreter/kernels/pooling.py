@@ -6,14 +6,16 @@ from quantizer.core.errors import ModelError
 from quantizer.numerics import Array
 from quantizer.runtimes.interpreter import limits
 from quantizer.runtimes.interpreter.coding import decode, is_quantized, round_half_away
-from quantizer.runtimes.interpreter.kernels.windows import Lengths, layout, windows
+from quantizer.runtimes.interpreter.kernels.windows import layout, windows
 from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import Op
 from tflite_schema.graph import Operator
 
 
-def _pool(combine: np.ufunc, x: Array, sizes: Lengths, strides: Lengths, padding: int, fill: float = 0) -> Array:
+def _pool(combine: np.ufunc, x: Array, operator: Operator, fill: float = 0) -> Array:
     """Down the columns and then along the lines, which takes height + width passes instead of their product."""
+    sizes, padding = (operator.option("filter_height"), operator.option("filter_width")), operator.option("padding")
+    strides = operator.option("stride_h"), operator.option("stride_w")
     if sizes[0] * sizes[1] > limits.WINDOW_ELEMENTS:
         raise ModelError(f"its window is past the limit of {limits.WINDOW_ELEMENTS:,} elements")
     if sizes == x.shape[1:3] and layout(x.shape, sizes, strides, (1, 1), padding)[0] == (1, 1):
@@ -27,10 +29,9 @@ def _pool(combine: np.ufunc, x: Array, sizes: Lengths, strides: Lengths, padding
     return x
 
 
-def _average(x: Array, sizes: Lengths, strides: Lengths, padding: int) -> Array:
-    counts = _pool(np.add, np.ones((1, *x.shape[1:3], 1), x.dtype), sizes, strides, padding)
-    mean: Array = _pool(np.add, x, sizes, strides, padding) / counts
-    return mean
+def _average(x: Array, operator: Operator) -> Array:
+    counts = _pool(np.add, np.ones((1, *x.shape[1:3], 1), x.dtype), operator)
+    return np.asarray(_pool(np.add, x, operator) / counts)
 
 
 def _as_output(codes: Array, operator: Operator) -> Array:
@@ -40,24 +41,17 @@ def _as_output(codes: Array, operator: Operator) -> Array:
 
 
 @kernel(Op.MAX_POOL_2D, stored=True)
-def max_pool_2d(
-    x: Array, *, padding: int, stride_h: int, stride_w: int, filter_height: int, filter_width: int, operator: Operator
-) -> Array:
+def max_pool_2d(x: Array, *, operator: Operator) -> Array:
     lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
-    return _as_output(
-        _pool(np.maximum, x, (filter_height, filter_width), (stride_h, stride_w), padding, lowest), operator
-    )
+    return _as_output(_pool(np.maximum, x, operator, lowest), operator)
 
 
 @kernel(Op.AVERAGE_POOL_2D, stored=True)
-def average_pool_2d(
-    x: Array, *, padding: int, stride_h: int, stride_w: int, filter_height: int, filter_width: int, operator: Operator
-) -> Array:
-    mean = _average(x.astype(np.float32, copy=False), (filter_height, filter_width), (stride_h, stride_w), padding)
+def average_pool_2d(x: Array, *, operator: Operator) -> Array:
+    mean = _average(x.astype(np.float32, copy=False), operator)
     return mean if x.dtype.kind == "f" else _as_output(round_half_away(mean).astype(x.dtype), operator)
 
 
 @kernel(Op.L2_POOL_2D)
-def l2_pool_2d(x: Array, *, padding: int, stride_h: int, stride_w: int, filter_height: int, filter_width: int) -> Array:
-    root: Array = np.sqrt(_average(x * x, (filter_height, filter_width), (stride_h, stride_w), padding))
-    return root
+def l2_pool_2d(x: Array, *, operator: Operator) -> Array:
+    return np.asarray(np.sqrt(_average(x * x, operator)))

@@ -1,14 +1,15 @@
 """RNN and SVDF, and what all recurrent operators share. Their state is in inputs that are variable tensors."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from quantizer.numerics import Array
 from quantizer.runtimes.interpreter.coding import decode, encode, qparams
-from quantizer.runtimes.interpreter.hybrid import Rounding, is_hybrid
-from quantizer.runtimes.interpreter.limits import checked
+from quantizer.runtimes.interpreter.hybrid import InputRounding, is_hybrid, rounding_of
+from quantizer.runtimes.interpreter.kernels.dense import project
 from quantizer.runtimes.interpreter.machine import Machine
 from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import Activation, Op
@@ -22,13 +23,6 @@ ACTIVATIONS: dict[int, Callable[[Array], Array]] = {
     Activation.TANH: np.tanh,
     Activation.SIGN_BIT: lambda x: np.signbit(x).astype(x.dtype),
 }
-
-
-def project(x: Array, weights: Array, rounding: Rounding) -> Array:
-    """Every vector along the last axis, times the weights."""
-    shape = checked((*x.shape[:-1], len(weights)))
-    product: Array = rounding(x.reshape(-1, x.shape[-1])) @ weights.T
-    return product.reshape(shape)
 
 
 def by_time(x: Array, time_major: bool) -> Array:
@@ -54,12 +48,11 @@ def both_ways(
     return np.concatenate(outputs, -1) if merge else outputs
 
 
-def _rnn(
-    driven: Array, recurrent: Array, state: Array, activation: int, rounding: Rounding, keep: Callable[[Array], None]
-) -> Array:
+def _rnn(driven: Array, recurrent: Array, state: Array, operator: Operator, keep: Callable[[Array], None]) -> Array:
     """`driven` is what the input and the bias add at each time."""
+    activate, rounding = ACTIVATIONS[operator.option("fused_activation_function")], rounding_of(operator)
     for now in driven:
-        now[:] = state = ACTIVATIONS[activation](now + project(state.reshape(now.shape), recurrent, rounding))
+        now[:] = state = activate(now + project(state.reshape(now.shape), recurrent, rounding))
         keep(state)
     return driven
 
@@ -67,34 +60,30 @@ def _rnn(
 @kernel(Op.RNN, Op.UNIDIRECTIONAL_SEQUENCE_RNN)
 def rnn(
     x: Array, weights: Array, recurrent: Array, bias: Array, state: Array, *, time_major: bool,
-    fused_activation_function: int, on_the_fly: Rounding, operator: Operator, machine: Machine,
+    on_the_fly: InputRounding, operator: Operator, machine: Machine,
 ) -> Array:  # fmt: skip
     is_sequence = operator.code != Op.RNN
     driven = project(by_time(x, time_major) if is_sequence else x[None], weights, on_the_fly) + bias
-    y = _rnn(driven, recurrent, state, fused_activation_function, on_the_fly, lambda h: machine.update(operator, 4, h))
+    y = _rnn(driven, recurrent, state, operator, partial(machine.update, operator, 4))
     return by_time(y, time_major) if is_sequence else y[0]
 
 
 @kernel(Op.BIDIRECTIONAL_SEQUENCE_RNN)
 def bidirectional_rnn(
-    *inputs: Any, time_major: bool, merge_outputs: bool, fused_activation_function: int, on_the_fly: Rounding,
-    operator: Operator, machine: Machine,
-) -> Array | list[Array]:  # fmt: skip
-    """With two faults of the runtime's, which a report must show. The hybrid time-major kernel runs the whole sequence
-    once for each of its steps. The batch-major kernels ignore an auxiliary input that has no weights."""
+    *inputs: Any, time_major: bool, merge_outputs: bool, on_the_fly: InputRounding, operator: Operator, machine: Machine
+) -> Array | list[Array]:
+    """It copies two faults of the runtime, so that a report shows them. The hybrid time-major kernel runs the whole
+    sequence once for each of its steps. The batch-major kernels ignore an auxiliary input that has no weights."""
 
     def direction(way: int, x: Array, aux: Array | None) -> Array:
         weights, recurrent, bias, state = inputs[1 + 4 * way : 5 + 4 * way]
         driven = project(x, weights, on_the_fly) + bias
         if aux is not None:
             driven += project(aux, inputs[10 + way], on_the_fly)
-
-        def keep(hidden: Array) -> None:
-            machine.update(operator, 4 + 4 * way, hidden)
-
+        keep = partial(machine.update, operator, 4 + 4 * way)
         for _ in range(len(x) - 1 if time_major and is_hybrid(operator) else 0):
-            state = _rnn(driven.copy(), recurrent, state, fused_activation_function, on_the_fly, keep)[-1]
-        return _rnn(driven, recurrent, state, fused_activation_function, on_the_fly, keep)
+            state = _rnn(driven.copy(), recurrent, state, operator, keep)[-1]
+        return _rnn(driven, recurrent, state, operator, keep)
 
     has_weights = inputs[10] is not None
     aux = inputs[9] if has_weights or time_major else None
@@ -104,7 +93,7 @@ def bidirectional_rnn(
 @kernel(Op.SVDF)
 def svdf(
     x: Array, feature_weights: Array, time_weights: Array, bias: Array | None, state: Array, *, rank: int,
-    fused_activation_function: int, on_the_fly: Rounding, operator: Operator, machine: Machine,
+    fused_activation_function: int, on_the_fly: InputRounding, operator: Operator, machine: Machine,
 ) -> Array:  # fmt: skip
     """Each filter remembers its last few responses and weighs them by age; `rank` filters add up to one unit."""
     newest = project(x, feature_weights, on_the_fly)

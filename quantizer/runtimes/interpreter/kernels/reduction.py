@@ -9,10 +9,11 @@ from quantizer.numerics import Array
 from quantizer.runtimes.interpreter.limits import checked
 from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import Op
+from tflite_schema.graph import Operator
 
 
 def _axes(x: Array, axes: Array) -> tuple[int, ...]:
-    """They may repeat, and a scalar takes any."""
+    """The runtime lets axes repeat, and ignores them for a scalar."""
     return tuple({axis + x.ndim if axis < 0 else axis for axis in axes.ravel().tolist()}) if x.ndim else ()
 
 
@@ -37,14 +38,9 @@ def mean(x: Array, axes: Array, *, keep_dims: bool) -> Array:
     return total(x if x.dtype.kind == "f" else x.astype(np.int64), axes, keep_dims=keep_dims) / count
 
 
-@kernel(Op.ARG_MAX, stored=True)
-def arg_max(x: Array, axis: Array) -> Array:
-    return np.asarray(x.argmax(axis.item()))
-
-
-@kernel(Op.ARG_MIN, stored=True)
-def arg_min(x: Array, axis: Array) -> Array:
-    return np.asarray(x.argmin(axis.item()))
+@kernel(Op.ARG_MAX, Op.ARG_MIN, stored=True)
+def arg_extreme(x: Array, axis: Array, *, operator: Operator) -> Array:
+    return np.asarray((x.argmax if operator.code == Op.ARG_MAX else x.argmin)(axis.item()))
 
 
 @kernel(Op.CUMSUM)

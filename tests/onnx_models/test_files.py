@@ -280,10 +280,7 @@ def test_only_measuring_needs_the_runtime(tmp_path):
     script = """
 import sys, numpy, quantizer
 sys.modules["onnxruntime"] = None
-assert quantizer.quantize("model.onnx").to_bytes() and "onnx" not in sys.modules
-import onnx, pickle, quantizer.formats.onnx.file.protos
-assert quantizer.formats.onnx.file.protos.pb.ModelProto is onnx.ModelProto
-assert pickle.loads(pickle.dumps(onnx.load("model.onnx"))).graph.node
+assert quantizer.quantize("model.onnx").to_bytes()
 try:
     quantizer.quantize("model.onnx", data={"x": numpy.ones((4, 5, 64))})
 except quantizer.QuantizerError as error:

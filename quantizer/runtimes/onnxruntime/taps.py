@@ -4,6 +4,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
+from onnx.helper import make_node, make_tensor_value_info
+
 from quantizer.formats.onnx.file.protos import DTYPES, pb
 from quantizer.formats.onnx.file.stored import Stored
 from quantizer.formats.onnx.graph import ADDED, Graph, ModelGraph, Node
@@ -46,8 +48,8 @@ def tapped(model: ModelGraph, labels: Collection[str]) -> tuple[Stored, dict[str
 def _out_of_if(owner: Node, graph: Graph, name: str, kind: int, names: Iterator[str]) -> str:
     for branch in owner.graphs:
         result = next(names)
-        branch.proto.node.append(_copy(name, result) if branch is graph else _nothing(result, kind))
-        branch.proto.output.append(_typed(result, kind))
+        branch.proto.node.append(make_node("Identity", [name], [result]) if branch is graph else _nothing(result, kind))
+        branch.proto.output.append(make_tensor_value_info(result, kind, None))
     owner.proto.output.append(outer := next(names))
     return outer
 
@@ -59,23 +61,11 @@ def _out_of_loop(owner: Node, graph: Graph, name: str, kind: int, names: Iterato
     owner.proto.input.extend([""] * (2 - len(owner.proto.input)))
     owner.proto.input.insert(2, start)
     owner.proto.output.insert(0, outer)
-    graph.proto.node.append(_copy(name, result))
-    graph.proto.input.insert(2, _typed(previous, kind))
-    graph.proto.output.insert(1, _typed(result, kind))
+    graph.proto.node.append(make_node("Identity", [name], [result]))
+    graph.proto.input.insert(2, make_tensor_value_info(previous, kind, None))
+    graph.proto.output.insert(1, make_tensor_value_info(result, kind, None))
     return outer
 
 
-def _copy(name: str, result: str) -> pb.NodeProto:
-    return pb.NodeProto(op_type="Identity", input=[name], output=[result])
-
-
 def _nothing(name: str, kind: int) -> pb.NodeProto:
-    node = pb.NodeProto(op_type="Constant", output=[name])
-    node.attribute.add(name="value", type=pb.AttributeProto.TENSOR, t=pb.TensorProto(data_type=kind, dims=[0]))
-    return node
-
-
-def _typed(name: str, kind: int) -> pb.ValueInfoProto:
-    info = pb.ValueInfoProto(name=name)
-    info.type.tensor_type.elem_type = kind
-    return info
+    return make_node("Constant", [], [name], value=pb.TensorProto(data_type=kind, dims=[0]))

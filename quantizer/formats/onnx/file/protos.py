@@ -1,43 +1,20 @@
 """ONNX's protobuf messages, and the few helpers that reading and building them takes."""
 
-import importlib.util
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-
-
-def _load_messages() -> Any:
-    """The generated module alone: importing its package takes longer than quantizing most models. Protobuf keeps
-    one class for each message, so these are the very classes that `onnx` has."""
-    package = importlib.util.find_spec("onnx")
-    assert package and package.origin
-    spec = importlib.util.spec_from_file_location("onnx.onnx_ml_pb2", Path(package.origin).with_name("onnx_ml_pb2.py"))
-    assert spec and spec.loader
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-if TYPE_CHECKING:
-    from onnx import onnx_ml_pb2 as pb
-else:
-    pb = _load_messages()
+from onnx import helper
+from onnx import onnx_ml_pb2 as pb
 
 __all__ = ["pb"]
 
 Type = pb.TensorProto
 MICROSOFT = "com.microsoft"
 FLOATS = (Type.FLOAT, Type.FLOAT16, Type.BFLOAT16, Type.DOUBLE)
+_INTEGERS = [getattr(Type, f"{sign}INT{bits}") for sign in ("", "U") for bits in (8, 16, 32, 64)]
 DTYPES: dict[int, np.dtype[Any]] = {
-    Type.FLOAT: np.dtype("float32"),
-    Type.FLOAT16: np.dtype("float16"),
-    Type.DOUBLE: np.dtype("float64"),
-    Type.BOOL: np.dtype("bool"),
-    **{
-        getattr(Type, f"{sign}INT{n}"): np.dtype(f"{sign}int{n}".lower()) for sign in ("", "U") for n in (8, 16, 32, 64)
-    },
+    code: helper.tensor_dtype_to_np_dtype(code) for code in (*FLOATS, Type.BOOL, *_INTEGERS) if code != Type.BFLOAT16
 }
 TYPES = {dtype: code for code, dtype in DTYPES.items()}
 BITS = {code: 8 * dtype.itemsize for code, dtype in DTYPES.items()} | {Type.BFLOAT16: 16, Type.INT4: 4, Type.UINT4: 4}
@@ -62,14 +39,8 @@ def attribute(node: pb.NodeProto, name: str, default: Any = None) -> Any:
 
 def set_attributes(node: pb.NodeProto, **values: int | float | bytes | Sequence[int]) -> None:
     for name, value in values.items():
-        if isinstance(value, int):
-            node.attribute.add(name=name, type=_Kind.INT, i=value)
-        elif isinstance(value, float):
-            node.attribute.add(name=name, type=_Kind.FLOAT, f=value)
-        elif isinstance(value, bytes):
-            node.attribute.add(name=name, type=_Kind.STRING, s=value)
-        else:
-            node.attribute.add(name=name, type=_Kind.INTS, ints=value)
+        kind = None if isinstance(value, int | float | bytes) else _Kind.INTS  # an empty list would not tell its kind
+        node.attribute.append(helper.make_attribute(name, value, attr_type=kind))
 
 
 def subgraphs(node: pb.NodeProto) -> list[pb.GraphProto]:

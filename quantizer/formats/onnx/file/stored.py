@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from onnx import helper
 
 from quantizer.formats.onnx.file.protos import BITS, DTYPES, Damaged, Type, pb
 from quantizer.numerics import Array
@@ -17,13 +18,6 @@ from tflite_schema.values import unpack
 BLOB_BYTES = 1024
 #: Marks a reference in a serialized message: to a data file on disk, and to a blob in memory.
 LOCATION = "location"
-_TYPED_FIELDS: dict[int, str] = {
-    Type.FLOAT: "float_data",
-    Type.DOUBLE: "double_data",
-    Type.INT64: "int64_data",
-    Type.UINT32: "uint64_data",
-    Type.UINT64: "uint64_data",
-}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -96,8 +90,8 @@ def inline_bytes(tensor: pb.TensorProto) -> Array:
     """Its elements as `raw_data` would hold them."""
     if tensor.HasField("raw_data"):
         return np.frombuffer(tensor.raw_data, np.uint8)
-    field = _TYPED_FIELDS.get(tensor.data_type)
-    if field:
+    field = helper.tensor_dtype_to_field(tensor.data_type)
+    if field != "int32_data":
         return np.array(getattr(tensor, field)).astype(DTYPES[tensor.data_type]).view(np.uint8)
     width = max(BITS[tensor.data_type] // 8, 1)
     return np.array(tensor.int32_data, np.int32).astype(f"u{width}").view(np.uint8)

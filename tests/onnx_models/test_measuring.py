@@ -57,7 +57,7 @@ def test_resume_gives_what_a_cut_model_gives_and_reuses_its_sessions(monkeypatch
         known = all_tensors(runner)
         for label in "ehtcsy":
             np.testing.assert_allclose(runner.resume(known, label, known[label])["y"], known["y"], atol=1e-5)
-        monkeypatch.setattr(runner_module, "Session", lambda *arguments, **_: opened.append(arguments))
+        monkeypatch.setattr(runner_module, "OnnxSession", lambda *arguments, **_: opened.append(arguments))
         other = normal(1, 12, 64)
         np.testing.assert_allclose(runner.resume(known, "h", other)["y"], run(cut, {**FEEDS, "h": other})[0], atol=1e-5)
     assert not opened

@@ -11,17 +11,28 @@ from quantizer.core.errors import OptionError
 from quantizer.numerics import Array
 
 Data: TypeAlias = str | os.PathLike[str] | Array | Mapping[str, Any] | Iterable[Any] | Callable[[], Iterable[Any]]
+Labels: TypeAlias = str | os.PathLike[str] | Sequence[str]  # a file of class names, or the names
+Preprocess: TypeAlias = str | Callable[[str], Any]  # FILE.py:FUNCTION, or the function
+State: TypeAlias = str | Sequence[str] | Mapping[str, str]  # IN=OUT, several of those, or a dict
+
+IMAGE_FITS = ("stretch", "crop", "letterbox")
+IMAGE_CHANNELS = ("rgb", "bgr")
 
 
 @dataclass(frozen=True, slots=True)
 class SampleOptions:
     """Named as the API's keywords. A pixel is scaled to `image_range`, and then becomes `(pixel - mean) / std`."""
 
-    image_range: Sequence[float] | None = None  # 0 to 1 by default
+    image_range: Sequence[float] | None = None  # by default as the model's metadata says, or else 0 to 1
     image_mean: float | Sequence[float] | None = None  # one value, or one for each channel
     image_std: float | Sequence[float] | None = None
     signature: str | None = None
     stateful: bool = False
+    state: State | None = None  # always a dict from input to output, once constructed
+    image_fit: str | None = None
+    image_channels: str | None = None
+    labels: Labels | None = None
+    preprocess: Preprocess | None = None
 
     def __post_init__(self) -> None:
         bounds, mean, std = (_numbers(name, getattr(self, f"image_{name}")) for name in ("range", "mean", "std"))
@@ -31,6 +42,11 @@ class SampleOptions:
             raise OptionError("--image-std must be above zero")
         if self.image_range is None and (mean > 1).any():
             raise OptionError("--image-mean is above 1, but pixels run from 0 to 1; add --image-range 0,255")
+        for name, value, words in (("fit", self.image_fit, IMAGE_FITS), ("channels", self.image_channels, IMAGE_CHANNELS)):
+            if value is not None and value not in words:
+                raise OptionError(f"--image-{name} is one of {', '.join(words)}, not {value!r}")
+        object.__setattr__(self, "state", state_names(self.state))
+        object.__setattr__(self, "stateful", bool(self.stateful or self.state))
 
     @property
     def scales_pixels(self) -> bool:
@@ -42,3 +58,17 @@ def _numbers(name: str, value: float | Sequence[float] | None) -> Array:
         return np.asarray_chkfinite([] if value is None else value, np.float32).reshape(-1)
     except (TypeError, ValueError) as error:
         raise OptionError(f"--image-{name} takes finite numbers, not {value!r}") from error
+
+
+def state_names(state: State | None) -> dict[str, str]:
+    """The output that is fed back into each input, by the names that the user gave."""
+    if isinstance(state, Mapping):
+        return {str(name): str(output) for name, output in state.items()}
+    pairs: dict[str, str] = {}
+    for text in [state] if isinstance(state, str) else state or ():
+        name, _, output = (part.strip() for part in str(text).partition("="))
+        if not name or not output:
+            raise OptionError(f"--state takes an input and the output that feeds it, as IN=OUT, not {text!r}")
+        if pairs.setdefault(name, output) != output:
+            raise OptionError(f"--state feeds input {name!r} from both {pairs[name]!r} and {output!r}")
+    return pairs

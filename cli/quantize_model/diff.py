@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from quantize_model.options import sample_options
+from quantize_model.options import data_option, sample_options
 from quantize_model.terminal import progress_bar, warn
 from quantizer.api.compare import compare
 from quantizer.core.files import refuse_overwriting, write_text
@@ -21,7 +21,7 @@ _COLOURS = {"good": "green", "fair": "yellow", "poor": "red", "unknown": "yellow
 @click.command("diff", short_help="Measure how much a quantized model lost, and in which layers.")
 @click.argument("float_model", metavar="FLOAT")
 @click.argument("quantized_model", metavar="QUANTIZED")
-@click.option("--data", metavar="PATH", help="Samples: an .npz, a .npy, or a folder of either or of images.")
+@data_option("--data", "Samples: {kinds}.")
 @click.option("--min-snr", type=float, metavar="DB", help="Exit 1 if the worst output's SNR is lower.")
 @click.option("--json", "json_path", metavar="FILE", help="Write the report as JSON; - is standard output.")
 @click.option("--html", "html_path", metavar="FILE", help="Write the report as one offline page.")

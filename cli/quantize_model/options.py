@@ -18,14 +18,28 @@ class Numbers(click.ParamType):  # type: ignore[type-arg, unused-ignore]  # gene
             self.fail(f"{value!r} is not numbers with commas between them, such as -1,1 or 0.5,0.4,0.4", param, ctx)
 
 
-def image_options(command: Command) -> Command:
-    """`image_range`, `image_mean` and `image_std`."""
-    for flag, metavar, text in (
-        ("--image-std", "S[,S,S]", "Then divide by this, for all channels or for each."),
-        ("--image-mean", "M[,M,M]", "Then subtract this, for all channels or for each."),
-        ("--image-range", "LOW,HIGH", "The values of black and white in a folder of images.  [default: 0,1]"),
+def data_option(flag: str, text: str, *, required: bool = False) -> Callable[[Command], Command]:
+    """Arrives as None, one string, or a tuple of several."""
+
+    def given(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> str | tuple[str, ...] | None:
+        return values[0] if len(values) == 1 else values or None
+
+    text = text.replace("{kinds}", "an .npz, a .npy, or a folder of those, of images or of WAV; repeatable")
+    return click.option(flag, multiple=True, required=required, callback=given, metavar="[SIGNATURE=]PATH", help=text)
+
+
+def reading_options(command: Command) -> Command:
+    """How files become samples."""
+    for flag, kind, metavar, text in (
+        ("--preprocess", str, "FILE.py:FUNCTION", "Your own function from a file's path to a sample."),
+        ("--labels", str, "FILE", "Class names, one a line, in the model's order.  [default: the model's own]"),
+        ("--image-channels", str, "[rgb|bgr]", "The order of the colours.  [default: rgb]"),
+        ("--image-fit", str, "[stretch|crop|letterbox]", "How images get the input's shape.  [default: stretch]"),
+        ("--image-std", Numbers(), "S[,S,S]", "Then divide by this, for all channels or for each."),
+        ("--image-mean", Numbers(), "M[,M,M]", "Then subtract this, for all channels or for each."),
+        ("--image-range", Numbers(), "LOW,HIGH", "The values of black and white.  [default: the metadata's, or 0,1]"),
     ):
-        command = click.option(flag, type=Numbers(), metavar=metavar, help=text)(command)
+        command = click.option(flag, type=kind, metavar=metavar, help=text)(command)
     return command
 
 
@@ -34,6 +48,12 @@ output_name_option = click.option(
     "--output-name", multiple=True, metavar="NAME", help="Use only this output; repeatable.  [default: all]"
 )
 stateful_option = click.option("--stateful", is_flag=True, help="Keep the model's state from one sample to the next.")
+state_option = click.option(
+    "--state",
+    multiple=True,
+    metavar="IN=OUT",
+    help="Feed an output back into an input; repeatable. Implies --stateful.",
+)
 engine_option = click.option(
     "--engine",
     type=click.Choice(["reference", "litert"]),
@@ -45,4 +65,4 @@ engine_option = click.option(
 
 def sample_options(command: Command) -> Command:
     """All of the above."""
-    return image_options(signature_option(output_name_option(stateful_option(engine_option(command)))))
+    return reading_options(signature_option(output_name_option(stateful_option(state_option(engine_option(command))))))

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from quantize_model.options import Command, sample_options
+from quantize_model.options import Command, data_option, sample_options
 from quantize_model.terminal import plain, progress_bar, warn
 from quantizer.api.quantize import quantize
 from quantizer.api.result import BudgetError, Result
@@ -33,8 +33,8 @@ def _choice(key: str, text: str) -> Callable[[Command], Command]:
 @_choice("rounding", "auto takes the best that the data allows.  [default: auto]")
 @click.option("--skip", multiple=True, metavar="PATTERN", help="Leave layers alone: a name, a glob, or op:CONV_2D.")
 @click.option("--recipe", metavar="FILE_OR_NAME", help="Per-layer rules, or a litert-quantizer recipe.")
-@click.option("--data", metavar="PATH", help="Samples to calibrate on: .npz, .npy, or a folder of either or of images.")
-@click.option("--eval-data", metavar="PATH", help="Samples to measure on.  [default: a quarter of --data]")
+@data_option("--data", "Samples to calibrate on: {kinds}.")
+@data_option("--eval-data", "Samples to measure on.  [default: a quarter of --data]")
 @click.option("--min-snr", type=float, metavar="DB", help="Find the smallest model with this SNR or more.")
 @click.option("--max-drop", type=float, metavar="POINTS", help="Find the smallest model that loses no more top-1.")
 @click.option("--max-size", metavar="SIZE", help="Find the most accurate model within a size, such as 4MB.")

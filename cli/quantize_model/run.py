@@ -5,16 +5,14 @@ from typing import Any
 
 import click
 
-from quantize_model.options import sample_options
+from quantize_model.options import data_option, sample_options
 from quantize_model.terminal import progress_bar, warn
 from quantizer.api.run import run_to_file
 
 
 @click.command("run", short_help="Run a model on samples, and save its outputs.")
 @click.argument("model")
-@click.option(
-    "--data", required=True, metavar="PATH", help="Samples: an .npz, a .npy, or a folder of either or of images."
-)
+@data_option("--data", "Samples: {kinds}.", required=True)
 @click.option("-o", "--output", required=True, metavar="OUT.npz", type=Path, help="Where to write the outputs.")
 @click.option(
     "--raw/--real",

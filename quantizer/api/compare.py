@@ -6,7 +6,7 @@ from quantizer.core.progress import Progress, silent
 from quantizer.core.runner import Engine
 from quantizer.data.generators.uniform import random_samples
 from quantizer.data.loading import load_samples
-from quantizer.data.options import Data, SampleOptions
+from quantizer.data.options import Data, Labels, Preprocess, SampleOptions, State
 from quantizer.evaluation.comparison import compare_models
 from quantizer.formats.opening import ModelSource, entry_point, open_model
 from quantizer.recipe.rules import checked, finite_number
@@ -22,9 +22,14 @@ def compare(
     image_range: Sequence[float] | None = None,
     image_mean: float | Sequence[float] | None = None,
     image_std: float | Sequence[float] | None = None,
+    image_fit: str | None = None,
+    image_channels: str | None = None,
+    labels: Labels | None = None,
+    preprocess: Preprocess | None = None,
     signature: str | None = None,
     output_name: str | Sequence[str] | None = None,
     stateful: bool = False,
+    state: State | None = None,
     engine: Engine = "reference",
     min_snr: float | None = None,
     progress: Progress | None = None,
@@ -36,7 +41,9 @@ def compare(
     """
     engine = checked("engine", engine, "--engine")
     min_snr = None if min_snr is None else finite_number(min_snr, "--min-snr")
-    options = SampleOptions(image_range, image_mean, image_std, signature, stateful)
+    options = SampleOptions(
+        image_range, image_mean, image_std, signature, stateful, state, image_fit, image_channels, labels, preprocess
+    )
     original, quantized = open_model(float_model), open_model(quantized_model)
     if data is None:
         entry = entry_point(original, signature)

@@ -7,7 +7,7 @@ from quantizer.core.encoding import Granularity, Rounding, Scheme
 from quantizer.core.errors import OptionError
 from quantizer.core.progress import Progress, silent
 from quantizer.core.runner import Engine
-from quantizer.data.options import Data, SampleOptions
+from quantizer.data.options import Data, Labels, Preprocess, SampleOptions, State
 from quantizer.evaluation.outputs import judged_outputs
 from quantizer.formats.opening import ModelSource, entry_point, open_model
 from quantizer.pipeline.job import open_job
@@ -41,9 +41,14 @@ def quantize(
     image_range: Sequence[float] | None = None,
     image_mean: float | Sequence[float] | None = None,
     image_std: float | Sequence[float] | None = None,
+    image_fit: str | None = None,
+    image_channels: str | None = None,
+    labels: Labels | None = None,
+    preprocess: Preprocess | None = None,
     signature: str | None = None,
     output_name: str | Sequence[str] | None = None,
     stateful: bool = False,
+    state: State | None = None,
     min_snr: float | None = None,
     max_drop: float | None = None,
     max_size: int | str | None = None,
@@ -79,7 +84,18 @@ def quantize(
     if data is not None or eval_data is not None:
         from quantizer.data.loading import load_samples
 
-        reading = SampleOptions(image_range, image_mean, image_std, signature, stateful)
+        reading = SampleOptions(
+            image_range,
+            image_mean,
+            image_std,
+            signature,
+            stateful,
+            state,
+            image_fit,
+            image_channels,
+            labels,
+            preprocess,
+        )
         calibration, evaluation = (None if x is None else load_samples(x, original, reading) for x in (data, eval_data))
         if calibration and not evaluation:
             calibration, evaluation = calibration.split()

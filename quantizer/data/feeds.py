@@ -1,6 +1,7 @@
 """Fitting the user's arrays to a model's inputs: names, shapes and types."""
 
 import math
+import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from quantizer.core.model import Port
 from quantizer.numerics import Array
 
 LABELS = "labels"
+_LIKE_LABELS = re.compile(r"(^|[_\W])(labels?|class(es)?|targets?|categor(y|ies)|truth|gt|ys?)($|[_\W])", re.IGNORECASE)
 MAX_SAMPLE_ELEMENTS = 1 << 28
 _TEXT = "SUO"
 
@@ -18,9 +20,12 @@ Shape = tuple[int, ...]
 
 
 def assign(names: Collection[str], inputs: Sequence[Port], where: str) -> tuple[list[str], str | None]:
-    """The name of the array for each input, and that of the labels."""
-    found = [next((name for name in _names_of(port) if name in names), None) for port in inputs]
-    labels = LABELS if LABELS in names and LABELS not in found else None
+    """The name of the array for each input, and that of the one most likely to hold labels."""
+    found = [name_for(port, names) for port in inputs]
+    spare = [name for name in names if name not in found]
+    labels = LABELS if LABELS in spare else min(filter(sounds_like_labels, spare), key=len, default=None)
+    if len(inputs) == len(names) == 1 and labels != LABELS:
+        return list(names), None
     others = [name for name in names if name != labels]
     if len(inputs) == len(others) == 1:
         return others, labels
@@ -33,8 +38,14 @@ def assign(names: Collection[str], inputs: Sequence[Port], where: str) -> tuple[
     return [name for name in found if name is not None], labels
 
 
-def _names_of(port: Port) -> tuple[str, ...]:
-    return port.name, port.label, port.label.removeprefix("serving_default_").removesuffix(":0")
+def sounds_like_labels(name: str) -> bool:
+    return bool(_LIKE_LABELS.search(name))
+
+
+def name_for(port: Port, names: Collection[str]) -> str | None:
+    """Which of the names stands for the port: its name in the signature, or its tensor's."""
+    known = port.name, port.label, port.label.removeprefix("serving_default_").removesuffix(":0")
+    return next((name for name in known if name in names), None)
 
 
 def _listed(names: Collection[str]) -> str:
@@ -98,7 +109,7 @@ def feed(array: Array, port: Port, where: str) -> Array:
         converted = array.astype(np.float32 if port.quantization else port.dtype, order="C", copy=False)
         if converted.dtype.kind not in "fc":
             lost = converted != array
-        else:  # an infinity that was given is kept: attention masks hold them
+        else:  # an infinity that was given is no overflow: attention masks hold them
             lost = ~np.isfinite(converted)
             lost = lost & ~np.isinf(array) if lost.any() else lost
     if lost.any():
@@ -106,17 +117,12 @@ def feed(array: Array, port: Port, where: str) -> Array:
     return converted
 
 
-def check_labels(shape: Shape, dtype: np.dtype[Any], where: str) -> None:
-    if dtype.kind not in "biuf" or not 0 < math.prod(shape) <= MAX_SAMPLE_ELEMENTS:
-        raise DataError(f"{where}: {LABELS!r} must hold class numbers, not {dtype.name} of shape {shape}")
-
-
-def class_of(value: Array, where: str) -> int:
-    """A class number, or a one-hot row."""
-    check_labels(value.shape, value.dtype, where)
-    if value.size > 1 and np.count_nonzero(value) == 1 and value.max() == 1 and value.size == max(value.shape):
-        return int(value.argmax())
-    if value.size == 1 and 0 <= (number := value.item()) < 2**31 and number == int(number):
-        return int(number)
-    found = value.item() if value.size == 1 else f"an array of shape {value.shape}"
-    raise DataError(f"{where}: a label must be a class number from 0, or a one-hot row, but it is {found}")
+def check_infinities(values: Array, port: Port, where: str) -> None:
+    """Only an additive mask may hold one. Anywhere else it would make every range and every SNR meaningless."""
+    if values.dtype.kind != "f" or not (is_infinite := np.isinf(values)).any():
+        return
+    is_mask = re.search("mask|bias", port.name, re.IGNORECASE) or not values[~is_infinite].any()
+    if not is_mask or np.isposinf(values).any():
+        found = values[is_infinite].max()
+        advice = "; if it is the logarithm of zero, add a small constant first" if found < 0 else ""
+        raise DataError(f"{where} holds {found} for input {port.name!r}, and only a mask may hold -inf{advice}")

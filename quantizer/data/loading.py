@@ -1,17 +1,24 @@
 """From whatever the user gives as data to samples, by way of the reader for its kind."""
 
 import os
-import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from quantizer.core.errors import DataError
 from quantizer.core.model import Model
+from quantizer.data.folders import files_under, is_side_file
 from quantizer.data.options import Data, SampleOptions
-from quantizer.data.readers import arrays, images, objects
-from quantizer.data.readers.request import MAX_SAMPLES, Request, is_hidden, too_many
-from quantizer.data.samples import Samples
+from quantizer.data.ranges import range_warnings
+from quantizer.data.readers import arrays, audio, images, objects, preprocess
+from quantizer.data.readers.request import MAX_SAMPLES, Request, too_many
+from quantizer.data.samples import Samples, joined
+from quantizer.data.sources import is_path, possible_paths, sources
+from quantizer.data.state import state_pairs
+from quantizer.formats.metadata import read_metadata
 from quantizer.formats.opening import entry_point
 
 
@@ -20,59 +27,129 @@ class Reader:
     """A kind of file that holds samples."""
 
     suffixes: tuple[str, ...]
-    read_file: Callable[[Path, Request], Samples] | None = None
+    read_file: Callable[[Path, Request], Samples] | None = None  # without it, a file is read as a folder of one
     read_folder: Callable[[Path, Sequence[Path], Request], Samples] | None = None  # is given its files of this kind
 
 
-_ARRAYS = Reader((".npy", ".npz"), arrays.read_file, arrays.read_folder)
-_IMAGES = Reader(images.SUFFIXES, read_folder=images.read_folder)
-READERS = (_ARRAYS, _IMAGES)
+READERS = (
+    Reader((".npy", ".npz"), arrays.read_file, arrays.read_folder),
+    Reader(images.SUFFIXES, read_folder=images.read_folder),
+    Reader(audio.SUFFIXES, read_folder=audio.read_folder),
+)
+_APPLIES_TO = {
+    **dict.fromkeys(("image_range", "image_mean", "image_std"), "image files and uint8 arrays"),
+    **dict.fromkeys(("image_fit", "image_channels"), "image files"),
+    "preprocess": "files and folders",
+}
 
 
 def load_samples(data: Data, model: Model, options: SampleOptions) -> Samples:
-    request = Request(model, entry_point(model, options.signature), options)
-    reader = None
-    if not isinstance(data, str | os.PathLike):
-        samples = objects.read_object(data, request)
-    elif os.path.isdir(data):  # noqa: PTH112
-        samples, reader = _read_folder(Path(data), request)
-    else:
-        named = (each.read_file for each in READERS if each.read_file and Path(data).suffix.lower() in each.suffixes)
-        samples = next(named, arrays.read_file)(Path(data), request)
-    if not samples:
-        raise DataError(f"{samples.source} holds no samples")
+    """The samples of every signature that the data has some for."""
+    default, metadata = entry_point(model, options.signature), read_metadata(model)
+    state, used = state_pairs(model.entry_points, options.state), set[str]()
+
+    @cache
+    def request_for(signature: str | None) -> Request:
+        return Request(model, entry_point(model, signature), options, metadata, state, used)
+
+    def request_for_pair(signature: str) -> Request | None:
+        if default.signature is None:  # a converter's representative dataset names one even if the model has none
+            return request_for(None)
+        return request_for(signature) if options.signature in (None, signature) else None
+
+    parts, warnings = sources(data, model, default), list(metadata.warnings)
+    named = [request_for(name).entry.signature for name, _ in parts if name is not None]
+    if options.signature and len(named) == len(parts) and options.signature in named and len(set(named)) > 1:
+        parts = [(name, part) for name, part in parts if name == options.signature]
+        warnings.append(f"--signature picks {options.signature!r}, so the samples of the others were not used")
+    read = [
+        _read(part, request_for(default.signature if name is None else name), request_for_pair) for name, part in parts
+    ]
+    if len(read) > 1:  # two files each have a sample #0
+        read = [_with_source_in_names(each) for each in read]
+    samples = replace(joined(read), stateful=options.stateful, state=state)
     if len(samples) > MAX_SAMPLES:
         raise too_many(samples.source)
-    if options.scales_pixels and reader is not _IMAGES:
-        unused = f"the image options apply to folders of images only: {samples.source} was used as it is"
-        samples = samples.with_warnings(unused)
-    return replace(samples, stateful=options.stateful)
+    for signature, part in samples.by_signature().items():
+        request = request_for(signature)
+        warnings += range_warnings(part, request.entry, metadata, request.as_bytes)
+    return samples.with_warnings(*warnings, *_unused_options(samples, request_for(default.signature)))
 
 
-def _read_folder(folder: Path, request: Request) -> tuple[Samples, Reader]:
-    """The most common kind of file in it is read."""
-    files = _files_under(folder)
-    kinds = {each: [p for p in files if p.suffix.lower() in each.suffixes] for each in READERS if each.read_folder}
-    reader = max(kinds, key=lambda each: len(kinds[each]))
-    if not (reader.read_folder and kinds[reader]):
-        raise DataError(f"{folder} holds no .npy, .npz or image files")
-    samples = reader.read_folder(folder, kinds.pop(reader), request)
-    strays = [path for paths in kinds.values() for path in paths]
-    warnings = [f"passed over {len(strays)} file(s) unlike the rest, such as {str(path)!r}" for path in strays[:1]]
-    return replace(samples, warnings=(*warnings, *samples.warnings)), reader
+def paths_read(data: Data | None, options: SampleOptions) -> list[Path]:
+    """The files and folders that `load_samples` would read, found without reading any."""
+    paths = [Path(path) for path in possible_paths(data)]
+    for folder in list(filter(Path.is_dir, paths)):
+        with suppress(DataError):  # loading will report it
+            paths += _sample_files(files_under(folder), options)[1]
+    others = (options.labels, preprocess.script_of(options.preprocess))
+    return paths + [Path(path) for path in others if is_path(path)]
 
 
-def _files_under(folder: Path) -> list[Path]:
-    """In natural order, so that frame2 comes before frame10. Links are followed, each folder once."""
+def _read(data: Any, request: Request, request_for_pair: Callable[[str], Request | None]) -> Samples:
+    if not is_path(data):
+        samples = objects.read_object(data, request, request_for_pair)
+    elif os.path.isdir(data):  # noqa: PTH112 (unlike Path's, it never raises)
+        samples = _read_folder(Path(data), request)
+    else:
+        samples = _read_file(Path(data), request)
+    if not samples:
+        raise DataError(f"{samples.source} holds no samples")
+    return samples
 
-    def refuse(error: OSError) -> None:
-        raise DataError(f"cannot read {error.filename}: {error.strerror}") from error
 
-    found: list[Path] = []
-    seen = {os.path.realpath(folder)}
-    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
-        real = {os.path.realpath(Path(parent, name)): name for name in sorted(folders) if not is_hidden(name)}
-        folders[:] = [name for path, name in real.items() if path not in seen]
-        seen.update(real)
-        found += [path for name in files if not is_hidden(name) and (path := Path(parent, name)).is_file()]
-    return sorted(found, key=lambda path: (re.sub(r"\d+", lambda run: run[0].zfill(20), path.as_posix()), path))
+def _read_file(path: Path, request: Request) -> Samples:
+    if request.options.preprocess is not None and os.path.exists(path):  # noqa: PTH110
+        return preprocess.read_files(path, [path], request)
+    reader = next((each for each in READERS if path.suffix.lower() in each.suffixes), READERS[0])
+    if reader.read_folder and not reader.read_file and os.path.exists(path):  # noqa: PTH110
+        return replace(reader.read_folder(path.parent, [path], request), source=str(path))
+    return (reader.read_file or arrays.read_file)(path, request)
+
+
+def _sample_files(
+    files: Sequence[Path], options: SampleOptions
+) -> tuple[Callable[[Path, Sequence[Path], Request], Samples], list[Path]]:
+    """What reads a folder, and which files: those of its most common kind."""
+    if options.preprocess is not None:
+        labels = os.path.realpath(options.labels) if is_path(options.labels) else None
+        return preprocess.read_files, preprocess.sample_files([p for p in files if os.path.realpath(p) != labels])
+    kinds = [(r.read_folder, [p for p in files if p.suffix.lower() in r.suffixes]) for r in READERS if r.read_folder]
+    return max(kinds, key=lambda kind: len(kind[1]))
+
+
+def _read_folder(folder: Path, request: Request) -> Samples:
+    files = files_under(folder)
+    read, chosen = _sample_files(files, request.options)
+    strays = sorted(path for path in set(files) - set(chosen) if not is_side_file(path))
+    if not chosen:
+        found = f", only {_described(strays or files)}" if files else ""
+        raise DataError(f"{folder} holds no .npy, .npz, WAV or image files that can be read{found}")
+    samples = read(folder, chosen, request)
+    return samples.with_warnings(f"passed over {_described(strays)}") if strays else samples
+
+
+def _described(files: Sequence[Path]) -> str:
+    kinds = ", ".join(sorted({ascii(path.suffix.lower())[1:-1] or "no suffix" for path in files})[:5])
+    found = f"{len(files)} file(s) of other kinds ({kinds}), such as {str(files[0])!r}"
+    return f"{found}; convert them, or read them with --preprocess"
+
+
+def _with_source_in_names(samples: Samples) -> Samples:
+    def read(indices: Sequence[int]) -> Any:
+        for sample in samples.read(indices):
+            title = sample.calls[-1].signature or "" if samples.source == "data" else Path(samples.source).name
+            yield sample if title == sample.name else replace(sample, name=f"{title}/{sample.name}".replace("/#", "#"))
+
+    return replace(samples, read=read)
+
+
+def _unused_options(samples: Samples, request: Request) -> list[str]:
+    options, warnings = request.options, []
+    for name, kinds in _APPLIES_TO.items():
+        if getattr(options, name) is not None and name not in request.used:
+            warnings.append(f"--{name.replace('_', '-')} applies to {kinds} only: {samples.source} was used as it is")
+    # Asking for the names also reports a label file that is missing or does not fit the model.
+    if options.labels is not None and request.class_names and next(iter(samples)).label is None:
+        warnings.append(f"--labels was not used: {samples.source} has no class folders and no array called 'labels'")
+    return warnings

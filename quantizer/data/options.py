@@ -42,7 +42,10 @@ class SampleOptions:
             raise OptionError("--image-std must be above zero")
         if self.image_range is None and (mean > 1).any():
             raise OptionError("--image-mean is above 1, but pixels run from 0 to 1; add --image-range 0,255")
-        for name, value, words in (("fit", self.image_fit, IMAGE_FITS), ("channels", self.image_channels, IMAGE_CHANNELS)):
+        for name, value, words in (
+            ("fit", self.image_fit, IMAGE_FITS),
+            ("channels", self.image_channels, IMAGE_CHANNELS),
+        ):
             if value is not None and value not in words:
                 raise OptionError(f"--image-{name} is one of {', '.join(words)}, not {value!r}")
         object.__setattr__(self, "state", state_names(self.state))

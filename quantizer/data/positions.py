@@ -2,12 +2,34 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from quantizer.numerics import Array
 
 
-def held_out(total: int, is_stream: bool) -> Sequence[int]:
+def renumbered(groups: Array) -> Array:
+    """The same groups, numbered from 0 in the order in which they first appear."""
+    _, first, inverse = np.unique(groups, return_index=True, return_inverse=True)
+    return first.argsort().argsort()[inverse]
+
+
+def held_out(groups: Array, is_stream: bool) -> Array:
+    """Whether each sample is among the quarter of the groups that is held out."""
+    groups = renumbered(groups)
+    total = int(groups.max()) + 1
     count = max(total // 4, 1) if total > 1 else 0
-    return range(total - count, total) if is_stream else spread(total, count, False)
+    return np.isin(groups, range(total - count, total) if is_stream else spread(total, count, False))
+
+
+def spread_evenly(parts: Collection[Sequence[int]], count: int, is_stream: bool) -> list[int]:
+    """`count` positions, shared equally among the parts. What a small part cannot supply comes from the others."""
+    chosen: list[int] = []
+    for done, part in enumerate(sorted(parts, key=len)):
+        share = math.ceil((count - len(chosen)) / (len(parts) - done))
+        chosen += [part[at] for at in spread(len(part), share, is_stream)]
+    return sorted(chosen)
 
 
 def spread(total: int, count: int, is_stream: bool) -> Sequence[int]:

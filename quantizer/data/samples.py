@@ -1,10 +1,15 @@
 """A sample, and a set of samples that is read one at a time."""
 
+import bisect
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from quantizer.core.runner import Call
 from quantizer.data import positions
+from quantizer.data.duplicates import find_groups
 from quantizer.numerics import Array
 
 
@@ -33,6 +38,10 @@ class Samples:
     stateful: bool = False  # whether each follows on from the one before, so that state is kept between them
     is_random: bool = False
     warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # what was settled on the user's behalf
+    state: Mapping[str, str] = field(default_factory=dict)  # by port name: the output that is fed back into each input
+    signature_of: Callable[[int], str | None] | None = None  # takes one of `indices`; None if all have the same
+    _groups: list[Array] = field(default_factory=list)  # holds the result of `groups()` once it is known
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -42,16 +51,79 @@ class Samples:
 
     def select(self, indices: Iterable[int]) -> "Samples":
         """Those at the given positions. Ascending order reads fastest."""
-        return replace(self, indices=[self.indices[index] for index in indices])
+        chosen = list(indices)
+        groups = [positions.renumbered(known[chosen]) for known in self._groups]
+        return replace(self, indices=[self.indices[index] for index in chosen], _groups=groups)
+
+    def by_signature(self) -> dict[str | None, "Samples"]:
+        """Those of each entry point, in the order of their first samples."""
+        return {signature: self.select(part) for signature, part in self.signature_positions().items()}
+
+    def signature_positions(self) -> dict[str | None, list[int]]:
+        if self.signature_of is None:
+            return {first.calls[-1].signature: list(range(len(self))) for first in self.read(self.indices[:1])}
+        parts: dict[str | None, list[int]] = {}
+        for position, index in enumerate(self.indices):
+            parts.setdefault(self.signature_of(index), []).append(position)
+        return parts
+
+    def groups(self) -> Array:
+        """A number from 0 for each sample, which duplicates and near-duplicates share.
+
+        The steps of a stream are never grouped: they differ by their state, whatever their inputs.
+        """
+        if self.stateful or self.is_random:
+            return np.arange(len(self))
+        if not self._groups:
+            self._groups.append(find_groups(sample.calls for sample in self))
+        return self._groups[0]
 
     def spread(self, count: int) -> "Samples":
-        """At most `count`, from all over; the first ones if they are stateful."""
-        return self.select(positions.spread(len(self), count, self.stateful))
+        """At most `count`, from all over and evenly from each signature; the first ones if they are stateful."""
+        if count >= len(self):
+            return self
+        return self.select(positions.spread_evenly(self.signature_positions().values(), count, self.stateful))
 
     def split(self) -> tuple["Samples", "Samples"]:
-        """Three quarters to calibrate on, and a quarter held out. A lone sample leaves none to hold out."""
-        held = positions.held_out(len(self), self.stateful)
-        return self.select(sorted(set(range(len(self))) - set(held))), self.select(held)
+        """Three quarters of each signature's distinct samples to calibrate on, and a quarter held out.
+
+        Duplicates stay together. A lone sample leaves none to hold out.
+        """
+        groups, is_held = self.groups(), np.zeros(len(self), bool)
+        for part in self.signature_positions().values():
+            is_held[part] = positions.held_out(groups[part], self.stateful)
+        return self.select(np.flatnonzero(~is_held).tolist()), self.select(np.flatnonzero(is_held).tolist())
 
     def with_warnings(self, *warnings: str) -> "Samples":
-        return replace(self, warnings=(*self.warnings, *warnings))
+        return replace(self, warnings=tuple(dict.fromkeys((*self.warnings, *warnings))))
+
+
+def joined(parts: Sequence[Samples], source: str | None = None) -> Samples:
+    """One after another."""
+    if len(parts) == 1 and source is None:
+        return parts[0]
+    starts = [0, *itertools.accumulate(map(len, parts))]
+
+    def part_of(index: int) -> int:
+        return bisect.bisect_right(starts, index) - 1
+
+    def read(indices: Sequence[int]) -> Iterator[Sample]:
+        for number, run in itertools.groupby(indices, part_of):
+            yield from parts[number].select(index - starts[number] for index in run)
+
+    def signature_of(index: int) -> str | None:
+        part = parts[number := part_of(index)]
+        if part.signature_of is None:
+            return next(iter(part.signature_positions()))
+        return part.signature_of(part.indices[index - starts[number]])
+
+    return replace(
+        parts[0],
+        source=source or " and ".join(dict.fromkeys(part.source for part in parts)),
+        indices=range(starts[-1]),
+        read=read,
+        warnings=tuple(dict.fromkeys(warning for part in parts for warning in part.warnings)),
+        notes=tuple(dict.fromkeys(note for part in parts for note in part.notes)),
+        signature_of=signature_of,
+        _groups=[],
+    )

@@ -254,7 +254,7 @@ def test_a_quarter_is_held_out(count):
 
 @pytest.mark.parametrize("labels", [np.arange(400) // 100, np.arange(400) % 4], ids=["sorted", "in rotation"])
 def test_every_class_is_held_out_alike(labels):
-    _, held = samples_for({"x": np.zeros((400, 4)), "labels": labels}, [port()]).split()
+    _, held = samples_for({"x": np.random.default_rng(0).random((400, 4)), "labels": labels}, [port()]).split()
     assert np.abs(np.bincount([sample.label for sample in held]) - 25).max() <= 2
 
 

@@ -1,17 +1,16 @@
 """Arrays as samples: in memory, in an .npy or .npz, or in a folder of those."""
 
-import bisect
-import itertools
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
 from quantizer.core.errors import DataError
 from quantizer.core.model import Port
-from quantizer.data import feeds
+from quantizer.data import feeds, labels
 from quantizer.data.readers.array_files import StoredArray, stored_arrays
 from quantizer.data.readers.request import MAX_SAMPLES, Request, too_many
-from quantizer.data.samples import Sample, Samples
+from quantizer.data.samples import Sample, Samples, joined
 from quantizer.numerics import Array
 
 _Column = StoredArray | Array
@@ -23,34 +22,48 @@ def read_file(path: Path, request: Request, title: str = "") -> Samples:
 
 def read_folder(folder: Path, files: Sequence[Path], request: Request) -> Samples:
     stems = {path.stem for path in files if path.suffix.lower() == ".npy"}
-    if len(stems) == len(files) == len(request.entry.inputs) + (feeds.LABELS in stems) > 1:  # an .npz, unpacked
+    if len(stems) == len(files) > 1 and _is_one_for_each_input(stems, request):  # an .npz, unpacked
         columns = {name: array for path in files for name, array in stored_arrays(path).items()}
         return read_columns(columns, request, str(folder))
     parts = [read_file(path, request, path.relative_to(folder).as_posix()) for path in files]
-    starts = [0, *itertools.accumulate(map(len, parts))]
+    whole = joined(parts, str(folder))
+    return replace(whole, warnings=whole.warnings[:1])  # every file would give much the same warning
 
-    def read(indices: Sequence[int]) -> Iterator[Sample]:
-        for part, run in itertools.groupby(indices, lambda index: bisect.bisect_right(starts, index) - 1):
-            yield from parts[part].read([index - starts[part] for index in run])
 
-    return Samples(str(folder), range(starts[-1]), read)
+def _is_one_for_each_input(names: Collection[str], request: Request) -> bool:
+    inputs = request.inputs_among(names)
+    if len(inputs) > 1 and len(names) == len(inputs):
+        return True
+    if len(names) != len(inputs) + 1:
+        return False
+    # Numbered files, such as class_1.npy and class_2.npy, are samples even though they sound like labels.
+    return (
+        sum(feeds.sounds_like_labels(name) for name in names if not any(feeds.name_for(p, [name]) for p in inputs)) == 1
+    )
 
 
 def read_columns(arrays: Mapping[str, _Column], request: Request, where: str, title: str = "") -> Samples:
     """One array for each input, with samples along axis 0, or else holding just one sample."""
-    inputs = request.entry.inputs
-    names, labels = feeds.assign(arrays, inputs, where)
+    inputs = request.inputs_among(arrays)
+    names, label_name = feeds.assign(arrays, inputs, where)
     columns = [arrays[name] for name in names]
     places = [f"{where}: array {name!r}" for name in names]
     stacked = _is_stacked(columns, inputs, places)
     for column, port, place in zip(columns, inputs, places, strict=True):
         feeds.check_storage(column.shape[stacked:], column.dtype, port, place)
-    if labels:
-        columns.append(arrays[labels])
-        feeds.check_labels(columns[-1].shape[stacked:], columns[-1].dtype, where)
-    counts = [column.shape[0] if stacked and column.shape else 1 for column in columns]
+    warnings = []
+    if label_name and label_name != feeds.LABELS and columns:
+        try:
+            _check_classes(arrays[label_name], _count(columns[0], stacked), stacked, request)
+        except DataError as error:  # it may be anything else, such as the target of a regression
+            warnings.append(labels.unused(where, label_name, error))
+            label_name = None
+    if label_name:
+        columns.append(arrays[label_name])
+        labels.check_storage(columns[-1].shape[stacked:], columns[-1].dtype, where)
+    counts = [_count(column, stacked) for column in columns]
     if len(set(counts)) > 1:
-        found = ", ".join(f"{name!r} has {count}" for name, count in zip([*names, labels], counts, strict=False))
+        found = ", ".join(f"{name!r} has {count}" for name, count in zip([*names, label_name], counts, strict=False))
         raise DataError(f"{where} has different numbers of samples in its arrays: {found}")
     count = counts[0] if counts else 0
     if count > MAX_SAMPLES:
@@ -62,10 +75,22 @@ def read_columns(arrays: Mapping[str, _Column], request: Request, where: str, ti
             for index, *values in zip(indices, *streams, strict=True):
                 name = title if title and count == 1 else f"{title}#{index}"
                 place = f"{where}: sample {index}"
-                label = feeds.class_of(values.pop(), place) if labels else None
-                yield request.sample(values, label, name, place)
+                label = labels.class_of(values.pop(), request.class_names, place) if label_name else None
+                yield request.sample(dict(zip(inputs, values, strict=True)), label, name, place)
 
-    return Samples(where, range(count), read)
+    return request.samples(where, count, read, warnings)
+
+
+def _count(column: _Column, stacked: bool) -> int:
+    return column.shape[0] if stacked and column.shape else 1
+
+
+def _check_classes(column: _Column, count: int, stacked: bool, request: Request) -> None:
+    if _count(column, stacked) != count or count > MAX_SAMPLES:
+        raise DataError(f"it has {_count(column, stacked)} rows for {count} samples")
+    labels.check_storage(column.shape[stacked:], column.dtype, "it")
+    for index, row in enumerate(_rows(column, range(count), stacked)):
+        labels.class_of(row, request.class_names, f"sample {index}")
 
 
 def _is_stacked(columns: Sequence[_Column], inputs: Sequence[Port], places: Sequence[str]) -> bool:

@@ -1,12 +1,12 @@
 """Python objects as samples: an array, a dict of arrays, or anything that yields samples."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from quantizer.core.errors import DataError
 from quantizer.core.runner import Call
-from quantizer.data import feeds
+from quantizer.data import feeds, labels
 from quantizer.data.readers.array_files import MAX_EXPANDED_BYTES
 from quantizer.data.readers.arrays import read_columns
 from quantizer.data.readers.request import MAX_SAMPLES, Request, too_many
@@ -15,12 +15,83 @@ from quantizer.data.spool import Spool
 from quantizer.numerics import Array
 
 
-def read_object(data: object, request: Request) -> Samples:
+def read_object(data: object, request: Request, request_for: Callable[[str], Request | None]) -> Samples:
+    """`request_for` takes the signature of a `(signature, dict)` pair, and gives None if the pair is not wanted."""
     if isinstance(data, Mapping):
         return read_columns({str(key): _array(value, f"data[{key!r}]") for key, value in data.items()}, request, "data")
     if hasattr(data, "__array__"):
         return read_columns({"data": _array(data, "data")}, request, "data")
-    return _stream(data() if callable(data) else data, request)
+    items = data() if callable(data) else data
+    if not isinstance(items, Iterable) or isinstance(items, bytes | bytearray):
+        raise DataError(
+            f"data must be a path, a dict of arrays, an iterable or a generator function, not {type(items).__name__}"
+        )
+    kept = KeptSamples("data")
+    for position, item in enumerate(items):
+        if position == MAX_SAMPLES:
+            raise too_many("data")
+        is_pair = (
+            isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str) and isinstance(item[1], Mapping)
+        )
+        if target := request_for(item[0]) if is_pair else request:
+            kept.add(item[1] if is_pair else item, target, f"#{len(kept)}", f"data: sample {position}")
+    return kept.samples()
+
+
+class KeptSamples:
+    """Samples that the user's code gave once. An iterator cannot be read twice, and a function may vary."""
+
+    def __init__(self, source: str) -> None:
+        self._source, self._spool = source, Spool()
+        self._details: list[tuple[str | None, int | None, str, bool]] = []
+        self._unused: dict[str, str] = {}  # a warning for each name that only sounds like labels
+
+    def __len__(self) -> int:
+        return len(self._details)
+
+    def add(self, item: object, request: Request, name: str, where: str) -> None:
+        """One sample: a dict by name, a list in the inputs' order, or one array."""
+        label = None
+        if isinstance(item, Mapping):
+            named = {str(key): value for key, value in item.items()}
+            inputs = request.inputs_among(named)
+            names, label_name = feeds.assign(named, inputs, where)
+            values = [named[each] for each in names]
+            label = self._label(named[label_name], label_name, request, where) if label_name else None
+        else:
+            values = list(item) if isinstance(item, list | tuple) else [item]
+            inputs = list(request.entry.inputs) if len(values) == len(request.entry.inputs) else request.inputs_among()
+        if len(values) != len(inputs):
+            raise DataError(
+                f"{where} has {len(values)} array(s), but the model takes {len(inputs)}: "
+                f"{', '.join(port.name for port in inputs)}. To give a class, use a dict with {feeds.LABELS!r}"
+            )
+        arrays = {port: _array(value, where) for port, value in zip(inputs, values, strict=True)}
+        sample = request.sample(arrays, label, name, where)
+        self._spool.append(sample.feeds)
+        self._details.append((request.entry.signature, label, name, sample.is_codes))
+        if self._spool.nbytes > MAX_EXPANDED_BYTES:
+            raise too_many(self._source)
+
+    def samples(self) -> Samples:
+        warnings = tuple(self._unused.values())
+        return Samples(
+            self._source, range(len(self)), self._read, warnings=warnings, signature_of=lambda at: self._details[at][0]
+        )
+
+    def _label(self, value: object, name: str, request: Request, where: str) -> int | None:
+        try:
+            return labels.class_of(_array(value, where), request.class_names, where)
+        except DataError as error:
+            if name == feeds.LABELS:
+                raise
+            self._unused.setdefault(name, labels.unused(self._source, name, error))
+            return None
+
+    def _read(self, indices: Sequence[int]) -> Iterator[Sample]:
+        for index in indices:
+            signature, label, name, is_codes = self._details[index]
+            yield Sample((Call(signature, self._spool[index]),), None if self._unused else label, name, is_codes)
 
 
 def _array(value: object, where: str) -> Array:
@@ -28,44 +99,3 @@ def _array(value: object, where: str) -> Array:
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise DataError(f"{where} is not an array: {error}") from error
-
-
-def _stream(items: object, request: Request) -> Samples:
-    """Read once and kept, since an iterator cannot be read twice and a generator may give other values next time."""
-    if not isinstance(items, Iterable) or isinstance(items, bytes | bytearray):
-        raise DataError(
-            f"data must be a path, a dict of arrays, an iterable or a generator function, not {type(items).__name__}"
-        )
-    spool, labels, signature = Spool(), [], request.entry.signature
-    for position, item in enumerate(items):
-        if position == MAX_SAMPLES or spool.nbytes > MAX_EXPANDED_BYTES:
-            raise too_many("data")
-        if isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str) and isinstance(item[1], Mapping):
-            if signature not in (None, item[0]):
-                continue
-            item = item[1]
-        sample = _item(item, request, f"data: sample {position}")
-        spool.append(sample.feeds)
-        labels.append(sample.label)
-
-    def read(indices: Sequence[int]) -> Iterator[Sample]:
-        return (Sample((Call(signature, spool[index]),), labels[index], f"#{index}") for index in indices)
-
-    return Samples("data", range(len(spool)), read)
-
-
-def _item(item: object, request: Request, where: str) -> Sample:
-    inputs, label = request.entry.inputs, None
-    if isinstance(item, Mapping):
-        named = {str(key): value for key, value in item.items()}
-        names, labels = feeds.assign(named, inputs, where)
-        values = [named[name] for name in names]
-        label = feeds.class_of(_array(named[labels], where), where) if labels else None
-    else:
-        values = list(item) if isinstance(item, list | tuple) else [item]
-    if len(values) != len(inputs):
-        raise DataError(
-            f"{where} has {len(values)} array(s), but the model takes {len(inputs)}: "
-            f"{', '.join(port.name for port in inputs)}. To give a class, yield a dict with {feeds.LABELS!r}"
-        )
-    return request.sample([_array(value, where) for value in values], label, "", where)

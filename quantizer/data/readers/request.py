@@ -1,39 +1,86 @@
 """What every reader is given, and what they all do with it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
 
 from quantizer.core.errors import DataError
-from quantizer.core.model import EntryPoint, Model
+from quantizer.core.metadata import Metadata
+from quantizer.core.model import EntryPoint, Model, Port
 from quantizer.core.runner import Call
-from quantizer.data import feeds
+from quantizer.data import feeds, labels, layouts, pixels
 from quantizer.data.options import SampleOptions
 from quantizer.data.readers.array_files import MAX_EXPANDED_BYTES
-from quantizer.data.samples import Sample
+from quantizer.data.samples import Sample, Samples
 from quantizer.numerics import Array
 
 MAX_SAMPLES = 1_000_000
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False)
 class Request:
-    """What the samples are for."""
+    """What the samples are for, and what was noticed while reading them."""
 
     model: Model
     entry: EntryPoint
     options: SampleOptions
+    metadata: Metadata
+    state: Mapping[str, str]  # by port name: the output that is fed back into each input
+    used: set[str] = field(default_factory=set)  # the names of the options that had an effect
+    as_bytes: set[Port] = field(default_factory=set)  # the inputs that were given uint8 pictures as they are
 
-    def sample(self, values: Sequence[Array], label: int | None, name: str, where: str) -> Sample:
-        """From one array for each input."""
-        inputs = self.entry.inputs
-        fed = {port.name: feeds.feed(value, port, where) for port, value in zip(inputs, values, strict=True)}
-        return Sample((Call(self.entry.signature, fed),), label, name, any(map(feeds.holds_codes, values, inputs)))
+    @cached_property
+    def class_names(self) -> labels.ClassNames | None:
+        own = self.metadata.labels if self.entry == self.model.entry_points[0] else ()
+        return labels.class_names(self.options.labels, own, self.entry)
+
+    def inputs_among(self, names: Collection[str] = ()) -> list[Port]:
+        """The inputs that arrays of these names must fill: all but the state that they leave out."""
+        return [port for port in self.entry.inputs if port.name not in self.state or feeds.name_for(port, names)]
+
+    def only_input(self, what: str) -> Port:
+        inputs = self.inputs_among()
+        if len(inputs) != 1:
+            raise DataError(f"{what}, but the model has {len(inputs)} inputs; give it an .npz, or use --preprocess")
+        return inputs[0]
+
+    def sample(self, arrays: Mapping[Port, Array], label: int | None, name: str, where: str) -> Sample:
+        """State that has no array is zero."""
+        fed = {}
+        for port in self.entry.inputs:
+            if port in arrays:
+                fed[port.name] = self._feed(arrays[port], port, where)
+            else:
+                fed[port.name] = np.zeros(port.shape, np.float32 if port.quantization else port.dtype)
+        is_codes = any(feeds.holds_codes(array, port) for port, array in arrays.items())
+        return Sample((Call(self.entry.signature, fed),), label, name, is_codes)
+
+    def samples(
+        self, source: str, count: int, read: Callable[[Sequence[int]], Iterator[Sample]], warnings: Sequence[str] = ()
+    ) -> Samples:
+        signature = self.entry.signature
+        return Samples(source, range(count), read, warnings=tuple(warnings), signature_of=lambda _: signature)
+
+    def _feed(self, array: Array, port: Port, where: str) -> Array:
+        values = feeds.feed(array, port, where)
+        feeds.check_infinities(values, port, where)
+        if array.dtype != np.uint8 or values.dtype.kind != "f" or feeds.holds_codes(array, port):
+            return values
+        layout = layouts.layout_of(list(values.shape))
+        if not self.options.scales_pixels:
+            if layouts.as_picture(values) is not None or self.metadata.of(port).normalization:
+                self.as_bytes.add(port)
+            return values
+        self.used.update(("image_range", "image_mean", "image_std"))
+        if layout:
+            scaled = layout.from_channels_last(pixels.scaled(layout.to_channels_last(values), self.options))
+        else:  # flattened, or a batch
+            scaled = pixels.scaled(values[..., None], self.options)
+        return feeds.feed(scaled.reshape(values.shape), port, where)
 
 
 def too_many(where: str) -> DataError:
     limit = f"{MAX_SAMPLES:,} samples or {MAX_EXPANDED_BYTES >> 30} GiB"
     return DataError(f"{where} is over the limit of {limit}; a few hundred samples are enough")
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")

@@ -1,0 +1,180 @@
+"""Whether two values of one input are near-copies, for each kind of input.
+
+Near is relative, in two ways at once. The difference must be small beside the variation within the two values, or all
+dark pictures would be alike. It must also be small beside the usual difference between two samples of the set, or all
+values that share a mean or a background would be.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Protocol
+
+import numpy as np
+
+from quantizer.data.layouts import as_picture
+from quantizer.numerics import Array
+
+SKETCH_SIZE = 64
+# The largest difference between near-copies, as a share of the usual one. At this value JPEG copies, shifts and noise
+# of a tenth of the signal are found, while distinct photos, digits, spectrograms and sentences stay apart.
+NEAR = 0.15
+# A set of one scene has no usual difference to go by. Pictures and sounds within this share of their own variation
+# (a few grey levels, or 30 dB) are near in any set.
+_ALWAYS_NEAR = 0.03
+_LARGEST_SHIFT = 1 / 8  # of the length of an axis
+_LARGEST_SIDE = 64  # larger pictures are scaled down, which also hides noise and shifts by parts of a pixel
+_SHORTEST_WAVEFORM = 2048  # shorter vectors are more often features than sound
+_MOST_VALUES = 1 << 18  # a larger input is folded to this size
+_LARGEST_VALUE = 1e15  # masks hold -inf and -3e38, whose squares would overflow
+
+
+class Likeness(Protocol):
+    """Compares the reduced values of one input, which all have one shape."""
+
+    def sketch(self, values: Array) -> Array:
+        """SKETCH_SIZE numbers that are close for near-copies."""
+
+    def is_near(self, first: Array, second: Array) -> bool: ...
+
+
+def reduced(values: Array) -> Array:
+    """What is kept of an input to compare it by: a picture, a row of integers, or a row of floats."""
+    if values.dtype.kind in "bi" and values.dtype.itemsize != 2 and as_picture(values) is None:
+        return values.reshape(-1)[:_MOST_VALUES]
+    values = np.clip(values, -_LARGEST_VALUE, _LARGEST_VALUE) if values.dtype in (np.float32, np.float64) else values
+    values = np.nan_to_num(values.real.astype(np.float32), posinf=_LARGEST_VALUE, neginf=-_LARGEST_VALUE)
+    if (picture := as_picture(values)) is not None:
+        return _resized(picture, _LARGEST_SIDE)
+    if values.size > _MOST_VALUES:
+        return _folded(values.reshape(-1), _MOST_VALUES).astype(np.float32)[None]
+    is_waveform = values.size >= _SHORTEST_WAVEFORM and values.size in values.shape
+    return values.reshape(-1) if is_waveform else values.reshape(1, -1)
+
+
+def likeness_for(pairs: Sequence[tuple[Array, Array]], count: int) -> Likeness:
+    """`pairs` are reduced values drawn at random from a set of `count`."""
+    example = pairs[0][0]
+    if example.dtype.kind != "f":
+        return _Tokens(pairs)
+    return _Features(pairs, count) if example.ndim == 2 else _Signal(pairs)
+
+
+class _Signal:
+    """A picture or a waveform, whose copies may be shifted."""
+
+    def __init__(self, pairs: Sequence[tuple[Array, Array]]) -> None:
+        self._usual = float(np.mean([_mean_square(first - second) for first, second in pairs]))
+
+    def sketch(self, values: Array) -> Array:
+        if values.ndim == 3:
+            return _folded(_resized(values, math.isqrt(SKETCH_SIZE)).mean(axis=2).reshape(-1), SKETCH_SIZE)
+        # Loudness over time and over frequency, since a waveform's own values change with the least shift.
+        rows = values.astype(np.float64) ** 2, np.abs(np.fft.rfft(values.astype(np.float64), norm="ortho")) ** 2
+        return np.sqrt([band.mean() for row in rows for band in np.array_split(row, SKETCH_SIZE // 2)])
+
+    def is_near(self, first: Array, second: Array) -> bool:
+        if self._is_close(first, second):
+            return True
+        grey = (first.mean(axis=2), second.mean(axis=2)) if first.ndim == 3 else (first, second)
+        return self._is_close(*_overlap(first, second, _shift(*grey)))
+
+    def _is_close(self, first: Array, second: Array) -> bool:
+        # Along the axis that varies less, which leaves out borders, gradients and a spectrogram's fixed profile.
+        axes = (0, 1) if first.ndim == 3 else (0,)
+        own = min(sum(_mean_square(each - each.mean(axis, keepdims=True)) for each in (first, second)) for axis in axes)
+        return _mean_square(first - second) <= max(NEAR**2 * min(own, self._usual), _ALWAYS_NEAR**2 * own)
+
+
+class _Features:
+    """Numbers whose positions have fixed meanings."""
+
+    def __init__(self, pairs: Sequence[tuple[Array, Array]], count: int) -> None:
+        usual = sum(np.square(first[0] - second[0], dtype=np.float64) for first, second in pairs) / len(pairs)
+        varying = np.extract(usual > 0, usual)
+        # The widest quarter is scaled down, so that one feature in large units does not decide alone.
+        self._weights = 1 / np.maximum(usual, np.quantile(varying, 0.75, method="lower") if varying.size else 1)
+        shares = self._weights * usual
+        # With few features, distinct samples fall close by chance: a pair is within r with a chance of about r to
+        # the power of their number. The radius is kept to where one set in a hundred has such a pair.
+        dimensions = shares.sum() ** 2 / np.square(shares).sum() if varying.size else 1
+        self._radius = min(NEAR, (0.01 / count**2) ** (1 / dimensions))
+        self._usual = float(shares.mean())
+
+    def sketch(self, values: Array) -> Array:
+        return _folded(values[0] * np.sqrt(self._weights), SKETCH_SIZE)
+
+    def is_near(self, first: Array, second: Array) -> bool:
+        squares = np.square(first[0] - second[0], dtype=np.float64)
+        if np.mean(squares * self._weights) > self._radius**2 * self._usual:
+            return False
+        return bool(squares.mean() <= NEAR**2 * (first.var(dtype=np.float64) + second.var(dtype=np.float64)))
+
+
+class _Tokens:
+    """Integers that are names, not amounts: two are equal or they are not."""
+
+    def __init__(self, pairs: Sequence[tuple[Array, Array]]) -> None:
+        self._usual = float(np.mean([np.mean(first != second) for first, second in pairs]))
+
+    def sketch(self, values: Array) -> Array:
+        """Counts of its distinct pairs of neighbours, hashed. Padding counts once, and a shift changes little."""
+        codes = values.astype(np.uint64)
+        hashes = np.unique(codes * np.uint64(1_000_003) + np.roll(codes, 1)) * np.uint64(0x9E3779B97F4A7C15)
+        slots = (hashes >> np.uint64(40)).astype(np.int64)
+        return np.bincount(slots // 2 % SKETCH_SIZE, slots % 2 * 2 - 1, SKETCH_SIZE)
+
+    def is_near(self, first: Array, second: Array) -> bool:
+        if self._is_close(first, second):
+            return True
+        # Any fixed random number for each token will do to line the two up.
+        first_noise, second_noise = (np.sin(each.astype(np.float64) * 12.9898) for each in (first, second))
+        return self._is_close(*_overlap(first, second, _shift(first_noise, second_noise)))
+
+    def _is_close(self, first: Array, second: Array) -> bool:
+        own = 1 - np.square(np.unique(first, return_counts=True)[1] / first.size).sum()  # that two of its tokens differ
+        return bool(np.mean(first != second) <= NEAR * min(own, self._usual))
+
+
+def _mean_square(values: Array) -> float:
+    return float(np.square(values, dtype=np.float64).mean())
+
+
+def _shift(first: Array, second: Array) -> list[int]:
+    """How far `first` lies ahead of `second` on each axis, by phase correlation."""
+    axes = tuple(range(first.ndim))
+    product = np.fft.rfftn(first.astype(np.float64)) * np.fft.rfftn(second.astype(np.float64)).conj()
+    product.flat[0] = 0
+    # Whitening only halfway keeps noise in empty bands from drowning the peak.
+    scores = np.fft.irfftn(product / (np.sqrt(np.abs(product)) + 1e-30), first.shape, axes)
+    offsets = [np.arange(-int(size * _LARGEST_SHIFT), int(size * _LARGEST_SHIFT) + 1) for size in first.shape]
+    allowed = scores[np.ix_(*offsets)]
+    return [int(each[at]) for each, at in zip(offsets, np.unravel_index(allowed.argmax(), allowed.shape), strict=True)]
+
+
+def _overlap(first: Array, second: Array, shift: Sequence[int]) -> tuple[Array, Array]:
+    def window(sign: int) -> tuple[slice, ...]:
+        return tuple(slice(max(sign * by, 0), min(sign * by, 0) or None) for by in shift)
+
+    return first[window(1)], second[window(-1)]
+
+
+def _resized(picture: Array, side: int) -> Array:
+    for axis in (0, 1):
+        if picture.shape[axis] > side:
+            picture = np.moveaxis(np.tensordot(_filter(picture.shape[axis], side), picture, (1, axis)), 0, axis)
+    return picture
+
+
+@cache
+def _filter(size: int, side: int) -> Array:
+    """Triangles twice as wide as in plain resizing, so that a shift by half of a new pixel changes little."""
+    distances = (np.arange(size) + 0.5) * side / size - (np.arange(side)[:, None] + 0.5)
+    weights = np.maximum(2 - np.abs(distances), 0)
+    return np.asarray(weights / weights.sum(axis=1, keepdims=True), np.float32)
+
+
+def _folded(row: Array, size: int) -> Array:
+    """A count sketch: sums with fixed random signs, which keep distances about as they were."""
+    signs = np.random.default_rng(0).integers(0, 2, row.size, np.int8) * 2 - 1
+    return np.bincount(np.arange(row.size) % size, row * signs, size)

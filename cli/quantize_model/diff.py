@@ -2,15 +2,14 @@
 
 import os
 import shutil
-from pathlib import Path
 from typing import Any
 
 import click
 
+from quantize_model.destinations import destinations
 from quantize_model.options import data_option, sample_options
 from quantize_model.terminal import progress_bar, warn
 from quantizer.api.compare import compare
-from quantizer.core.files import refuse_overwriting, write_text
 from quantizer.report.report import Report
 from quantizer.report.text import render_text
 from quantizer.report.verdict import RANDOM_INPUTS, verdict
@@ -41,12 +40,10 @@ def command(
     """
     wanted = ((json_path, Report.to_json), (html_path, Report.to_html), (explorer_path, Report.to_model_explorer))
     paths = [path for path, _ in wanted if path]
-    if len(set(map(os.path.realpath, paths))) < len(paths):
-        raise click.UsageError("--json, --html and --model-explorer each need a file of their own")
-    for path in paths:
-        refuse_overwriting(Path(path), float_model, quantized_model, options["data"])
+    outputs = destinations(*paths)
     with progress_bar() as progress:
         report = compare(float_model, quantized_model, progress=progress, **options)
+    outputs.write({path: render(report) for path, render in wanted if path})
     found = verdict(report)
     title, _, rest = render_text(report, min(shutil.get_terminal_size((100, 24)).columns, 140)).partition("\n")
     if not os.environ.get("NO_COLOR"):
@@ -57,10 +54,5 @@ def command(
         click.echo(title, err=True)
     for warning in (*report.warnings, *[RANDOM_INPUTS] * (options["data"] is None)):
         warn(warning)
-    for target, render in wanted:
-        if target == "-":
-            click.echo(render(report).encode(), nl=False)
-        elif target:
-            write_text(target, render(report))
     if report.passed is False:
         raise SystemExit(1)

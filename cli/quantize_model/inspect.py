@@ -1,12 +1,11 @@
 """`quantize-model inspect`."""
 
 import json
-from pathlib import Path
 
 import click
 
+from quantize_model.destinations import destinations
 from quantizer.api.inspect import inspect
-from quantizer.core.files import refuse_overwriting, write_text
 from quantizer.report.inspection import render_inspection
 
 
@@ -16,11 +15,9 @@ from quantizer.report.inspection import render_inspection
 @click.option("--json", "json_path", metavar="FILE", help="Write the same as JSON; - is standard output.")
 def command(model: str, every_layer: bool, json_path: str | None) -> None:
     """List MODEL's inputs, outputs, signatures and layers, with their sizes and what can be quantized."""
+    outputs = destinations(json_path)
     found = inspect(model)
-    if json_path == "-":
-        click.echo(json.dumps(found, indent=2))
-        return
     if json_path:
-        refuse_overwriting(Path(json_path), model)
-        write_text(json_path, json.dumps(found, indent=2) + "\n")
-    click.echo(render_inspection(model, found, every_layer))
+        outputs.write({json_path: json.dumps(found, indent=2) + "\n"})
+    if json_path != "-":
+        click.echo(render_inspection(model, found, every_layer))

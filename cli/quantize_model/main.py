@@ -1,7 +1,8 @@
-"""The entry point: finds the command, and turns errors into messages and exit statuses."""
+"""Finds the command, and turns errors into messages and exit statuses."""
 
 import gc
 import importlib
+import io
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,12 @@ from typing import Any
 import click
 
 import quantizer
+from quantize_model.process import BAD_INPUT, BROKEN_PIPE, INTERRUPTED, MISSED
 from quantizer.core.errors import QuantizerError
 from quantizer.version import __version__
 
 _COMMANDS = ("quantize", "inspect", "diff", "run")
 _OWN_OPTIONS = ("--help", "-h", "--version")
-_MISSED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 
 
 class Commands(click.Group):
@@ -37,15 +38,15 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except QuantizerError as error:
-            status, message = _MISSED if isinstance(error, quantizer.BudgetError) else _BAD_INPUT, str(error)
+            status, message = MISSED if isinstance(error, quantizer.BudgetError) else BAD_INPUT, str(error)
         except MemoryError:
-            status, message = _BAD_INPUT, "there is not enough memory for this model"
+            status, message = BAD_INPUT, "there is not enough memory for this model"
         except KeyboardInterrupt:
-            status, message = _INTERRUPTED, "interrupted"
-        except BrokenPipeError:
-            raise
+            status, message = INTERRUPTED, "interrupted"
+        except BrokenPipeError:  # click would exit 1, which here means a missed budget
+            ctx.exit(BROKEN_PIPE)
         except OSError as error:  # such as standard output on a full disk
-            status, message = _BAD_INPUT, str(error)
+            status, message = BAD_INPUT, str(error)
         from quantize_model.terminal import plain  # it brings NumPy, which --version does without
 
         click.echo(f"error: {plain(message)}", err=True)
@@ -64,7 +65,8 @@ def cli() -> None:
 def main() -> None:
     # A large graph is a million long-lived objects, which the collector would otherwise walk again and again.
     gc.set_threshold(200_000, 50, 100)
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # None if it is closed
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         cli(prog_name="quantize-model")
     finally:

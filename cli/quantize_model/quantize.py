@@ -1,6 +1,5 @@
 """`quantize-model quantize`."""
 
-import os
 import shlex
 from collections.abc import Callable
 from pathlib import Path
@@ -8,11 +7,11 @@ from typing import Any
 
 import click
 
+from quantize_model.destinations import destinations
 from quantize_model.options import Command, data_option, sample_options
 from quantize_model.terminal import plain, progress_bar, warn
 from quantizer.api.quantize import quantize
 from quantizer.api.result import BudgetError, Result
-from quantizer.core.files import check_writable, refuse_overwriting, write_text
 from quantizer.recipe.rules import CHOICES, flag
 from quantizer.report import summary
 
@@ -67,24 +66,21 @@ def command(
     """
     source = Path(model)
     output = output or str(source.parent / f"{source.stem}.quantized{source.suffix}")
-    inputs = (model, options["data"], options["eval_data"], options["recipe"])
-    _check_destinations([output, html_path, save_recipe, c_array, None if json_path == "-" else json_path], inputs)
+    if "-" in (output, html_path, save_recipe, c_array):
+        raise click.UsageError("only --json takes - for standard output; for the others, give /dev/stdout")
+    outputs = destinations(output, json_path, html_path, save_recipe, c_array)
+    outputs.ledger.model_output = Path(output)
     miss = None
     with progress_bar() as progress:
         try:
             result = quantize(model, progress=progress, **options)
         except BudgetError as error:
             result, miss = error.best, error
-        # The model goes last, so that it is not replaced if anything else fails.
-        if html_path:
-            write_text(html_path, result.to_html())
-        if json_path and json_path != "-":
-            write_text(json_path, result.to_json())
-        if not miss:
-            _save(result, output, save_recipe, c_array)
-    if json_path == "-":
-        click.echo(result.to_json(), nl=False)
-    elif not miss:
+        reports = ((json_path, result.to_json), (html_path, result.to_html))
+        with outputs.writing({path: render() for path, render in reports if path}):
+            if not miss:
+                _save(result, output, save_recipe, c_array)
+    if json_path != "-" and not miss:
         click.echo(plain("\n".join(_summary(result, model, output))))
     for warning in result.warnings:
         warn(warning)
@@ -92,24 +88,12 @@ def command(
         raise BudgetError(f"{miss}. No model was written", result)
 
 
-def _check_destinations(paths: list[str | None], inputs: tuple[object, ...]) -> None:
-    """Before the work, which can be long."""
-    given = [path for path in paths if path]
-    if "-" in given:
-        raise click.UsageError("only --json can write to standard output")
-    if len(set(map(os.path.realpath, given))) < len(given):
-        raise click.UsageError("the model, --json, --html, --save-recipe and --c-array each need a file of their own")
-    for path in map(Path, given):
-        refuse_overwriting(path, *inputs)
-        check_writable(path)
-
-
 def _save(result: Result, output: str, recipe: str | None, c_array: str | None) -> None:
+    result.save(output)
     if c_array:
         result.save_c_array(c_array)
     if recipe:
         result.save_recipe(recipe)
-    result.save(output)
 
 
 def _summary(result: Result, model: str, output: str) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from quantize_model.destinations import destinations
 from quantize_model.options import data_option, sample_options
 from quantize_model.terminal import progress_bar, warn
 from quantizer.api.run import run_to_file
@@ -22,6 +23,9 @@ from quantizer.api.run import run_to_file
 @sample_options
 def command(model: str, data: str, output: Path, **options: Any) -> None:
     """Run MODEL on every sample. OUT.npz gets one array for each output, with the samples along its first axis."""
+    if str(output) == "-":
+        raise click.UsageError("for standard output, give -o /dev/stdout")
+    destinations(str(output))
     with progress_bar() as progress:
         written = run_to_file(model, data, output, progress=progress, **options)
     for warning in written.warnings:

@@ -29,7 +29,7 @@ def warn(text: str) -> None:
 
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
-    if not sys.stderr.isatty():
+    if not (sys.stderr and sys.stderr.isatty()):
         yield silent
         return
     start = time.monotonic()

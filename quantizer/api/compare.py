@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from quantizer.core.ledger import recording
 from quantizer.core.progress import Progress, silent
 from quantizer.core.runner import Engine
 from quantizer.data.generators.uniform import random_samples
@@ -14,6 +15,7 @@ from quantizer.report.build import build_report
 from quantizer.report.report import Report
 
 
+@recording()
 def compare(
     float_model: ModelSource,
     quantized_model: ModelSource,

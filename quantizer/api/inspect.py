@@ -4,6 +4,7 @@ from typing import Any
 
 from quantizer.core.encoding import UNCHANGED, Choice
 from quantizer.core.layers import Layer
+from quantizer.core.ledger import recording
 from quantizer.core.model import Port
 from quantizer.core.target import Target
 from quantizer.formats.opening import ModelSource, open_model
@@ -13,6 +14,7 @@ from quantizer.recipe.rules import Recipe
 JSON_VERSION = 1
 
 
+@recording()
 def inspect(model: ModelSource) -> dict[str, Any]:
     """A model's inputs, outputs, signatures and layers, and what `quantize` would do by default, as plain data."""
     opened = open_model(model)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from quantizer.core.errors import DataError, OptionError
+from quantizer.core.ledger import recording
 from quantizer.core.model import EntryPoint, Port
 from quantizer.core.runner import Engine
 from quantizer.data import feeds
@@ -43,7 +44,8 @@ class Interpreter:
         threads: int | None = None,
     ) -> None:
         threads = None if threads is None else whole_number(threads, "threads", 1)
-        self._model = open_model(model)
+        with recording() as self._ledger:
+            self._model = open_model(model)
         self._entry = entry_point(self._model, signature)
         self._executor = Runtime(checked("engine", engine, "--engine"), threads).load(self._model)
         self._executor[self._entry.signature]  # so that a model that cannot run is refused now
@@ -83,7 +85,7 @@ class Interpreter:
         fed = {port.name: feeds.feed(array, port, f"inputs[{port.name!r}]") for port, array in given.items()}
         labels = {name: self._labels.get(name, name) for name in ([taps] if isinstance(taps, str) else taps)}
         seen: dict[str, Array] = {}
-        with self._lock:
+        with self._lock, self._ledger.watching():
             results = self._executor[entry.signature].run(fed, set(labels.values()), seen.__setitem__)
         for name, label in labels.items():
             if label not in seen and name not in self._labels:

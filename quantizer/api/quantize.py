@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from quantizer.api.result import BudgetError, Result
 from quantizer.core.encoding import Granularity, Rounding, Scheme
 from quantizer.core.errors import OptionError
+from quantizer.core.ledger import recording
 from quantizer.core.progress import Progress, silent
 from quantizer.core.runner import Engine
 from quantizer.data.options import Data, Labels, Preprocess, SampleOptions, State
@@ -21,6 +22,7 @@ from quantizer.search.found import Found
 _MOST_THREADS = 8  # by default; memory bandwidth runs out first
 
 
+@recording()
 def quantize(
     model: ModelSource,
     *,
@@ -111,7 +113,7 @@ def quantize(
             found = find_model(job, budget, evaluation, judged_outputs(entry, output_name))
         else:
             found = Found(build(job, default_choices(job)))
-    result = Result(job, budget, found, evaluation, entry.signature, (model, data, eval_data))
+    result = Result(job, budget, found, evaluation, entry.signature)
     if found.miss or (strict and result.warnings):
         raise BudgetError(found.miss or f"--strict does not allow warnings: {'; '.join(result.warnings)}", result)
     return result

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from quantizer.core.errors import OptionError, QuantizerError
-from quantizer.core.files import refuse_overwriting, write_text
+from quantizer.core.files import together, write_text
+from quantizer.core.ledger import current
 from quantizer.core.plan import LayerPlan
 from quantizer.formats.tflite.c_array import write_c_array
 from quantizer.pipeline.job import Job
@@ -32,7 +33,7 @@ JSON_VERSION = 1
 class Result:
     """A quantized model, what was done to it and, if there were samples, how it measured.
 
-    Weights that were left alone are read from the input when it is saved, so the input must not change until then.
+    Weights that were left alone are read from the input when it is saved, so saving fails if the input has changed.
     """
 
     def __init__(
@@ -42,7 +43,6 @@ class Result:
         found: Found,
         held_out: Samples | None,
         signature: str | None,
-        inputs: tuple[object, ...],
     ) -> None:
         calibration = job.calibrator.samples if job.calibrator else None
         #: Each layer: what was done, or why not.
@@ -57,14 +57,16 @@ class Result:
             self.outputs = output_reports(found.measurement)
         self.samples = len(held_out or ())
         self.bytes_before = job.model.size
-        self._model, self._curve, self._inputs = found.built.model, found.curve, inputs
+        self._model, self._curve, self._ledger = found.built.model, found.curve, current()
+        # Both read the model's file, so they are taken while it is known to be whole.
+        self._size, self._runtime = self._model.size, self._model.runtime
         self._recipe, self._measurement = exact_recipe(job, found.built), found.measurement
         self._original, self._held_out, self._signature = job.model, held_out, signature
         self._engine, self._progress = job.runtime.engine, job.progress
 
     @property
     def bytes_after(self) -> int:
-        return self._model.size
+        return self._size
 
     @property
     def format(self) -> str:
@@ -74,7 +76,7 @@ class Result:
     @property
     def runtime(self) -> str:
         """The oldest runtime that loads the model."""
-        return self._model.runtime
+        return self._runtime
 
     @property
     def snr_db(self) -> float | None:
@@ -88,33 +90,35 @@ class Result:
         from quantizer.report.build import build_report
 
         names = [output.name for output in self.outputs]
-        comparison = compare_models(
-            self._original, self._model, self._held_out, signature=self._signature, output_name=names,
-            engine=self._engine, measurement=self._measurement, progress=self._progress,
-        )  # fmt: skip
+        with self._ledger.watching():
+            comparison = compare_models(
+                self._original, self._model, self._held_out, signature=self._signature, output_name=names,
+                engine=self._engine, measurement=self._measurement, progress=self._progress,
+            )  # fmt: skip
         return build_report(comparison, plan=self.plan, curve=self._curve, warnings=self.warnings)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model whole or not at all, and never over an input."""
-        refuse_overwriting(Path(path), *self._inputs)
-        self._model.save(Path(path))
+        with together(self._ledger):
+            self._model.save(Path(path))
 
     def to_bytes(self) -> bytes:
-        return self._model.to_bytes()
+        with self._ledger.watching(samples=False):
+            return self._model.to_bytes()
 
     def save_c_array(self, path: str | os.PathLike[str]) -> None:
         """Write a .tflite model as an aligned C array, named after the file."""
         if self.format != "tflite":
             raise OptionError("--c-array is for .tflite models")
-        refuse_overwriting(Path(path), *self._inputs)
-        write_c_array(self.to_bytes(), Path(path))
+        with together(self._ledger):
+            write_c_array(self.to_bytes(), Path(path))
 
     def save_recipe(self, path: str | os.PathLike[str]) -> None:
         """Write a recipe that, with the same samples, gives this model again: JSON if named so, or else TOML."""
-        refuse_overwriting(Path(path), *self._inputs)
         content = recipe_content(self._recipe)
         is_json = Path(path).suffix.lower() == ".json"
-        write_text(path, json.dumps(content, indent=2) + "\n" if is_json else as_toml(content))
+        with together(self._ledger):
+            write_text(path, json.dumps(content, indent=2) + "\n" if is_json else as_toml(content))
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -10,7 +10,8 @@ import numpy as np
 
 from quantizer.api.interpreter import as_codes
 from quantizer.core.errors import DataError
-from quantizer.core.files import refuse_overwriting, replacing
+from quantizer.core.files import replacing, together
+from quantizer.core.ledger import current, recording
 from quantizer.core.progress import Progress
 from quantizer.core.runner import Engine
 from quantizer.data.loading import load_samples
@@ -58,6 +59,7 @@ class Written:
     warnings: Sequence[str]
 
 
+@recording()
 def run_to_file(
     model: str,
     data: str,
@@ -70,20 +72,19 @@ def run_to_file(
     **sample_options: Any,
 ) -> Written:
     options = SampleOptions(**sample_options)
-    refuse_overwriting(output, model, data)
     opened = open_model(model)
     entry = entry_point(opened, options.signature)
     columns = [Column(name) for name in judged_outputs(entry, output_name)]
     ports = {port.name: port for port in entry.outputs}
-    with Runtime(engine).load(opened) as executor, replacing(output) as file:
+    with Runtime(engine).load(opened) as executor, current().watching():
         samples = load_samples(data, opened, options)
         for sample, results in run_samples(executor, samples, progress):
             raw = sample.is_codes if raw is None else raw
             for column in columns:
                 value = results[column.name]
                 column.append(as_codes(value, ports[column.name]) if raw else value, sample.name)
-        with zipfile.ZipFile(file, "w") as archive:
-            for column in columns:
-                with archive.open(f"{column.name}.npy", "w", force_zip64=True) as member:
-                    column.write(member)
+    with together(current()), replacing(output) as file, zipfile.ZipFile(file, "w") as archive:
+        for column in columns:
+            with archive.open(f"{column.name}.npy", "w", force_zip64=True) as member:
+                column.write(member)
     return Written(len(samples), columns, samples.warnings)

@@ -1,58 +1,102 @@
-"""Reading without loading, and writing whole or not at all."""
+"""Writing files whole or not at all, and several of them together."""
 
-import mmap
 import os
 import secrets
+import shutil
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, BinaryIO
 
-from quantizer.core.errors import ModelError, OutputError
+from quantizer.core.errors import OutputError
+from quantizer.core.ledger import Identity, Ledger, identity
 
-_WORTH_RESERVING = 16 << 20
-
-
-def map_file(path: Path) -> bytes | mmap.mmap:
-    try:
-        with path.open("rb") as file:
-            # Empty files and pipes cannot be mapped.
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else file.read()
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from error
+_WORTH_RESERVING = 16 << 20  # a smaller file is written in a few milliseconds either way
+_MOST_LINKS = 40  # as many as Linux follows
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file, open for writing and reading, that takes the place of `path` if the block ends well."""
+def _blaming(path: Path) -> Iterator[None]:
     try:
-        if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
-            with path.open("wb") as file:
-                yield file
-        else:
-            with _draft(Path(os.path.realpath(path))) as file:
-                yield file
+        yield
     except OSError as error:
         raise OutputError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-@contextmanager
-def _draft(path: Path) -> Iterator[BinaryIO]:
-    draft = path.with_name(f".{secrets.token_hex(8)}.partial")
-    nameless = _open_nameless(path.parent)
-    try:
-        with draft.open("x+b") if nameless is None else os.fdopen(nameless, "r+b") as file:
-            yield file
-            if nameless is not None:
-                file.flush()
-                # Naming a directory descriptor makes Python call linkat, which can follow the /proc link.
-                os.link(f"/proc/self/fd/{nameless}", draft, src_dir_fd=nameless, follow_symlinks=True)
-        if path.exists():
-            draft.chmod(path.stat().st_mode)
-        draft.replace(path)
-    finally:
-        with suppress(OSError):
-            draft.unlink()
+def _descriptor(path: Path) -> int | None:
+    """The number of the open file that a path such as /dev/stdout names."""
+    for _ in range(_MOST_LINKS):
+        if path.name.isdecimal() and os.path.realpath(path.parent) == os.path.realpath("/dev/fd"):
+            return int(path.name)
+        if not os.path.islink(path):  # noqa: PTH114 (unlike Path's, these never raise)
+            break
+        path = path.parent / path.readlink()
+    return None
+
+
+def is_stream(path: Path) -> bool:
+    """Whether it is written into, and must never be replaced: a pipe, a device, or a file that is open already."""
+    return _descriptor(path) is not None or (os.path.exists(path) and not os.path.isfile(path))  # noqa: PTH110, PTH113
+
+
+def check_writable(path: Path) -> None:
+    """Fail now, rather than after long work, where it is plain that `replacing` would."""
+    folder = Path(os.path.realpath(path)).parent
+    if (number := _descriptor(path)) is not None:
+        with _blaming(path):
+            os.write(number, b"")
+    elif os.path.isdir(path):  # noqa: PTH112
+        raise OutputError(f"cannot write {path}: it is a folder")
+    elif not os.path.isdir(folder):  # noqa: PTH112
+        raise OutputError(f"cannot write {path}: there is no folder {path.parent}")
+    elif not os.access(path if os.path.exists(path) else folder, os.W_OK):  # noqa: PTH110
+        raise OutputError(f"cannot write {path}: Permission denied")
+
+
+class _Draft:
+    """An output until all are whole. A stream's is a temporary file, since what is sent cannot be taken back."""
+
+    def __init__(self, path: Path, cleanup: ExitStack) -> None:
+        self.path, self.is_stream, self.target = path, is_stream(path), Path(os.path.realpath(path))
+        self.hidden, self.old = (self.target.parent / f".{secrets.token_hex(8)}.partial" for _ in range(2))
+        self._nameless = None if self.is_stream else _open_nameless(self.target.parent)
+        self.file: BinaryIO
+        if self.is_stream:
+            self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        else:
+            self.file = self.hidden.open("x+b") if self._nameless is None else os.fdopen(self._nameless, "r+b")
+        cleanup.callback(self._discard)
+
+    def send(self) -> None:
+        # Opening /dev/stdout anew would empty a file that the shell opened for appending.
+        number = _descriptor(self.path)
+        with self.path.open("wb") if number is None else os.fdopen(number, "wb", closefd=False) as stream:
+            self.file.seek(0)
+            shutil.copyfileobj(self.file, stream)
+
+    def name(self) -> None:
+        if self._nameless is not None:
+            # Naming a directory descriptor makes Python call linkat, which can follow the /proc link.
+            os.link(f"/proc/self/fd/{self._nameless}", self.hidden, src_dir_fd=self._nameless, follow_symlinks=True)
+        self.file.close()
+        if self.target.exists():
+            self.hidden.chmod(self.target.stat().st_mode)
+
+    def install(self, undo: ExitStack) -> None:
+        with suppress(OSError):  # a file system without hard links cannot keep the old file for this moment
+            if self.target.exists():
+                os.link(self.target, self.old)
+                undo.callback(self.old.replace, self.target)
+            else:
+                undo.callback(self.target.unlink, missing_ok=True)
+        self.hidden.replace(self.target)
+
+    def _discard(self) -> None:
+        for step in (self.file.close, self.hidden.unlink, self.old.unlink):
+            with suppress(OSError):
+                step()
 
 
 def _open_nameless(folder: Path) -> int | None:
@@ -63,22 +107,65 @@ def _open_nameless(folder: Path) -> int | None:
     return None
 
 
-def reserve(file: IO[bytes], size: int) -> None:
-    """Claim a large file's space at once, where that is possible: the writes that follow are then much quicker."""
-    if size >= _WORTH_RESERVING and hasattr(os, "posix_fallocate"):
-        with suppress(OSError):  # the writes will report a full disk
-            os.posix_fallocate(file.fileno(), 0, size)
+class _Batch(ExitStack):
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()
+        self._ledger = ledger
+        self._drafts: list[_Draft] = []
+        self._taken: set[Identity | None] = set()
+
+    def add(self, path: Path) -> BinaryIO:
+        self._ledger.refuse(path)
+        if (key := identity(path)) and key in self._taken:
+            raise OutputError(f"cannot write {path} twice: outputs each need a file of their own")
+        self._taken.add(key)
+        self._drafts.append(_Draft(path, self))
+        return self._drafts[-1].file
+
+    def commit(self) -> None:
+        """What is likelier to fail goes first. The first file is installed last, so that it finds the others."""
+        files = [draft for draft in reversed(self._drafts) if not draft.is_stream]
+        for draft in self._drafts:
+            if draft.is_stream:
+                with _blaming(draft.path):
+                    draft.send()
+        for draft in files:
+            with _blaming(draft.path):
+                draft.name()
+        with ExitStack() as undo:
+            for draft in files:
+                with _blaming(draft.path):
+                    draft.install(undo)
+            undo.pop_all()
 
 
-def check_writable(path: Path) -> None:
-    """Fail now, rather than after long work, where it is plain that `replacing` would."""
-    folder = Path(os.path.realpath(path)).parent
-    if os.path.isdir(path):  # noqa: PTH112 (unlike Path's, these never raise)
-        raise OutputError(f"cannot write {path}: it is a folder")
-    if not os.path.isdir(folder):  # noqa: PTH112
-        raise OutputError(f"cannot write {path}: there is no folder {path.parent}")
-    if not os.access(path if os.path.exists(path) else folder, os.W_OK):  # noqa: PTH110
-        raise OutputError(f"cannot write {path}: Permission denied")
+_batch: ContextVar[_Batch | None] = ContextVar("batch", default=None)
+
+
+@contextmanager
+def together(ledger: Ledger | None = None) -> Iterator[_Batch]:
+    """The files written inside appear when the outermost such block ends well, and never over the ledger's inputs."""
+    if outer := _batch.get():
+        yield outer
+        return
+    ledger = ledger or Ledger()
+    with _Batch(ledger) as batch:
+        token = _batch.set(batch)
+        try:
+            with ledger.watching(samples=False):
+                yield batch
+        finally:
+            _batch.reset(token)
+        batch.commit()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file, open for writing and reading, that takes the place of `path` if all ends well."""
+    with together() as batch, _blaming(path):
+        file = batch.add(path)
+        yield file
+        file.flush()
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
@@ -86,8 +173,8 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
         file.write(text.encode())
 
 
-def refuse_overwriting(output: Path, *inputs: object) -> None:
-    for source in inputs:
-        with suppress(OSError):
-            if isinstance(source, str | os.PathLike) and output.samefile(source):
-                raise OutputError(f"cannot write {output}: it is an input; choose another name")
+def reserve(file: IO[bytes], size: int) -> None:
+    """Claim a large file's space at once, where that is possible: the writes that follow are then much quicker."""
+    if size >= _WORTH_RESERVING and hasattr(os, "posix_fallocate"):
+        with suppress(OSError):  # the writes will report a full disk
+            os.posix_fallocate(file.fileno(), 0, size)

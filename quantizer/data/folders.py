@@ -25,8 +25,8 @@ def natural_key(name: str) -> tuple[str, str]:
     return re.sub(r"\d+", lambda run: run[0].zfill(20), name), name
 
 
-def files_under(folder: Path) -> list[Path]:
-    """In natural order. Links are followed, each folder once."""
+def files_under(folder: Path) -> tuple[list[Path], set[str]]:
+    """In natural order, and the real paths of the folders that were searched. Links are followed, each folder once."""
 
     def refuse(error: OSError) -> None:
         raise DataError(f"cannot read {error.filename}: {error.strerror}") from error
@@ -38,4 +38,4 @@ def files_under(folder: Path) -> list[Path]:
         folders[:] = [name for path, name in real.items() if path not in seen]
         seen.update(real)
         found += [path for name in files if not is_hidden(name) and (path := Path(parent, name)).is_file()]
-    return sorted(found, key=lambda path: natural_key(path.as_posix()))
+    return sorted(found, key=lambda path: natural_key(path.as_posix())), seen

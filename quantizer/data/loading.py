@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from quantizer.core.errors import DataError
+from quantizer.core.ledger import current
 from quantizer.core.model import Model
-from quantizer.data.folders import files_under, is_side_file
+from quantizer.data.folders import files_under, is_hidden, is_side_file
 from quantizer.data.options import Data, SampleOptions
 from quantizer.data.ranges import range_warnings
 from quantizer.data.readers import arrays, audio, images, objects, preprocess
@@ -45,6 +45,8 @@ _APPLIES_TO = {
 
 def load_samples(data: Data, model: Model, options: SampleOptions) -> Samples:
     """The samples of every signature that the data has some for."""
+    for path in filter(is_path, (*possible_paths(data), options.labels, preprocess.script_of(options.preprocess))):
+        current().protect(path)
     default, metadata = entry_point(model, options.signature), read_metadata(model)
     state, used = state_pairs(model.entry_points, options.state), set[str]()
 
@@ -76,16 +78,6 @@ def load_samples(data: Data, model: Model, options: SampleOptions) -> Samples:
     return samples.with_warnings(*warnings, *_unused_options(samples, request_for(default.signature)))
 
 
-def paths_read(data: Data | None, options: SampleOptions) -> list[Path]:
-    """The files and folders that `load_samples` would read, found without reading any."""
-    paths = [Path(path) for path in possible_paths(data)]
-    for folder in list(filter(Path.is_dir, paths)):
-        with suppress(DataError):  # loading will report it
-            paths += _sample_files(files_under(folder), options)[1]
-    others = (options.labels, preprocess.script_of(options.preprocess))
-    return paths + [Path(path) for path in others if is_path(path)]
-
-
 def _read(data: Any, request: Request, request_for_pair: Callable[[str], Request | None]) -> Samples:
     if not is_path(data):
         samples = objects.read_object(data, request, request_for_pair)
@@ -99,6 +91,7 @@ def _read(data: Any, request: Request, request_for_pair: Callable[[str], Request
 
 
 def _read_file(path: Path, request: Request) -> Samples:
+    current().watch_samples(path)
     if request.options.preprocess is not None and os.path.exists(path):  # noqa: PTH110
         return preprocess.read_files(path, [path], request)
     reader = next((each for each in READERS if path.suffix.lower() in each.suffixes), READERS[0])
@@ -119,8 +112,13 @@ def _sample_files(
 
 
 def _read_folder(folder: Path, request: Request) -> Samples:
-    files = files_under(folder)
+    files, folders = files_under(folder)
     read, chosen = _sample_files(files, request.options)
+    for path in chosen:
+        current().watch_samples(path)
+    current().protect_folders(
+        folders, lambda new: not is_hidden(new.name) and new in _sample_files([*files, new], request.options)[1]
+    )
     strays = sorted(path for path in set(files) - set(chosen) if not is_side_file(path))
     if not chosen:
         found = f", only {_described(strays or files)}" if files else ""

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from quantizer.core.errors import ModelError, OptionError
-from quantizer.core.files import map_file
 from quantizer.core.layers import CustomOperator
+from quantizer.core.ledger import current
 from quantizer.core.model import EntryPoint, Model
 from quantizer.formats.containers.container import Container
 from quantizer.formats.containers.plain import open_plain
@@ -40,7 +40,7 @@ def open_container(source: ModelSource, custom_operators: Sequence[CustomOperato
         name = printable(str(path))
         if os.path.exists(path / "saved_model.pb"):  # noqa: PTH110 (unlike Path's, it never raises)
             raise ModelError(f"cannot read {name}: {_SAVED_MODEL}")
-        content = map_file(path)
+        content = current().map_model(path)
     elif isinstance(source, bytes | bytearray | memoryview):
         content = bytes(source)
     elif type(source).__name__ != "ModelProto":

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from quantizer.core.errors import OptionError
 from quantizer.core.layers import CustomOperator
+from quantizer.core.ledger import current
 from quantizer.recipe import litert_quantizer
 from quantizer.recipe.rules import SETTINGS, TARGET_KEYS, Recipe, Rule, Settings, checked, suggestion, whole_number
 from quantizer.recipe.table import listed, regex, table, text, truth, without_repeats
@@ -24,6 +25,7 @@ def load_recipe(source: RecipeSource | None) -> Recipe:
         return Recipe()
     if not isinstance(source, str | os.PathLike):
         return _recipe(source, "the recipe")
+    current().protect(source)
     try:
         with Path(source).open("rb") as file:
             return parse_recipe(file.read(MAX_BYTES + 1), str(source))

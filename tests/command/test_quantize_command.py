@@ -34,7 +34,7 @@ def run(*arguments):
 
 def run_after(preamble, *arguments):
     """The real command in a process of its own."""
-    code = f"{preamble}\nfrom quantize_model.main import main\nmain()"
+    code = f"{preamble}\nfrom quantize_model.__main__ import start\nstart()"
     return subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True, timeout=120)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from quantizer.core.errors import ModelError, OptionError
+from quantizer.core.files import replacing
 from quantizer.formats.onnx.file import writer
 from quantizer.formats.onnx.file.stored import Stored
 from quantizer.numerics import Array
@@ -48,7 +49,9 @@ class OnnxSession:
             self._session = load(writer.joined(chunks))
         else:
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-                writer.save_with_data_file(stored, Path(folder, "model.onnx"))
+                for file_name, part in zip(("model.onnx", "data"), writer.external(stored, "data"), strict=True):
+                    with replacing(Path(folder, file_name)) as file:
+                        writer.write(part, file)
                 self._session = load(str(Path(folder, "model.onnx")))
 
     def run(self, outputs: Sequence[str], feeds: Mapping[str, Array]) -> list[Any]:

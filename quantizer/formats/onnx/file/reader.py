@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
-from quantizer.core.files import map_file
-from quantizer.formats.onnx.file import wire
+from quantizer.core.ledger import current
+from quantizer.formats.onnx.file import wire, writer
 from quantizer.formats.onnx.file.protos import BITS, Damaged, Type, pb
 from quantizer.formats.onnx.file.stored import (
     BLOB_BYTES,
@@ -46,6 +46,8 @@ def read(content: Any, path: Path | None) -> Stored:
         raise Damaged("it is truncated or empty: it has no graph with an output")
     if not proto.opset_import:
         raise Damaged("it is truncated or incomplete: it names no opset")
+    if (output := current().model_output) and writer.length(reader.blobs) > writer.MAX_INLINE_BYTES:
+        current().expect(writer.data_path(output))  # whether it is needed is known only after the work
     return Stored(proto, reader.blobs, tuple(reader.files))
 
 
@@ -129,5 +131,5 @@ class _Reader:
                 raise Damaged(f"its data file {shown} is outside the model's folder; save the model with it inside")
             if not os.path.isfile(file):  # noqa: PTH113 (it never raises)
                 raise Damaged(f"its data file {shown} is missing; put it beside the model")
-            self.files[file] = np.frombuffer(map_file(file), np.uint8)
+            self.files[file] = np.frombuffer(current().map_model(file), np.uint8)
         return self.files[file]

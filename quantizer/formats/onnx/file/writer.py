@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import BinaryIO
 
-from quantizer.core.files import refuse_overwriting, replacing
+from quantizer.core.errors import OutputError
+from quantizer.core.files import is_stream, replacing, together
 from quantizer.formats.onnx.file import wire
 from quantizer.formats.onnx.file.protos import Type, pb
 from quantizer.formats.onnx.file.stored import LOCATION, Blob, Stored, blob_index, is_reference
@@ -80,21 +81,17 @@ def joined(chunks: Chunks) -> bytes:
     return file.getvalue()
 
 
+def data_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.data")
+
+
 def save(stored: Stored, path: Path) -> None:
-    refuse_overwriting(path, *stored.data_files)
-    chunks = inline(stored)
-    if length(chunks) > MAX_INLINE_BYTES:
-        save_with_data_file(stored, path)
-    else:
-        with replacing(path) as file:
-            write(chunks, file)
-
-
-def save_with_data_file(stored: Stored, path: Path) -> None:
-    data_path = path.with_name(f"{path.name}.data")
-    refuse_overwriting(data_path, *stored.data_files)
-    chunks, data = external(stored, data_path.name)
-    with replacing(path) as file, replacing(data_path) as data_file:  # the model appears last
-        write(chunks, file)
-        file.flush()
-        write(data, data_file)
+    files = {path: inline(stored)}
+    if length(files[path]) > MAX_INLINE_BYTES:
+        if is_stream(path):
+            raise OutputError(f"cannot write {path}: an ONNX model past 2 GiB is two files, so it needs a file's name")
+        files[path], files[data_path(path)] = external(stored, data_path(path).name)
+    with together():
+        for each, chunks in files.items():
+            with replacing(each) as file:
+                write(chunks, file)

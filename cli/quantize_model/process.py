@@ -1,0 +1,80 @@
+"""Ending with a message and a status, never a traceback, when signals arrive or the standard streams fail."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+MISSED, BAD_INPUT = 1, 2
+INTERRUPTED, BROKEN_PIPE = 130, 141  # what a shell reports for SIGINT and SIGPIPE
+_SHOW_CURSOR = "\x1b[?25h"  # a progress bar hides it
+
+
+def abort(status: int, message: str = "") -> None:
+    """End at once, without unwinding and without flushing streams that may be broken."""
+    with suppress(OSError):
+        if message:
+            os.write(2, f"{_SHOW_CURSOR * os.isatty(2)}error: {message}\n".encode(errors="backslashreplace"))
+    os._exit(status)
+
+
+def _interrupt(_: int, frame: FrameType | None) -> None:
+    # An import can swallow KeyboardInterrupt, print it, or turn it into an ImportError.
+    while frame:
+        if "importlib._bootstrap" in frame.f_code.co_filename:
+            abort(INTERRUPTED, "interrupted")
+        frame = frame.f_back
+    raise KeyboardInterrupt
+
+
+@contextmanager
+def guarded() -> Iterator[None]:
+    """Around the whole process."""
+    try:
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a background job ignores it
+            signal.signal(signal.SIGINT, _interrupt)
+        # A closed standard stream's number would go to the next file opened, and with it whatever a library prints.
+        while (number := os.open(os.devnull, os.O_RDONLY)) <= 2:
+            pass
+        os.close(number)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            for stream in filter(None, (sys.stdout, sys.stderr)):
+                stream.flush()
+    except KeyboardInterrupt:
+        abort(INTERRUPTED, "interrupted")
+    except BrokenPipeError:
+        abort(BROKEN_PIPE)
+    except OSError as error:  # such as standard output on a full disk
+        abort(BAD_INPUT, str(error))
+
+
+@contextmanager
+def explaining_bus_errors(explain: Callable[[], str]) -> Iterator[None]:
+    """Touching a mapped file past its new end raises SIGBUS, whose default is to kill the process without a word.
+
+    The signal module would run a handler only after the faulting instruction, which never finishes. C's can do it.
+    """
+    if not hasattr(signal, "SIGBUS"):  # Windows does not let a mapped file be truncated
+        yield
+        return
+    import ctypes  # these two would delay the handling of Ctrl-C
+    import threading
+
+    only_once = threading.Lock()  # several threads can fault together
+
+    def handle(_: int) -> None:
+        with only_once:
+            abort(BAD_INPUT, explain())
+
+    install = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(("signal", ctypes.CDLL(None)))
+    handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(handle)
+    previous = install(signal.SIGBUS, handler)
+    try:
+        yield
+    finally:
+        install(signal.SIGBUS, previous)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from quantize_model.destinations import destinations
-from quantize_model.options import data_option, sample_options
+from quantize_model.options import data_option, metric_options, sample_options
 from quantize_model.terminal import progress_bar, warn
 from quantizer.api.compare import compare
 from quantizer.report.report import Report
@@ -22,6 +22,7 @@ _COLOURS = {"good": "green", "fair": "yellow", "poor": "red", "unknown": "yellow
 @click.argument("quantized_model", metavar="QUANTIZED")
 @data_option("--data", "Samples: {kinds}.")
 @click.option("--min-snr", type=float, metavar="DB", help="Exit 1 if the worst output's SNR is lower.")
+@metric_options("Exit 1 if --metric is lower.")
 @click.option("--json", "json_path", metavar="FILE", help="Write the report as JSON; - is standard output.")
 @click.option("--html", "html_path", metavar="FILE", help="Write the report as one offline page.")
 @click.option("--model-explorer", "explorer_path", metavar="FILE", help="Write node data for Model Explorer.")

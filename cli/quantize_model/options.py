@@ -66,3 +66,18 @@ engine_option = click.option(
 def sample_options(command: Command) -> Command:
     """All of the above."""
     return reading_options(signature_option(output_name_option(stateful_option(state_option(engine_option(command))))))
+
+
+def metric_options(purpose: str) -> Callable[[Command], Command]:
+    """`purpose` says what the command does with `--min-metric`."""
+    metric = click.option(
+        "--metric", metavar="[top1|cosine|iou|detections]", help="The task's own measure, against the float model."
+    )
+    least = click.option("--min-metric", type=float, metavar="X", help=purpose)
+    threshold = click.option(
+        "--score-threshold",
+        type=float,
+        metavar="P",
+        help="The score that counts, for detections and iou.  [default: 0.5]",
+    )
+    return lambda command: metric(least(threshold(command)))

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from quantize_model.destinations import destinations
-from quantize_model.options import Command, data_option, sample_options
+from quantize_model.options import Command, data_option, metric_options, sample_options
 from quantize_model.terminal import plain, progress_bar, warn
 from quantizer.api.quantize import quantize
 from quantizer.api.result import BudgetError, Result
@@ -36,6 +36,7 @@ def _choice(key: str, text: str) -> Callable[[Command], Command]:
 @data_option("--eval-data", "Samples to measure on.  [default: a quarter of --data]")
 @click.option("--min-snr", type=float, metavar="DB", help="Find the smallest model with this SNR or more.")
 @click.option("--max-drop", type=float, metavar="POINTS", help="Find the smallest model that loses no more top-1.")
+@metric_options("Find the smallest model whose --metric is this or more, from 0 to 1.")
 @click.option("--max-size", metavar="SIZE", help="Find the most accurate model within a size, such as 4MB.")
 @_choice("target", "What has to load the file. micro makes int8 the default scheme.  [default: litert]")
 @click.option("--runtime-version", metavar="VERSION", help="Use only what this runtime has, such as 2.14.")
@@ -61,8 +62,8 @@ def command(
 ) -> None:
     """Quantize MODEL, a .tflite or ONNX file.
 
-    With --data the result is more accurate, and is measured. With a budget as well (--min-snr, --max-drop or
-    --max-size), each layer gets the encoding that makes the whole model smallest.
+    With --data the result is more accurate, and is measured. With a budget as well (--min-snr, --max-drop,
+    --min-metric or --max-size), each layer gets the encoding that makes the whole model smallest.
     """
     source = Path(model)
     output = output or str(source.parent / f"{source.stem}.quantized{source.suffix}")

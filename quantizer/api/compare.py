@@ -9,10 +9,14 @@ from quantizer.data.generators.uniform import random_samples
 from quantizer.data.loading import load_samples
 from quantizer.data.options import Data, Labels, Preprocess, SampleOptions, State
 from quantizer.evaluation.comparison import compare_models
+from quantizer.evaluation.options import Judging
 from quantizer.formats.opening import ModelSource, entry_point, open_model
-from quantizer.recipe.rules import checked, finite_number
+from quantizer.recipe.rules import checked
 from quantizer.report.build import build_report
+from quantizer.report.outputs import measurement_warnings
 from quantizer.report.report import Report
+from quantizer.search.budget import Budget
+from quantizer.search.judge import refuse_empty
 
 
 @recording()
@@ -34,26 +38,35 @@ def compare(
     state: State | None = None,
     engine: Engine = "reference",
     min_snr: float | None = None,
+    metric: str | None = None,
+    min_metric: float | None = None,
+    score_threshold: float | None = None,
     progress: Progress | None = None,
 ) -> Report:
     """Measure how much a quantized model lost against its float original, and in which layers.
 
     Any tool may have quantized it. Without `data` the inputs are seeded random values, which only catch a broken
-    file. With `min_snr`, `Report.passed` says whether it was reached; missing it raises nothing.
+    file. With `min_snr` or `min_metric`, `Report.passed` says whether it was reached; missing it raises nothing.
     """
     engine = checked("engine", engine, "--engine")
-    min_snr = None if min_snr is None else finite_number(min_snr, "--min-snr")
     options = SampleOptions(
         image_range, image_mean, image_std, signature, stateful, state, image_fit, image_channels, labels, preprocess
     )
+    judging = Judging.checked(output_name, metric, score_threshold)
+    budget = Budget.checked(min_snr, None, None, judging.metric, min_metric)
     original, quantized = open_model(float_model), open_model(quantized_model)
     if data is None:
         entry = entry_point(original, signature)
         samples = random_samples(entry.inputs, stateful=stateful, signature=entry.signature)
     else:
         samples = load_samples(data, original, options)
-    found = compare_models(
-        original, quantized, samples,
-        signature=signature, output_name=output_name, engine=engine, progress=progress or silent,
-    )  # fmt: skip
-    return build_report(found, min_snr=min_snr)
+    found = compare_models(original, quantized, samples, judging, engine=engine, progress=progress or silent)
+    assert found.measurement
+    refuse_empty(budget, found.measurement)
+    return build_report(
+        found,
+        min_snr=budget.min_snr,
+        metric=judging.metric,
+        min_metric=budget.floors.get(judging.metric or ""),
+        warnings=() if samples.is_random else measurement_warnings(found.measurement, [budget.task]),
+    )

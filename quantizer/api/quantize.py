@@ -9,7 +9,7 @@ from quantizer.core.ledger import recording
 from quantizer.core.progress import Progress, silent
 from quantizer.core.runner import Engine
 from quantizer.data.options import Data, Labels, Preprocess, SampleOptions, State
-from quantizer.evaluation.outputs import judged_outputs
+from quantizer.evaluation.options import Judging
 from quantizer.formats.opening import ModelSource, entry_point, open_model
 from quantizer.pipeline.job import open_job
 from quantizer.pipeline.stages import build, default_choices
@@ -54,8 +54,9 @@ def quantize(
     min_snr: float | None = None,
     max_drop: float | None = None,
     max_size: int | str | None = None,
-    metric: Callable[[bytes], float] | None = None,
+    metric: str | Callable[[bytes], float] | None = None,
     min_metric: float | None = None,
+    score_threshold: float | None = None,
     engine: Engine = "reference",
     strict: bool = False,
     threads: int | None = None,
@@ -64,8 +65,8 @@ def quantize(
     """Quantize a .tflite or ONNX model, given as a path, bytes or an `onnx.ModelProto`.
 
     The arguments mirror the command's options (docs/commands.md), and None stands for the recipe's value or else the
-    default. `metric` is called with a candidate model's bytes, and must return `min_metric` or more. `progress` is
-    called with a task's name, how much of it is done and how much there is.
+    default. `metric` is a name, or a function that is called with a candidate model's bytes and must return
+    `min_metric` or more. `progress` is called with a task's name, how much of it is done and how much there is.
 
     Raises a QuantizerError: BudgetError, which carries the best result, if a budget is missed or `strict` meets a
     warning.
@@ -76,7 +77,8 @@ def quantize(
         "input_type": input_type, "output_type": output_type,
     }  # fmt: skip
     wanted = load_recipe(recipe).with_options(options, [skip] if isinstance(skip, str) else skip or ())
-    budget = Budget.checked(min_snr, max_drop, max_size, metric, min_metric)
+    judging = Judging.checked(output_name, None if callable(metric) else metric, score_threshold)
+    budget = Budget.checked(min_snr, max_drop, max_size, judging.metric or metric, min_metric)
     threads = min(usable_cores(), _MOST_THREADS) if threads is None else whole_number(threads, "--threads", 1)
     runtime = Runtime(checked("engine", engine, "--engine"), threads)
     original = open_model(model, wanted.custom_operators)
@@ -85,32 +87,25 @@ def quantize(
     calibration = evaluation = None
     if data is not None or eval_data is not None:
         from quantizer.data.loading import load_samples
+        from quantizer.data.splitting import calibration_and_evaluation
 
         reading = SampleOptions(
-            image_range,
-            image_mean,
-            image_std,
-            signature,
-            stateful,
-            state,
-            image_fit,
-            image_channels,
-            labels,
-            preprocess,
-        )
-        calibration, evaluation = (None if x is None else load_samples(x, original, reading) for x in (data, eval_data))
-        if calibration and not evaluation:
-            calibration, evaluation = calibration.split()
+            image_range, image_mean, image_std, signature, stateful, state,
+            image_fit, image_channels, labels, preprocess,
+        )  # fmt: skip
+        given = (None if each is None else load_samples(each, original, reading) for each in (data, eval_data))
+        calibration, evaluation = calibration_and_evaluation(*given)
     if budget.needs_samples and not evaluation:
-        raise OptionError("--min-snr and --max-drop need samples to measure on: give --data, with two or more")
-    if output_name and not calibration and not evaluation:
-        raise OptionError("--output-name chooses what is measured, so it needs --data")
+        few = "--data has only one distinct sample, which calibrates; give more, or --eval-data"
+        raise OptionError(f"a budget of accuracy needs samples to measure on: {few if calibration else 'give --data'}")
+    if (output_name or judging.metric) and not calibration and not evaluation:
+        raise OptionError("--output-name and --metric choose what is measured, so each needs --data")
 
     with open_job(original, wanted, calibration, runtime, progress or silent) as job:
         if calibration or evaluation or budget.is_given:
-            from quantizer.search.search import find_model
+            from quantizer.search.measured import find_model
 
-            found = find_model(job, budget, evaluation, judged_outputs(entry, output_name))
+            found = find_model(job, budget, evaluation, judging, continues=eval_data is None)
         else:
             found = Found(build(job, default_choices(job)))
     result = Result(job, budget, found, evaluation, entry.signature)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,7 @@ from quantizer.core.errors import OptionError, QuantizerError
 from quantizer.core.files import together, write_text
 from quantizer.core.ledger import current
 from quantizer.core.plan import LayerPlan
+from quantizer.evaluation.options import Judging
 from quantizer.formats.tflite.c_array import write_c_array
 from quantizer.pipeline.job import Job
 from quantizer.pipeline.replay import exact_recipe
@@ -44,23 +45,27 @@ class Result:
         held_out: Samples | None,
         signature: str | None,
     ) -> None:
-        calibration = job.calibrator.samples if job.calibrator else None
         #: Each layer: what was done, or why not.
         self.plan: tuple[LayerPlan, ...] = found.built.plan
-        self.warnings = tuple(dict.fromkeys(result_warnings(found, budget, calibration, held_out)))
-        self.notes = found.built.notes
+        self.warnings = tuple(dict.fromkeys(result_warnings(job, found, budget, held_out)))
+        self.notes = (*found.built.notes, *found.notes)
         #: The measurements of each judged output, on `samples` samples that did not calibrate.
         self.outputs: tuple[OutputReport, ...] = ()
+        #: The task's own measures that apply, by name, each for its worst output.
+        self.metrics: dict[str, float] = {}
         if found.measurement:
-            from quantizer.report.build import output_reports
+            from quantizer.report.outputs import output_reports, task_metrics
 
-            self.outputs = output_reports(found.measurement)
+            self.outputs, self.metrics = output_reports(found.measurement), task_metrics(found.measurement)
         self.samples = len(held_out or ())
         self.bytes_before = job.model.size
         self._model, self._curve, self._ledger = found.built.model, found.curve, current()
         # Both read the model's file, so they are taken while it is known to be whole.
         self._size, self._runtime = self._model.size, self._model.runtime
-        self._recipe, self._measurement = exact_recipe(job, found.built), found.measurement
+        self._recipe, self._measurement = (
+            replace(exact_recipe(job, found.built), ranges=found.ranges),
+            found.measurement,
+        )
         self._original, self._held_out, self._signature = job.model, held_out, signature
         self._engine, self._progress = job.runtime.engine, job.progress
 
@@ -80,7 +85,7 @@ class Result:
 
     @property
     def snr_db(self) -> float | None:
-        """The worst output's SNR; None if nothing was measured."""
+        """The SNR of the worst output, or part of one; None if nothing was measured."""
         return min((output.snr_db for output in self.outputs), default=None)
 
     @cached_property
@@ -89,13 +94,12 @@ class Result:
         from quantizer.evaluation.comparison import compare_models
         from quantizer.report.build import build_report
 
-        names = [output.name for output in self.outputs]
         with self._ledger.watching():
             comparison = compare_models(
-                self._original, self._model, self._held_out, signature=self._signature, output_name=names,
+                self._original, self._model, self._held_out, Judging(), signature=self._signature,
                 engine=self._engine, measurement=self._measurement, progress=self._progress,
             )  # fmt: skip
-        return build_report(comparison, plan=self.plan, curve=self._curve, warnings=self.warnings)
+            return build_report(comparison, plan=self.plan, curve=self._curve, warnings=self.warnings, notes=self.notes)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model whole or not at all, and never over an input."""
@@ -131,6 +135,7 @@ class Result:
             "snr_db": self.snr_db,
             "samples": self.samples,
             "outputs": [asdict(output) for output in self.outputs],
+            "metrics": dict(self.metrics),
             "layers": [_layer_content(layer) for layer in self.plan],
             "curve": self._curve and asdict(self._curve),
             "warnings": list(self.warnings),

@@ -18,7 +18,7 @@ from quantizer.data.loading import load_samples
 from quantizer.data.options import SampleOptions
 from quantizer.data.running import run_samples
 from quantizer.data.spool import Spool
-from quantizer.evaluation.outputs import judged_outputs
+from quantizer.evaluation.options import Judging
 from quantizer.formats.opening import entry_point, open_model
 from quantizer.numerics import Array
 from quantizer.runtimes.engines import Runtime
@@ -74,7 +74,7 @@ def run_to_file(
     options = SampleOptions(**sample_options)
     opened = open_model(model)
     entry = entry_point(opened, options.signature)
-    columns = [Column(name) for name in judged_outputs(entry, output_name)]
+    columns = [Column(name) for _, name in Judging.checked(output_name).select([entry])]
     ports = {port.name: port for port in entry.outputs}
     with Runtime(engine).load(opened) as executor, current().watching():
         samples = load_samples(data, opened, options)

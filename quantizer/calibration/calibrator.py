@@ -34,6 +34,11 @@ class Calibrator:
     def distributions(self) -> Mapping[str, Distribution]:
         return collect_distributions(self.executor, self.samples, self.model.activations(), self.progress)
 
+    def within(self, ranges: Mapping[str, tuple[float, float]]) -> Mapping[str, Distribution]:
+        """The distributions, with those that have a range clipped to it."""
+        seen = self.distributions
+        return {**seen, **{label: seen[label].clamped(*ends) for label, ends in ranges.items() if label in seen}}
+
     def hessians(self, weights: Sequence[Weight]) -> Iterator[tuple[Weight, Hessian | None, bool]]:
         operands = {weight: self.operands[weight] for weight in weights}
         return gather_hessians(self.executor, self.typical_samples, operands, self.progress)

@@ -72,7 +72,10 @@ def _accumulate(
         for operand in operands[weight]:
             readers[operand.label].append((weight, operand, np.random.default_rng(0)))
 
+    unreached = set(readers)
+
     def on_tap(label: str, value: Array) -> None:
+        unreached.discard(label)
         for weight, operand, generator in readers[label] if value.size else ():
             rows = operand.unfold(value)
             accumulators[weight].add(rows[:, thinned(rows, len(samples), generator)])
@@ -80,4 +83,5 @@ def _accumulate(
     with np.errstate(all="ignore"):  # a Hessian that is not finite is dropped afterwards
         for _ in run_samples(executor, samples, progress, "Calibrating", readers.keys(), on_tap):
             pass
-    return accumulators
+    # Rounding fitted to some of a weight's readers would put its error where the others may feel it most.
+    return accumulators | {weight: HessianAccumulator() for label in unreached for weight, _, _ in readers[label]}

@@ -1,9 +1,11 @@
 """Taking samples through a model."""
 
+import itertools
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from quantizer.core.progress import Progress, silent
-from quantizer.core.runner import Tap
+from quantizer.core.runner import Call, Tap
 from quantizer.data.samples import Sample, Samples
 from quantizer.numerics import Array
 from quantizer.runtimes.engines import Executor
@@ -16,13 +18,43 @@ def run_samples(
     task: str = "Running",
     taps: Collection[str] = (),
     on_tap: Tap | None = None,
+    lead_in: Samples | None = None,
 ) -> Iterator[tuple[Sample, dict[str, Array]]]:
-    """Each sample with its last call's outputs, from a fresh state each time unless the samples are stateful."""
-    progress(task, 0, len(samples))
-    for done, sample in enumerate(samples):
+    """Each sample, as it was really fed, with its last call's outputs.
+
+    Each starts from a fresh state, unless the samples are a stream. Then the model keeps its variables, its outputs are
+    fed back as `samples.state` says, and `lead_in` is the part of the stream that comes before them.
+    """
+    before, carried = len(lead_in or ()), dict[str, Array]()
+    progress(task, 0, before + len(samples))
+    for done, sample in enumerate(itertools.chain(lead_in or (), samples)):
         if not (done and samples.stateful):
             executor.reset()
+        calls = []
         for signature, feeds in sample.calls:
-            outputs = executor[signature].run(feeds, taps, on_tap)
-        yield sample, outputs
-        progress(task, done + 1, len(samples))
+            calls.append(Call(signature, {name: carried.get(name, value) for name, value in feeds.items()}))
+            outputs = executor[signature].run(calls[-1].feeds, taps, on_tap)
+            carried |= {
+                name: _like(outputs[source], feeds[name])
+                for name, source in samples.state.items()
+                if name in feeds and source in outputs
+            }
+        if done >= before:
+            yield replace(sample, calls=tuple(calls)), outputs
+        progress(task, done + 1, before + len(samples))
+
+
+def _like(state: Array, given: Array) -> Array:
+    """An output may have an axis of length 1 that its input lacks. A cache that grows keeps its own shape."""
+    return (state if state.ndim == given.ndim else state.reshape(given.shape)).astype(given.dtype, copy=False)
+
+
+def single_steps(executor: Executor, samples: Samples, count: int) -> Samples:
+    """At most `count` samples that can each run alone. Those from a stream are given the state that it had by then."""
+    if not samples.state:
+        return samples.spread(count)
+    alone = replace(samples, stateful=False, state={}).spread(count)
+    wanted = set(alone.indices)
+    steps = zip(samples.indices, run_samples(executor, samples), strict=True)
+    kept = {index: sample for index, (sample, _) in steps if index in wanted}
+    return replace(alone, read=lambda indices: (kept[index] for index in indices))

@@ -20,8 +20,8 @@ _Place = tuple[int, tuple[int, ...], np.dtype[Any]]
 class Spool:
     """A list of dicts of arrays. What is appended is copied, so the caller may reuse its buffers."""
 
-    def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
+    def __init__(self, in_memory_bytes: int = IN_MEMORY_BYTES) -> None:
+        self._file = tempfile.SpooledTemporaryFile(in_memory_bytes)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()
         self._records: list[dict[str, _Place | Array]] = []

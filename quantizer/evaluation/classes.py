@@ -1,10 +1,14 @@
 """The class that each model picks for each sample, and whether that is its label."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from quantizer.numerics import Array
+
+#: A float model that gets less than this share of the way from guessing to perfect is not doing its task.
+_NEAR_CHANCE = 0.1
 
 
 class Picks:
@@ -15,6 +19,7 @@ class Picks:
         self._classes = math.inf
         self._is_row = self._sums_to_one = True
         self.labels: Array | None = None  # set for the one output that the labels describe
+        self.doubt = ""  # why the labels cannot judge it, if so
 
     def add(self, expected: Array, actual: Array | None) -> None:
         """`actual` is None where it is broken."""
@@ -33,6 +38,26 @@ class Picks:
             return -1
         return int((np.array(self._picks)[:, 0] == labels).sum())
 
+    def doubts(self, labels: Array) -> str:
+        """Why top-1 accuracy against these labels would mean nothing; empty if it does mean something."""
+        if not self._picks:
+            return ""
+        picks = np.array(self._picks)[:, 0]
+        classes = self._classes if self._classes < math.inf else max(labels.max(), picks.max(), 1) + 1
+        accuracy, chance = float(np.mean(picks == labels)), 1 / classes
+        luck = 2 * math.sqrt(chance * (1 - chance) / len(labels))
+        bar = chance + min(max(_NEAR_CHANCE * (1 - chance), luck), (1 - chance) / 2)
+        if labels.max() >= classes:
+            problem = f"the labels run up to {labels.max()}, but the model's {classes:.0f} classes count from 0"
+        elif accuracy < bar:
+            problem = f"the float model gets only {accuracy:.0%} of the labels right, where guessing gets {chance:.1%}"
+        else:
+            return ""
+        for shift, advice in ((-1, "subtract 1 from them"), (1, "add 1 to them, as for a first class of background")):
+            if (shifted := float(np.mean(picks == labels + shift))) > max(bar, 2 * accuracy):
+                return f"{problem}. They seem to be off by one: {advice}, and it gets {shifted:.0%}"
+        return f"{problem}. Check the labels' order (--labels) and the preprocessing, such as --image-range"
+
     @property
     def agrees(self) -> Array | None:
         """For each sample, whether both pick the same class."""
@@ -48,6 +73,14 @@ class Picks:
     def is_classifier(self) -> bool:
         """Known to be one, from the labels or from rows that sum to 1."""
         return self.agrees is not None and (self.labels is not None or self._sums_to_one)
+
+
+def assign_labels(outputs: Sequence[Picks], labels: Array) -> None:
+    """Labels describe one thing. Among several outputs, it is the one that the float model gets most right."""
+    hits = [picks.float_hits(labels) for picks in outputs]
+    for picks, count in zip(outputs, hits, strict=True):
+        if count == max(hits):
+            picks.labels, picks.doubt = labels if count >= 0 else None, picks.doubts(labels)
 
 
 def _class_count(output: Array) -> float | None:

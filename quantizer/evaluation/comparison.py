@@ -1,21 +1,24 @@
 """Running a float model and a quantized one side by side."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol, runtime_checkable
 
 from quantizer.core.errors import ModelError
 from quantizer.core.layers import Layer
-from quantizer.core.model import Model
+from quantizer.core.model import EntryPoint, Model
 from quantizer.core.progress import Progress, silent
 from quantizer.core.runner import Engine, Runner
+from quantizer.data.running import single_steps
 from quantizer.data.samples import Samples
 from quantizer.evaluation.matching import Translated, match_models
 from quantizer.evaluation.measure import Measurement, measure, record_baseline
-from quantizer.evaluation.outputs import judged_outputs
+from quantizer.evaluation.options import Judging
+from quantizer.evaluation.outputs import find_outputs
 from quantizer.evaluation.probes import affordable_count
 from quantizer.evaluation.sensitivity import Candidate, Sensitivity, layer_sensitivities
+from quantizer.evaluation.state import unmeasured_state
 from quantizer.evaluation.weights import weight_snrs
 from quantizer.formats.opening import entry_point
 from quantizer.numerics import Array
@@ -47,51 +50,63 @@ class Comparison:
     layer_samples: int = 0
     seconds: tuple[float, float] | None = None
     warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 def compare_models(
     original: Model,
     quantized: Model,
     samples: Samples | None,
+    judging: Judging,
     *,
     signature: str | None = None,
-    output_name: str | Sequence[str] | None = None,
     engine: Engine = "reference",
     measurement: Measurement | None = None,
     progress: Progress = silent,
 ) -> Comparison:
     """Without samples only the weights are compared. A `measurement` already made on them is not made again."""
-    entry = entry_point(original, signature)
-    keys = [twin.signature for twin in quantized.entry_points]
-    # Some tools add, drop or rename the only signature.
-    twin_entry = entry_point(quantized, entry.signature if entry.signature in keys else signature if keys[1:] else None)
-    match = match_models(original, entry, quantized, twin_entry)
-    outputs = judged_outputs(entry, output_name)
-    integer = {layer.name for layer, twin in match.layers.items() if twin.encoding.is_full_integer}
-    layers = weight_snrs([x for x in original.layers if x.weights or x.name in integer], match.layers, progress)
+    feeding = samples.by_signature() if samples else {}
+    entries = [entry_point(original, each) for each in feeding or [signature]]
+    twin_entries = {entry.signature: _twin_entry(original, quantized, entry) for entry in entries}
+    matches = {e.signature: match_models(original, e, quantized, twin_entries[e.signature]) for e in entries}
+    twins = {layer: twin for match in reversed(matches.values()) for layer, twin in match.layers.items()}
+    integer = {layer.name for layer, twin in twins.items() if twin.encoding.is_full_integer}
+    layers = weight_snrs([x for x in original.layers if x.weights or x.name in integer], twins, progress)
     runtime_name = engine if original.format == "tflite" else "onnxruntime"
-    found = Comparison(original, quantized, entry.signature, runtime_name, samples, match.layers, layers)
+    found = Comparison(original, quantized, entries[0].signature, runtime_name, samples, twins, layers)
     if not samples:
         return found
-    with Runtime(engine).load(original) as exact, Runtime(engine).load(quantized) as twins:
-        reference, twin = exact[entry.signature], twins[twin_entry.signature]
-        translated = Translated(twin, match)
+    with Runtime(engine).load(original) as exact, Runtime(engine).load(quantized) as theirs:
+        translated = {key: Translated(theirs[twin_entries[key].signature], match) for key, match in matches.items()}
         if measurement is None:
-            baseline = record_baseline(exact, samples, outputs, progress)
-            measurement = measure(baseline, Executor(lambda _: translated), progress)
-        feeds = next(iter(samples)).feeds
-        found = replace(
-            found, measurement=measurement, seconds=_seconds(reference, feeds, twin, translated.feeds(feeds))
-        )
-        candidate = Candidate(translated, [layer.name for layer in layers], integer)
+            baseline = record_baseline(exact, samples, find_outputs(original, exact, samples, judging), progress)
+            measurement = measure(baseline, Executor(translated.__getitem__), progress)
+            state = unmeasured_state(original, exact, samples)
+            found = found if samples.is_random else replace(found, warnings=state.warnings, notes=state.notes)
+        key, feeds = next(iter(samples)).calls[-1]
+        seconds = _seconds(exact[key], feeds, theirs[twin_entries[key].signature], translated[key].feeds(feeds))
+        found = replace(found, measurement=measurement, seconds=seconds)
         try:
-            count = min(len(samples), affordable_count(reference, original.layers, feeds))
-            (sensitivities,) = layer_sensitivities(
-                reference, entry, original.layers, [candidate], samples, outputs, count=count, progress=progress
-            )
+            for entry, own in zip(entries, feeding.values(), strict=True):
+                reference = exact[entry.signature]
+                candidate = Candidate(translated[entry.signature], [layer.name for layer in layers], integer)
+                criteria = [c for o in measurement.outputs for c in o.output.snrs if c.signature == entry.signature]
+                count = min(len(own), affordable_count(reference, original.layers, next(iter(own)).feeds))
+                (more,) = layer_sensitivities(
+                    reference, entry, original.layers, [candidate], single_steps(exact, own, count), criteria,
+                    count=count, progress=progress,
+                )  # fmt: skip
+                found = replace(found, sensitivities={**more, **found.sensitivities}, layer_samples=count)
         except ModelError as error:  # the verdict stands without them
-            return replace(found, warnings=(f"layers could not be measured one by one: {error}",))
-    return replace(found, sensitivities=sensitivities, layer_samples=count)
+            return replace(found, warnings=(*found.warnings, f"layers could not be measured one by one: {error}"))
+    return found
+
+
+def _twin_entry(original: Model, quantized: Model, entry: EntryPoint) -> EntryPoint:
+    """Some tools add, drop or rename the only signature."""
+    keys = [twin.signature for twin in quantized.entry_points]
+    is_needed = entry.signature in keys or (len(keys) > 1 and len(original.entry_points) > 1)
+    return entry_point(quantized, entry.signature if is_needed else None)
 
 
 def _seconds(

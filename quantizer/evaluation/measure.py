@@ -1,26 +1,25 @@
 """A candidate's outputs against the float model's, a sample at a time."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from quantizer.core.errors import OptionError
 from quantizer.core.progress import Progress, silent
 from quantizer.data.running import run_samples
-from quantizer.data.samples import Samples
+from quantizer.data.samples import Sample, Samples
 from quantizer.data.spool import Spool
-from quantizer.evaluation.classes import Picks
-from quantizer.evaluation.metrics.base import Metric
-from quantizer.evaluation.metrics.snr import Snr
+from quantizer.evaluation.classes import Picks, assign_labels
+from quantizer.evaluation.outputs import Criterion, Output
 from quantizer.numerics import Array
 from quantizer.numerics.snr import comparable, energy, snr_db
 from quantizer.runtimes.engines import Executor
 
-#: Those that every output is measured by.
-METRICS: tuple[type[Metric], ...] = (Snr,)
 WORST_SAMPLES = 5
+#: A stream's steps are not independent, so for a margin it counts as this many samples, each a run of steps.
+_STREAM_RUNS = 8
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -28,34 +27,77 @@ class Baseline:
     """The float model's outputs for each sample, computed once. Most of them wait on disk."""
 
     samples: Samples
-    outputs: tuple[str, ...]
+    outputs: tuple[Output, ...]
     values: Spool
+    #: The start of a stream. It is run but not judged, so that the samples meet the error that the state has gathered.
+    lead_in: Samples | None = None
+
+    def run(self, executor: Executor, progress: Progress, task: str) -> Iterator[tuple[Sample, dict[str, Array]]]:
+        return run_samples(executor, self.samples, progress, task, lead_in=self.lead_in)
+
+    @property
+    def groups(self) -> Array:
+        """For each sample, a number that it shares with those that are not independent of it."""
+        count = len(self.samples)
+        return np.arange(count) * _STREAM_RUNS // count if self.samples.stateful else self.samples.groups()
+
+    @property
+    def independent_count(self) -> int:
+        return len(np.unique(self.groups))
 
 
 def record_baseline(
-    executor: Executor, samples: Samples, outputs: Sequence[str], progress: Progress = silent
+    executor: Executor,
+    samples: Samples,
+    outputs: Sequence[Output],
+    progress: Progress = silent,
+    lead_in: Samples | None = None,
 ) -> Baseline:
-    values = Spool()
-    for _, results in run_samples(executor, samples, progress, "Running the float model"):
-        values.append({name: results[name] for name in outputs})
-    return Baseline(samples, tuple(outputs), values)
+    baseline = Baseline(samples, tuple(outputs), Spool(), lead_in)
+    for sample, results in baseline.run(executor, progress, "Running the float model"):
+        baseline.values.append({o.name: results[o.name] for o in outputs if o.signature == sample.calls[-1].signature})
+    return baseline
+
+
+class Score(NamedTuple):
+    """A criterion's terms, with a row and a group for each sample."""
+
+    criterion: Criterion
+    terms: Array
+    groups: Array
+
+    @property
+    def value(self) -> float:
+        return self.criterion.metric.estimate(self.terms)
+
+    @property
+    def independent_terms(self) -> Array:
+        """The mean of each group's, so that duplicates count once."""
+        _, places, counts = np.unique(self.groups, return_inverse=True, return_counts=True)
+        return np.column_stack([np.bincount(places, column) / counts for column in self.terms.T])
 
 
 class OutputMeasurement:
-    """Accumulates one output over the samples."""
+    """Accumulates one output over the samples of its signature."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.metrics = {kind.name: kind() for kind in METRICS}
-        self.picks = Picks()
+    def __init__(self, output: Output) -> None:
+        self.output, self.name, self.picks = output, output.name, Picks()
+        self.positions: list[int] = []  # of those samples, among all
         self.max_error = 0.0
         self.broken = 0  # samples for which the quantized model gave NaN, infinity or another size
         self.float_nans = 0  # those for which the float model itself gave NaN
+        self._whole = output.snrs[0]._replace(part=None)
+        self._terms = {each: list[tuple[float, float]]() for each in (self._whole, *output.snrs, *output.tasks)}
+        self._groups: list[int] = []
         self._product = self._actual_energy = 0.0
 
-    def add(self, expected: Array, actual: Array) -> None:
-        for metric in self.metrics.values():
-            metric.add(expected, actual)
+    def add(self, expected: Array, actual: Array, position: int, group: int) -> None:
+        self.positions.append(position)
+        self._groups.append(group)
+        actual = actual.reshape(expected.shape) if actual.size == expected.size else actual
+        for criterion, terms in self._terms.items():
+            other = criterion.pick(actual) if actual.shape == expected.shape else np.full(1, np.nan)
+            terms.append(criterion.metric.compare(criterion.pick(expected), other))
         first, second = comparable(expected, actual)
         self.picks.add(expected, None if second is None else actual)
         if second is None:
@@ -66,13 +108,28 @@ class OutputMeasurement:
             self._product += float(np.einsum("i,i", first, second))
             self._actual_energy += energy(second)
 
+    def score(self, criterion: Criterion) -> Score:
+        return Score(criterion, np.array(self._terms[criterion], np.float64).reshape(-1, 2), np.array(self._groups))
+
+    def scores(self, metric: str) -> list[Score]:
+        return [self.score(each) for each in (*self.output.snrs, *self.output.tasks) if each.metric.name == metric]
+
+    @property
+    def whole(self) -> Score:
+        """Its SNR with all parts taken together."""
+        return self.score(self._whole)
+
+    @property
+    def worst(self) -> Score:
+        return min(self.scores("snr"), key=lambda score: score.value)
+
     @property
     def snr_db(self) -> float:
-        return self.metrics["snr"].value
+        return self.worst.value
 
     @property
     def signal(self) -> float:
-        return float(self.metrics["snr"].terms[:, 0].sum())
+        return float(self.whole.terms[:, 0].sum())
 
     @property
     def cosine(self) -> float:
@@ -83,10 +140,10 @@ class OutputMeasurement:
         return max(-1.0, min(1.0, self._product / lengths))
 
     def worst_samples(self) -> list[tuple[int, float]]:
-        """The positions of those that add the most noise, each with its own SNR, the lowest first."""
-        signal, noise = self.metrics["snr"].terms.T
+        """The positions of those that add the most noise to its worst part, each with its own SNR, the lowest first."""
+        signal, noise = self.worst.terms.T
         order = np.argsort(-noise, kind="stable")[:WORST_SAMPLES]
-        found = [(int(i), snr_db(float(signal[i]), float(noise[i]))) for i in order if noise[i]]
+        found = [(self.positions[i], snr_db(float(signal[i]), float(noise[i]))) for i in order if noise[i]]
         return sorted(found, key=lambda pair: pair[1])
 
 
@@ -104,23 +161,36 @@ class Measurement:
     def snr_db(self) -> float:
         return self.worst.snr_db
 
+    def scores(self, metric: str) -> list[Score]:
+        found: dict[object, Score] = {}
+        for score in (score for output in self.outputs for score in output.scores(metric)):
+            key = score.criterion.signature if score.criterion.metric.pools_outputs else score.criterion
+            found[key] = found[key]._replace(terms=found[key].terms + score.terms) if key in found else score
+        return list(found.values())
+
+    def value(self, metric: str) -> float:
+        """The worst of the outputs and parts that the metric applies to."""
+        return min((score.value for score in self.scores(metric)), default=1.0)
+
 
 def measure(
     baseline: Baseline, quantized: Executor, progress: Progress = silent, task: str = "Measuring"
 ) -> Measurement:
-    if not baseline.outputs:
-        raise OptionError("the model has no outputs to measure")
-    outputs = tuple(map(OutputMeasurement, baseline.outputs))
+    outputs, groups = list(map(OutputMeasurement, baseline.outputs)), baseline.groups
     names, labels = [], []
-    for index, (sample, results) in enumerate(run_samples(quantized, baseline.samples, progress, task)):
+    for index, (sample, results) in enumerate(baseline.run(quantized, progress, task)):
         expected = baseline.values[index]
-        for output in outputs:
-            output.add(expected[output.name], results[output.name])
+        for each in outputs:
+            if each.output.signature == sample.calls[-1].signature:
+                each.add(expected[each.name], results[each.name], index, int(groups[index]))
         names.append(sample.name)
         labels.append(sample.label)
-    if is_labelled := None not in labels:
-        # Labels describe one thing. Among several outputs, it is the one that the float model gets most right.
-        hits = [output.picks.float_hits(np.array(labels)) for output in outputs]
-        for output, count in zip(outputs, hits, strict=True):
-            output.picks.labels = np.array(labels) if count == max(hits) >= 0 else None
-    return Measurement(outputs, tuple(names), is_labelled)
+    outputs = [each for each in outputs if each.positions]
+    is_labelled = False
+    for signature in dict.fromkeys(each.output.signature for each in outputs):
+        own = [each for each in outputs if each.output.signature == signature]
+        truth = [labels[position] for position in own[0].positions]
+        if None not in truth:
+            assign_labels([each.picks for each in own], np.array(truth))
+            is_labelled = True
+    return Measurement(tuple(outputs), tuple(names), is_labelled)

@@ -14,12 +14,13 @@ import numpy as np
 
 from quantizer.core.layers import Layer
 from quantizer.core.runner import Runner
+from quantizer.evaluation.outputs import Criterion
 from quantizer.numerics import Array
 
 SAMPLES, _FEWEST_SAMPLES, _MOST_SAMPLES = 8, 2, 128
-#: The probes get the work of this many runs of the model, or `_SMALL_WORK` (a few seconds) if that is more.
+#: The probes get the work of this many runs of the model, or `SMALL_WORK` (a few seconds) if that is more.
 RUNS = 64
-_SMALL_WORK = 1.5e11
+SMALL_WORK = 1.5e11
 #: What the interpreter spends beside its multiply-adds, for each operator and for each element that it writes.
 _OPERATOR_WORK, _ELEMENT_WORK = 1e6, 60
 _NEIGHBOURS = 3  # on each side
@@ -41,14 +42,19 @@ def layer_work(layers: Sequence[Layer], sizes: Mapping[str, int]) -> Array:
     return np.array([cost(layer) for layer in layers])
 
 
-def affordable_count(reference: Runner, layers: Sequence[Layer], feeds: Mapping[str, Array]) -> int:
-    """How many samples to use: more than `SAMPLES` where the model is small enough to probe every layer on them."""
+def run_work(reference: Runner, layers: Sequence[Layer], feeds: Mapping[str, Array]) -> Array:
+    """`layer_work` for one sample."""
     sizes: dict[str, int] = {}
     reference.reset()
     taps = {label for layer in layers for label in layer.outputs}
     reference.run(feeds, taps, lambda label, value: sizes.update({label: value.size}))
-    every_probe = layer_work(layers, sizes)[::-1].cumsum().sum()
-    return int(np.clip(_SMALL_WORK / max(every_probe, 1), SAMPLES, _MOST_SAMPLES))
+    return layer_work(layers, sizes)
+
+
+def affordable_count(reference: Runner, layers: Sequence[Layer], feeds: Mapping[str, Array]) -> int:
+    """How many samples to use: more than `SAMPLES` where the model is small enough to probe every layer on them."""
+    every_probe = run_work(reference, layers, feeds)[::-1].cumsum().sum()
+    return int(np.clip(SMALL_WORK / max(every_probe, 1), SAMPLES, _MOST_SAMPLES))
 
 
 def choose_probes(local: Mapping[Probe, float], work: Array, samples: int, runs: float) -> tuple[list[Probe], int]:
@@ -58,7 +64,7 @@ def choose_probes(local: Mapping[Probe, float], work: Array, samples: int, runs:
         return [], 0
     from_here_on = work[::-1].cumsum()[::-1]
     spent = np.cumsum([from_here_on[probe.layer] for probe in probes])  # on one sample
-    allowed = max(runs * work.sum(), _SMALL_WORK)
+    allowed = max(runs * work.sum(), SMALL_WORK)
     samples = min(samples, max(_FEWEST_SAMPLES, int(allowed / spent[-1])))
     affordable = int(np.searchsorted(spent * samples, allowed, "right"))
     return sorted(probes[: max(affordable, 1)]), samples
@@ -76,7 +82,7 @@ def _by_priority(local: Mapping[Probe, float]) -> list[Probe]:
 class Gains:
     """How much of a layer's own noise reaches each output, from the probes that were run."""
 
-    def __init__(self, local: Mapping[Probe, float], measured: Mapping[Probe, Mapping[str, float]]) -> None:
+    def __init__(self, local: Mapping[Probe, float], measured: Mapping[Probe, Mapping[Criterion, float]]) -> None:
         # A layer's mildest probe comes last and is kept, since small errors pass through most linearly.
         self._gains = {
             probe.layer: {name: noise / local[probe] for name, noise in measured[probe].items()}
@@ -85,7 +91,7 @@ class Gains:
         }
         self._layers = sorted(self._gains)
 
-    def estimate(self, layer: int, output: str, noise: float) -> float:
+    def estimate(self, layer: int, output: Criterion, noise: float) -> float:
         """By the layer's own gain if it has one, or else by the median of its neighbours'."""
         if not 0 < noise < np.inf:
             return noise

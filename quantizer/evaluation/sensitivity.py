@@ -15,6 +15,7 @@ from quantizer.core.progress import Progress, silent
 from quantizer.core.runner import Runner
 from quantizer.data.samples import Samples
 from quantizer.evaluation.clipping import DEPTH, Readers
+from quantizer.evaluation.outputs import Criterion
 from quantizer.evaluation.probes import RUNS, SAMPLES, Gains, Probe, choose_probes, layer_work
 from quantizer.numerics import Array
 from quantizer.numerics.snr import energies, relative_noise
@@ -38,7 +39,7 @@ class Candidate:
 class Sensitivity:
     local: float | None  # that layer alone, fed float inputs; None if it cannot be run alone
     cumulative: float | None  # with every layer before it quantized too
-    outputs: Mapping[str, float] | None  # on each output, were this the only quantized layer
+    outputs: Mapping[Criterion, float] | None  # on each output or part, were this the only quantized layer
     is_measured: bool  # otherwise `outputs` is estimated from `local` and from the layers that were measured
 
     @property
@@ -52,14 +53,14 @@ def layer_sensitivities(
     layers: Sequence[Layer],
     candidates: Sequence[Candidate],
     samples: Samples,
-    outputs: Sequence[str],
+    outputs: Sequence[Criterion],
     *,
     cumulative: bool = True,
     count: int = SAMPLES,
     runs: float = RUNS,
     progress: Progress = silent,
 ) -> list[dict[str, Sensitivity]]:
-    """For each candidate, its layers' sensitivities by name, on `count` of the samples, each from a fresh state.
+    """For each candidate, its layers' sensitivities by criterion, on `count` of the samples, each from a fresh state.
 
     `reference`, `entry` and `layers` (all of them) are the float model's. Layers that never run are left out.
     """
@@ -105,7 +106,7 @@ class _Study:
         entry: EntryPoint,
         layers: Sequence[Layer],
         candidates: Sequence[Candidate],
-        outputs: Sequence[str],
+        outputs: Sequence[Criterion],
     ) -> None:
         self.reference, self.layers, self.candidates, self.outputs = reference, layers, candidates, outputs
         self.entry = entry
@@ -118,7 +119,7 @@ class _Study:
         self.readers = Readers(reference, layers, {port.label for port in entry.outputs})
         self.local, self.cumulative = ([_Sums() for _ in range(1 + DEPTH)] for _ in range(2))
         self.injected = _Sums()
-        self.resumed = {name: _Sums() for name in outputs}
+        self.resumed = {criterion: _Sums() for criterion in outputs}
         self.work = np.zeros(len(layers))
 
     def float_runs(
@@ -186,24 +187,24 @@ class _Study:
                 self.injected.add(probe, *energies(known[label], value))
                 fits = value.size == known[label].size
                 results = self.reference.resume(known, label, value.reshape(known[label].shape)) if fits else None
-                for name in self.outputs if results else ():
+                for criterion in self.outputs if results else ():
                     assert results is not None
-                    signals[name], noise = energies(expected[name], results[name])
-                    noises[name] += noise
-            for name, signal in signals.items():
-                self.resumed[name].add(probe, signal, noises[name])
+                    signals[criterion], noise = energies(criterion.view(expected), criterion.view(results))
+                    noises[criterion] += noise
+            for criterion, signal in signals.items():
+                self.resumed[criterion].add(probe, signal, noises[criterion])
 
     def sensitivities(self, local: Mapping[Probe, float]) -> list[dict[str, Sensitivity]]:
-        measured: dict[Probe, dict[str, float]] = defaultdict(dict)
-        for name, sums in self.resumed.items():
+        measured: dict[Probe, dict[Criterion, float]] = defaultdict(dict)
+        for criterion, sums in self.resumed.items():
             for probe, pair in sums.items():
-                measured[probe][name] = relative_noise(*pair) * self._correction(probe)
+                measured[probe][criterion] = relative_noise(*pair) * self._correction(probe)
         gains, cumulative = Gains(local, measured), _noises(self.cumulative)
         found: list[dict[str, Sensitivity]] = [{} for _ in self.candidates]
         for probe in self.probes:
             own, outputs = local.get(probe), measured.get(probe)
             if outputs is None and own is not None:
-                outputs = {name: gains.estimate(probe.layer, name, own) for name in self.outputs}
+                outputs = {criterion: gains.estimate(probe.layer, criterion, own) for criterion in self.outputs}
             if own is not None or probe in cumulative:
                 result = Sensitivity(own, cumulative.get(probe), outputs, probe in measured or own == 0)
                 found[probe.candidate][self.layers[probe.layer].name] = result

@@ -34,6 +34,7 @@ class Job:
     calibrator: Calibrator | None
     encoder: WeightEncoder
     progress: Progress
+    guarded: frozenset[Layer] = frozenset()  # a budget may raise these above their request, but not lower them
 
 
 @contextmanager
@@ -63,6 +64,9 @@ def _check(model: Model, recipe: Recipe, has_samples: bool) -> None:
         raise OptionError(f"--scheme {integer} needs --data: samples from which to take the activations' ranges")
     if not integer and recipe.target.has_integer_ends:
         raise OptionError("--input-type and --output-type need --scheme int8 or int16x8")
+    tensors = {label for layer in model.layers for label in (*layer.inputs, *layer.outputs)} if recipe.ranges else ()
+    if unknown := next((label for label in recipe.ranges if label not in tensors), None):
+        raise OptionError(f"the recipe gives a range for {unknown!r}, but the model has no such tensor")
     operators = {layer.operator for layer in model.layers}
     for custom in recipe.custom_operators:
         if custom.name not in operators:

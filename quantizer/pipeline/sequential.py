@@ -32,6 +32,7 @@ def applies(job: Job, choices: Choices) -> bool:
     return (
         job.calibrator is not None
         and not job.calibrator.samples.stateful
+        and len(job.calibrator.samples.by_signature()) == 1
         and job.recipe.statistics != "float"
         and len(layers) <= MAX_LAYERS
         and sum(layer.elements for layer in layers) <= MAX_ELEMENTS

@@ -60,7 +60,12 @@ def build(job: Job, choices: Choices, ready: Mapping[Weight, Encoded] | None = N
     weights = {weight: ready.get(weight) or job.encoder.encoded[weight, form] for weight, form in forms.items()}
     calibrator = job.calibrator
     built = rewrite(
-        job.model, job.recipe.target, choices, forms, weights, lambda: calibrator.distributions if calibrator else {}
+        job.model,
+        job.recipe.target,
+        choices,
+        forms,
+        weights,
+        lambda: calibrator.within(job.recipe.ranges) if calibrator else {},
     )
     warnings = [f"weight '{weight.name}' was left as it was: {why}" for weight, why in refusals.items()]
     return replace(built, warnings=(*warnings, *built.warnings), is_sequential=bool(ready))

@@ -10,7 +10,17 @@ from quantizer.core.errors import OptionError
 from quantizer.core.layers import CustomOperator
 from quantizer.core.ledger import current
 from quantizer.recipe import litert_quantizer
-from quantizer.recipe.rules import SETTINGS, TARGET_KEYS, Recipe, Rule, Settings, checked, suggestion, whole_number
+from quantizer.recipe.rules import (
+    SETTINGS,
+    TARGET_KEYS,
+    Recipe,
+    Rule,
+    Settings,
+    checked,
+    finite_number,
+    suggestion,
+    whole_number,
+)
 from quantizer.recipe.table import listed, regex, table, text, truth, without_repeats
 
 VERSION = 1
@@ -69,7 +79,9 @@ def _recipe(content: Any, where: str) -> Recipe:
     )
     if stated and (version := whole_number(stated[0], f"{where}: version", 1)) > VERSION:
         raise OptionError(f"{where} has format version {version}; upgrade quantize-model, which reads up to {VERSION}")
-    entries = table(content, ("version", *SETTINGS, *TARGET_KEYS, "statistics", "rules", "custom_operators"), where)
+    entries = table(
+        content, ("version", *SETTINGS, *TARGET_KEYS, "statistics", "rules", "custom_operators", "ranges"), where
+    )
     rules, customs = (enumerate(listed(entries.get(key, [])), 1) for key in ("rules", "custom_operators"))
     return Recipe(
         _settings(entries, where),
@@ -77,6 +89,9 @@ def _recipe(content: Any, where: str) -> Recipe:
         tuple(_custom_operator(custom, f"{where}, custom operator {number}") for number, custom in customs),
         {key: checked(key, entries[key], f"{where}: {key}") for key in TARGET_KEYS if key in entries},
         checked("statistics", entries["statistics"], f"{where}: statistics") if "statistics" in entries else None,
+        dict(
+            _range(each, f"{where}, range {number}") for number, each in enumerate(listed(entries.get("ranges", [])), 1)
+        ),
     )
 
 
@@ -93,6 +108,14 @@ def _rule(content: Any, where: str) -> Rule:
     if not settings.given():
         raise OptionError(f'{where} sets nothing; to leave its layers alone, give it scheme = "unchanged"')
     return Rule(settings, patterns, regex(entries["regex"], f"{where}: regex") if "regex" in entries else None, where)
+
+
+def _range(content: Any, where: str) -> tuple[str, tuple[float, float]]:
+    entries = table(content, ("tensor", "low", "high"), where)
+    low, high = (finite_number(entries.get(end), f"{where}: {end}") for end in ("low", "high"))
+    if low >= high:
+        raise OptionError(f"{where}: low must be below high")
+    return text(entries.get("tensor"), f"{where}: tensor"), (low, high)
 
 
 def _custom_operator(content: Any, where: str) -> CustomOperator:
@@ -118,7 +141,10 @@ def recipe_content(recipe: Recipe) -> dict[str, Any]:
         for c in recipe.custom_operators
     ]
     rules = [{**rule.settings.given(), "match": list(rule.patterns)} for rule in recipe.rules]
-    tables = {key: value for key, value in (("custom_operators", customs), ("rules", rules)) if value}
+    ranges = [{"tensor": label, "low": low, "high": high} for label, (low, high) in recipe.ranges.items()]
+    tables = {
+        key: value for key, value in (("custom_operators", customs), ("ranges", ranges), ("rules", rules)) if value
+    }
     return {"version": VERSION, **recipe.settings.given(), **targeting, "statistics": recipe.statistics, **tables}
 
 

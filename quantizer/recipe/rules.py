@@ -76,6 +76,8 @@ class Recipe:
     custom_operators: tuple[CustomOperator, ...] = ()
     targeting: Mapping[str, Any] = field(default_factory=dict)  # whichever of TARGET_KEYS were given
     statistics: str | None = None  # what int4 weights are calibrated on; by default "sequential" for convolutions
+    #: By tensor, the lowest and highest values that its full-integer range has to hold.
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
     @property
     def target(self) -> Target:

@@ -1,17 +1,20 @@
 """From a comparison to a report."""
 
+import base64
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from quantizer.core.layers import Layer, Weight
 from quantizer.core.plan import LayerPlan
+from quantizer.data.pictures import thumbnail
+from quantizer.data.samples import Samples
 from quantizer.evaluation.comparison import Comparison
-from quantizer.evaluation.measure import Measurement, OutputMeasurement
+from quantizer.evaluation.measure import Measurement
 from quantizer.evaluation.weights import histogram, weight_pairs
-from quantizer.numerics import Array
 from quantizer.numerics.snr import decibels
-from quantizer.report.findings import LayerReport, ModelReport, OutputReport, SamplesReport, WorstSample
+from quantizer.report.findings import LayerReport, ModelReport, Picture, SamplesReport
+from quantizer.report.outputs import output_reports, poor_metrics, task_metrics
 from quantizer.report.report import Report
 from quantizer.search.curve import Curve
 from quantizer.version import __version__
@@ -24,14 +27,18 @@ def build_report(
     found: Comparison,
     *,
     min_snr: float | None = None,
+    metric: str | None = None,
+    min_metric: float | None = None,
     plan: Sequence[LayerPlan] = (),
     curve: Curve | None = None,
     warnings: Iterable[str] = (),
+    notes: Iterable[str] = (),
 ) -> Report:
     layers, measurement, samples = _layers(found, plan), found.measurement, found.samples
     before, after = (1000 * seconds for seconds in found.seconds) if found.seconds else (None, None)
     warnings = (*warnings, *(samples.warnings if samples else ()), *found.warnings, *_warnings(found, layers))
     sampled = SamplesReport(samples.source, len(samples), found.layer_samples, samples.is_random) if samples else None
+    poor = poor_metrics(measurement) if measurement else ()
     return Report(
         snr_db=measurement.snr_db if measurement else None,
         float_model=ModelReport(found.original.name, found.original.size, found.original.runtime, before),
@@ -45,32 +52,20 @@ def build_report(
         curve=curve and replace(curve, points=tuple(point for point in curve.points if math.isfinite(point.value))),
         warnings=tuple(dict.fromkeys(warnings)),
         tool_version=__version__,
+        metrics=task_metrics(measurement) if measurement else {},
+        poor_metrics=tuple(dict.fromkeys(score.criterion.metric.name for _, score in poor)),
+        notes=tuple(dict.fromkeys((*notes, *(samples.notes if samples else ()), *found.notes))),
+        metric=metric,
+        min_metric=min_metric,
+        pictures=tuple(_pictures(measurement, samples)) if measurement and samples else (),
     )
 
 
-def output_reports(measurement: Measurement) -> tuple[OutputReport, ...]:
-    def described(output: OutputMeasurement) -> OutputReport:
-        picks = output.picks
-        float_correct, correct = picks.correct or (None, None)
-        return OutputReport(
-            name=output.name,
-            snr_db=output.snr_db,
-            cosine=output.cosine,
-            max_error=output.max_error if output.max_error < math.inf else None,
-            broken_samples=output.broken,
-            is_classifier=picks.is_classifier,
-            # A lone row of numbers may well be logits. One of several is more often boxes or landmarks.
-            top1_agreement=_share(picks.agrees) if picks.is_classifier or len(measurement.outputs) == 1 else None,
-            top1_accuracy=_share(correct),
-            float_top1_accuracy=_share(float_correct),
-            worst_samples=tuple(WorstSample(measurement.sample_names[i], snr) for i, snr in output.worst_samples()),
-        )
-
-    return tuple(map(described, measurement.outputs))
-
-
-def _share(hits: Array | None) -> float | None:
-    return None if hits is None else float(hits.mean())
+def _pictures(measurement: Measurement, samples: Samples) -> Iterator[Picture]:
+    for position, snr in measurement.worst.worst_samples():
+        (sample,) = samples.select([position])
+        if image := thumbnail(sample):
+            yield Picture(sample.name, snr, base64.b64encode(image).decode())
 
 
 def _layers(found: Comparison, plan: Sequence[LayerPlan]) -> tuple[LayerReport, ...]:
@@ -145,8 +140,6 @@ def _warnings(found: Comparison, layers: Sequence[LayerReport]) -> Iterator[str]
             yield f"the float model itself gives NaN in {output.name} for {output.float_nans} sample(s); check them"
         elif not output.signal:
             yield f"the float model's {output.name} is all zeros on these samples, so its SNR says little"
-    if found.measurement and found.measurement.is_labelled and all(output.picks.labels is None for output in outputs):
-        yield "the labels fit no output, so accuracy was not measured; they must be class numbers from 0"
     weights = [layer.weight_snr_db for layer in layers if layer.weight_snr_db is not None]
     if len(weights) > 1 and max(weights) < _UNRELATED_DB:
         yield "no weight resembles the float model's: the two files may come from different trainings"

@@ -1,6 +1,6 @@
 """What a comparison found. Plain data, whose fields are the keys of its JSON. None is what was not measured."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from quantizer.evaluation.weights import WeightHistogram
 from quantizer.search.curve import Curve
@@ -29,8 +29,30 @@ class WorstSample:
 
 
 @dataclass(frozen=True, slots=True)
+class PartReport:
+    """A slice of an output that joins unlike things. Its place is None where the parts are interleaved."""
+
+    axis: int | None
+    start: int | None
+    stop: int | None
+    snr_db: float
+
+    def __str__(self) -> str:
+        return " (one part)" if self.axis is None else f"[{':, ' * self.axis}{self.start}:{self.stop}]"
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    """A thumbnail of one of the worst samples."""
+
+    name: str
+    snr_db: float
+    base64: str  # of a PNG or a JPEG
+
+
+@dataclass(frozen=True, slots=True)
 class OutputReport:
-    """Shares run from 0 to 1."""
+    """Shares run from 0 to 1. With `parts`, `snr_db` is the worst one's."""
 
     name: str
     snr_db: float
@@ -42,6 +64,13 @@ class OutputReport:
     top1_accuracy: float | None = None
     float_top1_accuracy: float | None = None
     worst_samples: tuple[WorstSample, ...] = ()
+    parts: tuple[PartReport, ...] = ()
+    metrics: dict[str, float] = field(default_factory=dict, hash=False)
+    signature: str | None = None  # only where several were measured
+
+    @property
+    def title(self) -> str:
+        return self.name if self.signature is None else f"{self.signature}: {self.name}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,8 +110,16 @@ class Findings:
     curve: Curve | None = None
     warnings: tuple[str, ...] = ()
     tool_version: str = ""
+    metrics: dict[str, float] = field(default_factory=dict, hash=False)  # by name, the worst output's
+    poor_metrics: tuple[str, ...] = ()  # those that are bad enough to decide the verdict
+    metric: str | None = None  # the one that `min_metric` is for
+    min_metric: float | None = None
+    pictures: tuple[Picture, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @property
     def passed(self) -> bool | None:
-        """Whether it meets `min_snr_db`; None without one."""
-        return None if self.min_snr_db is None or self.snr_db is None else self.snr_db >= self.min_snr_db
+        """Whether it meets `min_snr_db` and `min_metric`; None without either."""
+        pairs = (self.snr_db, self.min_snr_db), (self.metrics.get(self.metric or ""), self.min_metric)
+        results = [value >= least for value, least in pairs if value is not None and least is not None]
+        return all(results) if results else None

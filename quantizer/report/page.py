@@ -24,6 +24,7 @@ def render_page(report: Findings) -> str:
         size=words.size_text,
         snr=words.snr_text,
         share=words.share_text,
+        metric=words.metric_title,
         time=words.time_text,
         shortened=words.shortened,
         printable=printable,

@@ -21,6 +21,8 @@ def plain(value: Any) -> Any:
         return float(value) if math.isfinite(value) else None
     if isinstance(value, tuple | list):
         return [plain(item) for item in value]
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
     if dataclasses.is_dataclass(value):
         return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     return value
@@ -48,6 +50,8 @@ def _typed(kind: Any, value: Any) -> Any:
         return None if value is None else _typed(typing.get_args(kind)[0], value)
     if typing.get_origin(kind) is tuple and isinstance(value, list):
         return tuple(_typed(typing.get_args(kind)[0], item) for item in value)
+    if typing.get_origin(kind) is dict and isinstance(value, dict):
+        return {key: _typed(typing.get_args(kind)[1], item) for key, item in value.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         return kind(**{name: _typed(hint, value[name]) for name, hint in _hints(kind).items() if name in value})
     if type(value) is kind or (kind is float and type(value) is int):

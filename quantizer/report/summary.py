@@ -10,7 +10,7 @@ from quantizer.core.encoding import UNCHANGED
 from quantizer.core.plan import LayerPlan
 from quantizer.report.columns import columns, counted
 from quantizer.report.verdict import change
-from quantizer.report.words import share_text, size_text, snr_text
+from quantizer.report.words import metric_title, share_text, size_text, snr_text
 
 if TYPE_CHECKING:
     from quantizer.report.findings import OutputReport
@@ -39,7 +39,11 @@ def plan_lines(plan: Sequence[LayerPlan]) -> list[str]:
 
 def measurement_lines(outputs: Sequence[OutputReport], samples: int) -> list[str]:
     worst = sorted(outputs, key=lambda output: output.snr_db)[:_MOST_OUTPUTS]
-    rows = [(output.name, _decibels(output.snr_db), _top1(output)) for output in worst]
+    rows = []
+    for output in worst:
+        metrics = [f"{metric_title(name)} {value:.4f}" for name, value in output.metrics.items() if name != "top1"]
+        rows.append((output.title, _decibels(output.snr_db), "; ".join(filter(None, [_top1(output), *metrics]))))
+        rows += [(f"  {output.name}{part}", _decibels(part.snr_db), "") for part in output.parts]
     more = [f"  and {counted(len(outputs) - len(worst), 'better output')}"] * (len(outputs) > len(worst))
     return [f"Measured on {counted(samples, 'sample')} that did not calibrate:", *columns(rows, "<><"), *more]
 
@@ -52,4 +56,5 @@ def _decibels(snr_db: float) -> str:
 def _top1(output: OutputReport) -> str:
     if output.top1_accuracy is not None:
         return f"top-1 {share_text(output.top1_accuracy)}, against {share_text(output.float_top1_accuracy)} in float"
-    return f"top-1 agreement {share_text(output.top1_agreement)}" if output.is_classifier else ""
+    agreement = output.metrics.get("top1", output.top1_agreement if output.is_classifier else None)
+    return "" if agreement is None else f"top-1 agreement {share_text(agreement)}"

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from quantizer.report.columns import columns
 from quantizer.report.findings import Findings
 from quantizer.report.verdict import change, classifier, verdict
-from quantizer.report.words import share_text, shortened, size_text, snr_text, time_text
+from quantizer.report.words import metric_title, share_text, shortened, size_text, snr_text, time_text
 from tflite_schema.graph import printable
 
 _OUTPUTS = 4
@@ -16,7 +16,10 @@ _LAYERS = 5
 def render_text(report: Findings, width: int = 100) -> str:
     """Its first line is the verdict's title. Warnings are left to the caller, as they go elsewhere."""
     found = verdict(report)
-    head = [found.title, *textwrap.wrap(printable(found.detail), width)]
+    head = [
+        found.title,
+        *(line for text in (found.detail, *report.notes) for line in textwrap.wrap(printable(text), width)),
+    ]
     parts = (head, list(_totals(report, width)), list(_outputs(report, width)), list(_layers(report, width)))
     return "\n\n".join("\n".join(part) for part in parts if part)
 
@@ -29,6 +32,9 @@ def _totals(report: Findings, width: int) -> Iterator[str]:
         same = f"the same class for {share_text(output.top1_agreement)} of samples"
         accuracy = f"{share_text(output.float_top1_accuracy)} -> {share_text(output.top1_accuracy)}"
         yield f"Top-1    {same}" if output.top1_accuracy is None else f"Top-1    {accuracy} ({same})"
+    shown = [f"{metric_title(k)} {v:.4f}" for k, v in report.metrics.items() if k != "top1" or not classifier(report)]
+    if shown:
+        yield f"Task     {', '.join(shown)}"
     if before.latency_ms is not None and after.latency_ms is not None:
         times = f"{time_text(before.latency_ms)} -> {time_text(after.latency_ms)}"
         yield f"Latency  {times} ({change(before.latency_ms, after.latency_ms, 'faster', 'slower')})"
@@ -42,16 +48,12 @@ def _totals(report: Findings, width: int) -> Iterator[str]:
 
 def _outputs(report: Findings, width: int) -> Iterator[str]:
     outputs = sorted(report.outputs, key=lambda output: output.snr_db)
-    rows = [
-        (
-            output.name,
-            snr_text(output.snr_db),
-            f"{output.cosine:.5f}",
-            "inf" if output.max_error is None else f"{output.max_error:.3g}",
-            share_text(output.top1_agreement),
-        )
-        for output in outputs[:_OUTPUTS]
-    ]
+    rows = []
+    for output in outputs[:_OUTPUTS]:
+        error = "inf" if output.max_error is None else f"{output.max_error:.3g}"
+        figures = f"{output.cosine:.5f}", error, share_text(output.top1_agreement)
+        rows.append((output.title, snr_text(output.snr_db), *figures))
+        rows += [(f"  {output.name}{part}", snr_text(part.snr_db), "", "", "") for part in output.parts]
     title = "Output" if len(outputs) <= _OUTPUTS else f"Worst of {len(outputs)} outputs"
     yield from _table((title, "SNR dB", "Cosine", "Largest error", "Same top-1"), rows, width, left=1)
 

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Literal
 
 from quantizer.numerics.snr import SNR_LIMIT_DB
 from quantizer.report.columns import counted
+from quantizer.report.words import metric_title
 
 if TYPE_CHECKING:
     from quantizer.report.findings import Findings, OutputReport
 
 GOOD_DB = 30.0
 POOR_DB = 20.0
-_POOR_DROP = 0.05
-_FEWEST_MISSES = 3  # fewer may be chance
 
 RANDOM_INPUTS = (
     "Measured on RANDOM inputs. That catches a broken file, but the figures can be far from those on real inputs, "
@@ -35,34 +34,39 @@ def verdict(report: Findings) -> Verdict:
     if report.snr_db is None or report.samples is None:
         return Verdict("unknown", "Accuracy not measured", "No samples were given, so only the weights were compared.")
     worst = min(report.outputs, key=lambda output: output.snr_db)
-    grade, title = _judged(report, worst, report.samples.count)
+    grade, title = _judged(report, worst)
     inputs = counted(report.samples.count, "random input" if report.samples.is_random else "sample")
     if worst.broken_samples:
         detail = f"{worst.name} has NaN, infinity or another size for {worst.broken_samples:,} of {inputs}."
     elif report.snr_db == SNR_LIMIT_DB:
         detail = f"No output differs on {inputs}."
     else:
-        where = " in the worst output" * (len(report.outputs) > 1)
+        where = " in the worst part" if worst.parts else " in the worst output" * (len(report.outputs) > 1)
         detail = f"{report.snr_db:.1f} dB SNR on {inputs}: the error is {error_size(report.snr_db)} the signal{where}."
+    detail += "".join(f" The {metric_title(name)} is {report.metrics[name]:.3f}." for name in report.poor_metrics)
     if report.passed is not None:
-        # Two decimals, so that a near miss does not read as "30.0 is below 30".
-        word, relation = ("Pass", "meets") if report.passed else ("Fail", "is below")
-        title = f"{word}: {report.snr_db:.2f} dB {relation} the required {report.min_snr_db:g} dB"
-        grade = "good" if report.passed else "poor"
+        grade, title = "good" if report.passed else "poor", _against_threshold(report)
     if report.samples.is_random:
         return Verdict("poor" if grade == "poor" else "unknown", f"{title}, on random inputs", detail)
     return Verdict(grade, title, detail)
 
 
-def _judged(report: Findings, worst: OutputReport, count: int) -> tuple[Grade, str]:
+def _against_threshold(report: Findings) -> str:
+    """With an extra decimal, so that a near miss does not read as "30.0 is below 30"."""
+    word, relation = ("Pass", "meets") if report.passed else ("Fail", "is below")
+    value, least = report.metrics.get(report.metric or ""), report.min_metric
+    if report.metric and value is not None and least is not None and (report.passed or value < least):
+        return f"{word}: {metric_title(report.metric)} of {value:.4f} {relation} the required {least:g}"
+    return f"{word}: {report.snr_db:.2f} dB {relation} the required {report.min_snr_db:g} dB"
+
+
+def _judged(report: Findings, worst: OutputReport) -> tuple[Grade, str]:
     if worst.broken_samples:
         return "poor", "The quantized model is broken"
     if worst.snr_db < POOR_DB:
         return "poor", "Far from the float model"
-    if (output := classifier(report)) and output.top1_accuracy is not None and output.float_top1_accuracy is not None:
-        drop = output.float_top1_accuracy - output.top1_accuracy
-        if drop >= _POOR_DROP and round(drop * count) >= _FEWEST_MISSES:
-            return "poor", "Less accurate than the float model"
+    if report.poor_metrics:
+        return "poor", "Less accurate than the float model"
     if worst.snr_db < GOOD_DB:
         return "fair", "Near the float model, with some loss"
     return "good", "The same as the float model" if worst.snr_db == SNR_LIMIT_DB else "Close to the float model"

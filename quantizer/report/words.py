@@ -4,6 +4,12 @@ from quantizer.numerics.snr import SNR_LIMIT_DB
 from tflite_schema.graph import printable
 
 ABSENT = "-"
+_METRIC_TITLES = {
+    "top1": "top-1 agreement",
+    "cosine": "cosine similarity",
+    "iou": "mask IoU",
+    "detections": "detection F1",
+}
 
 
 def size_text(count: float | None) -> str:
@@ -25,6 +31,10 @@ def snr_text(snr_db: float | None) -> str:
 
 def share_text(share: float | None) -> str:
     return ABSENT if share is None else f"{share:.1%}"
+
+
+def metric_title(name: str) -> str:
+    return _METRIC_TITLES.get(name, printable(name))
 
 
 def time_text(milliseconds: float) -> str:

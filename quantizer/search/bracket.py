@@ -2,7 +2,7 @@
 
 import math
 
-from quantizer.search.budget import Verdict
+from quantizer.search.judge import Verdict
 
 #: A model that passes by less than this is not worth another try: it is about a 24th of a bit for each weight.
 CLOSE_DB = 0.25

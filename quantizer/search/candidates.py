@@ -1,11 +1,12 @@
 """The encodings that a budget may give each group of layers, with their costs and the noise that they make."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from quantizer.core.encoding import UNCHANGED, Choice, Encoding
-from quantizer.evaluation.measure import Baseline
+from quantizer.evaluation.outputs import Criterion
 from quantizer.numerics import Array
 from quantizer.pipeline import planning
 from quantizer.pipeline.job import Job
@@ -14,6 +15,7 @@ from quantizer.pipeline.stages import default_choices, encode_together
 from quantizer.search.allocation import Options
 from quantizer.search.sensitivity import estimated_noise, measured_noise
 
+_SCHEMES = ("int8", "int16x8", "hybrid", "weight-only", "float16", "unchanged")
 _FOR_BUDGET = "to meet the budget"
 _UNSEEN = "the samples do not reach it, so the budget does not cover it"
 
@@ -27,32 +29,45 @@ class Candidates:
     unseen: int  # layers that never ran
 
 
-def find_candidates(job: Job, baseline: Baseline | None) -> Candidates:
+def find_candidates(job: Job, criteria: Sequence[Criterion], spares_unjudged: bool = True) -> Candidates:
+    """Sensitivities come from the calibration samples, so that those held out have no part in the choice."""
     model, recipe = job.model, job.recipe
     rungs = planning.ladder(recipe.settings, recipe.target)
     plans = [planning.plan(model, _wanted(job, rung), recipe.target) for rung in rungs]
     encode_together(job, plans)
-    plans, noises = measured_noise(job, plans, baseline) if baseline else estimated_noise(job, plans)
-    default = default_choices(job)
-    silence = np.zeros(len(baseline.outputs) if baseline else 1)
+    is_measured = bool(criteria and job.calibrator)
+    plans, noises = measured_noise(job, plans, criteria) if is_measured else estimated_noise(job, plans)
+    default, silence = default_choices(job), np.zeros(len(criteria) if is_measured else 1)
     all_choices, all_options, unseen = [], [], 0
     for group in planning.sharing_groups(job.requests):
+        idle = [layer for layer in group if not any(layer in noise for noise in noises)]
+        idle = [layer for layer in idle if layer.weights and default[layer].encoding != UNCHANGED]
+        is_silent = not any(noise[layer].any() for noise in noises for layer in group if layer in noise)
+        has_floor = bool(idle) or (is_silent and spares_unjudged) or not job.guarded.isdisjoint(group)
         found: dict[tuple[Encoding, ...], tuple[Choices, Array]] = {}
         for rung, (plan, noise) in enumerate(zip(plans, noises, strict=True)):
-            choices = {layer: _explained(plan[layer], default[layer]) for layer in group}
+            if has_floor and any(_fidelity(plan[x].encoding) < _fidelity(default[x].encoding) for x in group):
+                continue
+            choices = {layer: _explained(plan[layer], default[layer], layer in idle) for layer in group}
             changed = [layer for layer in group if plan[layer].encoding != UNCHANGED]
             # Every lossy encoding gets some noise, so that the strictest limit always leads to the float model.
             floor = 1e-15 * (len(plans) - rung) * bool(changed)
             total = sum((noise.get(layer, silence) for layer in changed), silence + floor)
             found.setdefault(tuple(plan[layer].encoding for layer in group), (choices, total))
-        ran = any(layer in noise for noise in noises for layer in group)
-        if not ran and any(layer.weights and default[layer].encoding != UNCHANGED for layer in group):
-            unseen += len(group)
-            found = {(): ({layer: Choice(default[layer].encoding, _UNSEEN) for layer in group}, silence)}
+        if not found or (idle and is_silent):
+            found = {
+                (): ({layer: _explained(default[layer], default[layer], layer in idle) for layer in group}, silence)
+            }
+        unseen += len(idle)
         all_choices.append([choices for choices, _ in found.values()])
         costs = [sum(planning.price(model, recipe, x, c.encoding) for x, c in each.items()) for each in all_choices[-1]]
         all_options.append(Options(np.array(costs), np.array([noise for _, noise in found.values()])))
     return Candidates(all_choices, all_options, unseen)
+
+
+def _fidelity(encoding: Encoding) -> tuple[int, int]:
+    """Orders encodings from the lossiest."""
+    return encoding.bits if encoding.has_integer_weights else 32, _SCHEMES.index(encoding.scheme)
 
 
 def _wanted(job: Job, rung: Encoding) -> Choices:
@@ -62,8 +77,8 @@ def _wanted(job: Job, rung: Encoding) -> Choices:
     }
 
 
-def _explained(choice: Choice, default: Choice) -> Choice:
+def _explained(choice: Choice, default: Choice, is_idle: bool) -> Choice:
     if choice.encoding == default.encoding:
-        return default
+        return Choice(default.encoding, _UNSEEN) if is_idle else default
     is_smaller = choice.encoding.bits < default.encoding.bits
     return choice if is_smaller else Choice(choice.encoding, _FOR_BUDGET)

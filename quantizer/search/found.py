@@ -1,6 +1,7 @@
 """What a run came to. Kept apart from the search, which a run without samples does not import."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from quantizer.pipeline.rewriting import Built
@@ -17,3 +18,5 @@ class Found:
     curve: "Curve | None" = None
     warnings: tuple[str, ...] = ()
     miss: str = ""  # how the budget is missed, if it is
+    notes: tuple[str, ...] = ()
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # that tensors were clipped to

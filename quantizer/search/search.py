@@ -1,18 +1,16 @@
 """The smallest model within a budget: allocate by each layer's sensitivity, verify the whole, and repeat."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 
-from quantizer.data.samples import Samples
-from quantizer.evaluation.measure import Baseline, measure, record_baseline
+from quantizer.evaluation.measure import Baseline, Measurement
+from quantizer.evaluation.metrics.base import Share
+from quantizer.evaluation.outputs import Criterion
 from quantizer.numerics.snr import decibels
-from quantizer.pipeline import sequential
 from quantizer.pipeline.job import Job
-from quantizer.pipeline.stages import build, default_choices
 from quantizer.search.allocation import Allocator, Picks
 from quantizer.search.bracket import CLOSE_DB, Bracket
-from quantizer.search.budget import Budget, top1_drop
+from quantizer.search.budget import Budget
 from quantizer.search.candidates import find_candidates
 from quantizer.search.curve import Curve, CurvePoint
 from quantizer.search.found import Found
@@ -26,23 +24,15 @@ _CURVE_POINTS = 40
 _FEW_SAMPLES = 16
 
 
-def find_model(job: Job, budget: Budget, held_out: Samples | None, outputs: Sequence[str]) -> Found:
-    """The best model within the budget or, without one, the one that the options describe."""
-    baseline = record_baseline(job.reference, held_out, outputs, job.progress) if held_out else None
-    if budget.is_given:
-        if budget.max_drop is not None and baseline:  # refuse a model that has no classes before the long work
-            top1_drop(measure(replace(baseline, samples=baseline.samples.select([0])), job.reference))
-        return _Search(job, budget, baseline).run()
-    choices = default_choices(job)
-    built = sequential.build_sequentially(job, choices) if sequential.applies(job, choices) else build(job, choices)
-    with job.runtime.load(built.model) as quantized:
-        return Found(built, measure(baseline, quantized, job.progress) if baseline else None)
+def search(job: Job, budget: Budget, baseline: Baseline | None, spares_unjudged: bool = True) -> Found:
+    """With `spares_unjudged`, a layer that has no effect on what is judged does not go below its default."""
+    return _Search(job, budget, baseline, spares_unjudged).run()
 
 
 class _Search:
-    def __init__(self, job: Job, budget: Budget, baseline: Baseline | None) -> None:
+    def __init__(self, job: Job, budget: Budget, baseline: Baseline | None, spares_unjudged: bool) -> None:
         self._job, self._budget, self._baseline = job, budget, baseline
-        self._candidates = find_candidates(job, baseline)
+        self._candidates = find_candidates(job, _criteria(budget, baseline), spares_unjudged)
         self._allocator = Allocator(self._candidates.options)
         self._trials = Trials(job, budget, baseline, self._candidates)
 
@@ -50,7 +40,7 @@ class _Search:
         trial, miss = self._best()
         if not miss:
             trial = self._improved(trial)
-        return Found(trial.built, trial.measurement, self._curve(trial), tuple(self._warnings()), miss)
+        return Found(trial.built, trial.measurement, self._curve(trial), tuple(self._warnings(trial.measurement)), miss)
 
     def _best(self) -> tuple[Trial, str]:
         """And how it misses the budget, if it does."""
@@ -114,7 +104,7 @@ class _Search:
         trial = self._trials.run_sequentially(best.picks)
         if not (trial and self._holds(trial) and trial.measurement and best.measurement):
             return best
-        best = trial if trial.measurement.snr_db > best.measurement.snr_db else best
+        best = trial if self._value(trial.measurement) > self._value(best.measurement) else best
         is_small = sum(layer.elements for layer in self._job.requests) < _SMALL_ELEMENTS
         for _ in range(2 if is_small else 1):
             if trial is None or trial.verdict.spare_db is None:
@@ -126,30 +116,59 @@ class _Search:
             best = trial if trial and self._holds(trial) else best
         return best
 
+    def _value(self, measurement: Measurement) -> float:
+        return measurement.value(self._budget.task or "snr")
+
     def _curve(self, chosen: Trial) -> Curve | None:
         if not chosen.measurement:
             return None
         allocator, budget = self._allocator, self._budget
         trials = [*self._trials.plain.values(), *self._trials.sequential]
-        measured = [CurvePoint(t.size, t.measurement.snr_db, True) for t in trials if t.measurement]
-        offset = chosen.size - allocator.cost(chosen.picks)
-        estimated = (
-            CurvePoint(round(allocator.cost(picks) + offset), self._predicted(picks))
-            for picks in allocator.frontier(_CURVE_POINTS)
-            if picks not in self._trials.plain
-        )
-        points = tuple(sorted((*estimated, *measured), key=lambda point: point.bytes))
-        marked = CurvePoint(chosen.size, chosen.measurement.snr_db, True)
-        return Curve("SNR (dB)", points, marked, budget.min_snr, budget.max_size)
+        points = [CurvePoint(t.size, self._value(t.measurement), True) for t in trials if t.measurement]
+        if not budget.task:  # only SNR can be predicted
+            offset = chosen.size - allocator.cost(chosen.picks)
+            untried = (picks for picks in allocator.frontier(_CURVE_POINTS) if picks not in self._trials.plain)
+            points[:0] = [CurvePoint(round(allocator.cost(each) + offset), self._predicted(each)) for each in untried]
+        points.sort(key=lambda point: point.bytes)
+        marked = CurvePoint(chosen.size, self._value(chosen.measurement), True)
+        least = budget.floors.get(budget.task or "snr")
+        return Curve(budget.task or "SNR (dB)", tuple(points), marked, least, budget.max_size)
 
-    def _warnings(self) -> Iterator[str]:
-        count = len(self._baseline.samples) if self._baseline else 0
-        drop = self._budget.max_drop
-        if self._candidates.unseen:
-            yield f"the samples do not reach {self._candidates.unseen} layer(s), so the budget does not cover them"
-        if not count and not self._budget.metric:
-            yield "without --data, layers were ranked by their weights' error alone, and nothing was measured"
+    def _warnings(self, measurement: Measurement | None) -> Iterator[str]:
+        budget, unseen = self._budget, self._candidates.unseen
+        if unseen:
+            advice = "; give each signature its own, with --data SIGNATURE=PATH" * (
+                len(self._job.model.entry_points) > 1
+            )
+            yield f"the samples do not reach {unseen} layer(s), so the budget does not cover them{advice}"
+        if not measurement:
+            if not budget.own:
+                ranking = (
+                    ""
+                    if self._job.calibrator
+                    else "without --data, layers were ranked by their weights' error alone, and "
+                )
+                yield f"{ranking}nothing was measured"
+            return
+        assert self._baseline
+        count = len(self._baseline.samples)
+        if not self._baseline.samples.stateful:
+            count = min(len(output.whole.independent_terms) for output in measurement.outputs)
+        drop, least = budget.max_drop, budget.floors.get(budget.task or "", 1)
+        scores = measurement.scores(budget.task or "")
+        counted = [s for s in scores if isinstance(s.criterion.metric, Share) and s.criterion.metric.fewest_misses]
+        cases = min((score.independent_terms[:, 1].sum() for score in counted), default=math.inf)
         if drop and count * drop < 100:
             yield f"{count} samples cannot show a drop of {drop:g} points; measure on {math.ceil(100 / drop)} or more"
-        elif self._budget.needs_samples and count < _FEW_SAMPLES:
-            yield f"the budget was verified on only {count} sample(s); give {_FEW_SAMPLES} or more to measure on"
+        elif least < 1 and cases * (1 - least) < 0.999:
+            yield f"the samples hold too few cases to show {budget.task} of {least:g}; measure on more"
+        elif budget.needs_samples and count < _FEW_SAMPLES:
+            yield f"the budget was verified on only {count} sample(s) that differ; measure on {_FEW_SAMPLES} or more"
+
+
+def _criteria(budget: Budget, baseline: Baseline | None) -> list[Criterion]:
+    """What layers are ranked by: the task's metric if that is the only measure of accuracy, and else SNR as well."""
+    outputs = baseline.outputs if baseline else ()
+    tasks = [each for output in outputs for each in output.tasks if each.metric.name == budget.task]
+    is_only_task = tasks and budget.min_snr is None and budget.max_drop is None
+    return tasks if is_only_task else [*(each for output in outputs for each in output.snrs), *tasks]

@@ -1,6 +1,6 @@
 """The noise that each layer puts on the outputs under each of several plans, were it the only one quantized."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
 
@@ -8,7 +8,9 @@ import numpy as np
 
 from quantizer.core.encoding import UNCHANGED, Encoding
 from quantizer.core.layers import Layer, Weight
-from quantizer.evaluation.measure import Baseline
+from quantizer.core.model import Model
+from quantizer.data.running import single_steps
+from quantizer.evaluation.outputs import Criterion
 from quantizer.evaluation.probes import affordable_count
 from quantizer.evaluation.sensitivity import Candidate, layer_sensitivities
 from quantizer.formats.opening import entry_point
@@ -18,6 +20,7 @@ from quantizer.pipeline.encoding.streaming import Form
 from quantizer.pipeline.job import Job
 from quantizer.pipeline.planning import Choices
 from quantizer.pipeline.stages import build, weight_forms
+from quantizer.search.streams import stream_noise
 
 #: The fewest samples that show each layer's sensitivity, and how many runs of the model that may take in all.
 _SAMPLES, _RUNS = 16, 320
@@ -25,36 +28,49 @@ _LOUDEST = 1e6  # stands for the infinite noise of a broken layer, so that sums 
 #: A hybrid kernel also rounds its input to 8 bits, which costs about as much as int8 weights do: 43 dB.
 _ACTIVATION_NOISE = 5e-5
 
-#: The plans as they could be built and, for each, the relative noise in each output by layer.
+#: The plans as they could be built and, for each, the relative noise in each criterion by layer.
 Noises = tuple[list[Choices], list[dict[Layer, Array]]]
 
 
-def measured_noise(job: Job, plans: Sequence[Choices], baseline: Baseline) -> Noises:
-    """A layer that has the same encoding in several plans is measured in the first."""
-    signature, feeds = next(iter(baseline.samples)).calls[-1]
-    reference, layers = job.reference[signature], job.model.layers
+def measured_noise(job: Job, plans: Sequence[Choices], criteria: Sequence[Criterion]) -> Noises:
+    """On the calibration samples. A layer that has the same encoding in several plans is measured in the first."""
+    assert job.calibrator
     owners: dict[tuple[Layer, Encoding], int] = {}
-    settled, candidates = [], list[Candidate]()
-    with ExitStack() as stack:
-        for plan in plans:
-            fresh = [x for x, c in plan.items() if c.encoding != UNCHANGED and (x, c.encoding) not in owners]
-            built = build(job, plan) if fresh else None
-            settled.append(built.planned if built else plan)
-            if built:
-                owners |= {(layer, built.planned[layer].encoding): len(candidates) for layer in fresh}
-                runner = stack.enter_context(job.runtime.load(built.model))[signature]
-                candidates.append(Candidate(runner, [layer.name for layer in fresh]))
-        found = layer_sensitivities(
-            reference, entry_point(job.model, signature), layers, candidates, baseline.samples, baseline.outputs,
-            cumulative=False, count=max(_SAMPLES, affordable_count(reference, layers, feeds)), runs=_RUNS,
-            progress=job.progress,
-        )  # fmt: skip
-    known = {
-        (layer, encoding): np.minimum([each.outputs[output] for output in baseline.outputs], _LOUDEST)
-        for (layer, encoding), owner in owners.items()
-        if (each := found[owner].get(layer.name)) and each.outputs
-    }
+    settled, models = [], list[Model]()
+    for plan in plans:
+        fresh = [x for x, c in plan.items() if c.encoding != UNCHANGED and (x, c.encoding) not in owners]
+        built = build(job, plan) if fresh else None
+        settled.append(built.planned if built else plan)
+        if built:
+            owners |= {(layer, built.planned[layer].encoding): len(models) for layer in fresh}
+            models.append(built.model)
+    known = stream_noise(job, settled, criteria) or _probed(job, models, owners, criteria)
+    known = {key: np.minimum(noise, _LOUDEST) for key, noise in known.items()}
     return settled, [{x: known[x, c.encoding] for x, c in plan.items() if (x, c.encoding) in known} for plan in settled]
+
+
+def _probed(
+    job: Job, models: Sequence[Model], owners: Mapping[tuple[Layer, Encoding], int], criteria: Sequence[Criterion]
+) -> dict[tuple[Layer, Encoding], Array]:
+    """`owners` gives the model in which each layer has each encoding."""
+    assert job.calibrator
+    layers, known = job.model.layers, dict[tuple[Layer, Encoding], Array]()
+    names = [[layer.name for (layer, _), owner in owners.items() if owner == n] for n in range(len(models))]
+    with ExitStack() as stack:
+        executors = [stack.enter_context(job.runtime.load(model)) for model in models]
+        for signature, samples in job.calibrator.typical_samples.by_signature().items():
+            reference, own = job.reference[signature], [each for each in criteria if each.signature == signature]
+            count = max(_SAMPLES, affordable_count(reference, layers, next(iter(samples)).feeds))
+            found = layer_sensitivities(
+                reference, entry_point(job.model, signature), layers,
+                [Candidate(executor[signature], each) for executor, each in zip(executors, names, strict=True)],
+                single_steps(job.reference, samples, count), own,
+                cumulative=False, count=count, runs=_RUNS, progress=job.progress,
+            )  # fmt: skip
+            for key, owner in owners.items():
+                if (each := found[owner].get(key[0].name)) and each.outputs:
+                    known[key] = known.get(key, 0) + np.array([each.outputs.get(c, 0.0) for c in criteria])
+    return known
 
 
 def estimated_noise(job: Job, plans: Sequence[Choices]) -> Noises:

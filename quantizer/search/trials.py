@@ -1,7 +1,7 @@
 """Building the model for a set of picks, and holding it to the budget."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from quantizer.evaluation.measure import Baseline, Measurement, measure, record_baseline
 from quantizer.pipeline import sequential
@@ -10,8 +10,9 @@ from quantizer.pipeline.planning import Choices
 from quantizer.pipeline.rewriting import Built
 from quantizer.pipeline.stages import build
 from quantizer.search.allocation import Picks
-from quantizer.search.budget import Budget, Evidence, Judge, Verdict
+from quantizer.search.budget import Budget
 from quantizer.search.candidates import Candidates
+from quantizer.search.judge import Evidence, Judge, Verdict
 
 _LEAST_NARROW = 0.25  # the share of weights under 8 bits that makes sequential calibration worth its time
 _ENOUGH_SAMPLES = 256  # to show how the error scatters
@@ -64,14 +65,14 @@ class Trials:
             def measured(baseline: Baseline | None) -> Measurement | None:
                 return measure(baseline, quantized, self._job.progress, task) if baseline else None
 
-            evidence = Evidence(built.model, measured(self._baseline), lambda: measured(self._calibrating))
+            evidence = Evidence(built.model, measured(self._baseline), cache(lambda: measured(self._calibrating)))
             return Trial(picks, built, evidence.held_out, self._judge(evidence))
 
     @cached_property
     def _calibrating(self) -> Baseline | None:
         """Samples that calibrated, to show the scatter where few were held out."""
         job, held_out = self._job, self._baseline
-        if not held_out or not job.calibrator or len(held_out.samples) >= _ENOUGH_SAMPLES // 2:
+        if not held_out or not job.calibrator or held_out.independent_count >= _ENOUGH_SAMPLES // 2:
             return None
-        samples = job.calibrator.samples.spread(_ENOUGH_SAMPLES - len(held_out.samples))
+        samples = job.calibrator.samples.spread(_ENOUGH_SAMPLES - held_out.independent_count)
         return record_baseline(job.reference, samples, held_out.outputs, job.progress)

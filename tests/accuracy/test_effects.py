@@ -3,6 +3,7 @@ import pytest
 
 from quantizer.data.generators.uniform import random_samples
 from quantizer.evaluation import probes
+from quantizer.evaluation.outputs import Output
 from quantizer.evaluation.sensitivity import Candidate, layer_sensitivities
 from quantizer.formats.opening import open_model
 from quantizer.numerics.snr import decibels
@@ -40,7 +41,9 @@ def study(*noises, **options):
     entry, names = original.entry_points[0], [layer.name for layer in original.layers]
     reference, samples = Counting(open_runner(original, entry)), random_samples(entry.inputs, 4)
     candidates = [Candidate(open_runner(open_model(chain(each)), entry), names) for each in noises]
-    found = layer_sensitivities(reference, entry, original.layers, candidates, samples, [names[-1]], **options)
+    found = layer_sensitivities(
+        reference, entry, original.layers, candidates, samples, Output(None, names[-1]).snrs, **options
+    )
     return found, samples, reference.resumed
 
 
@@ -64,7 +67,7 @@ def test_past_the_cap_the_noisiest_are_measured_and_the_rest_estimated(monkeypat
     noises = [0.001] * 40
     noises[7], noises[-1] = 0.01, 0
     (exact,), _, _ = study(noises)
-    monkeypatch.setattr(probes, "_SMALL_WORK", 0)
+    monkeypatch.setattr(probes, "SMALL_WORK", 0)
     (capped,), _, resumed = study(noises, runs=8, cumulative=False)
     assert sum(40 - int(label[1:]) for label in resumed) <= 8 * 40
     assert {name for name, effect in capped.items() if effect.is_measured and effect.local} == set(resumed) > {"d7"}
@@ -74,7 +77,7 @@ def test_past_the_cap_the_noisiest_are_measured_and_the_rest_estimated(monkeypat
 
 
 def test_a_layers_gain_carries_over_to_its_milder_candidate(monkeypatch):
-    monkeypatch.setattr(probes, "_SMALL_WORK", 0)
+    monkeypatch.setattr(probes, "SMALL_WORK", 0)
     (mild, harsh), _, _ = study([0.001] * 3, [0.01] * 3, runs=4.1)
     for name in harsh:
         assert (harsh[name].is_measured, mild[name].is_measured) == (True, False)

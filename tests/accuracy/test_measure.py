@@ -3,8 +3,9 @@ import pytest
 
 from quantizer.core.model import Port
 from quantizer.evaluation.measure import measure, record_baseline
+from quantizer.evaluation.outputs import Output
 from quantizer.numerics.snr import energies, snr_db
-from quantizer.report.build import output_reports
+from quantizer.report.outputs import output_reports
 from quantizer.runtimes.engines import Executor
 from support.samples import samples_for
 
@@ -34,12 +35,14 @@ def measured(expected, actual, labels=None, drift=0, stateful=False):
         expected, actual = {"y": expected}, {"y": actual}
     data = {"i": np.arange(len(expected["y"]))} | ({} if labels is None else {"labels": labels})
     samples = samples_for(data, [INDEX], stateful=stateful)
-    return measure(record_baseline(playing(expected), samples, list(expected)), playing(actual, drift))
+    return measure(
+        record_baseline(playing(expected), samples, [Output(None, name) for name in expected]), playing(actual, drift)
+    )
 
 
 def test_figures_are_over_all_samples():
     (output,) = measured([[3.0, 4.0], [0.0, 5.0], [5.0, 0.0]], [[3.0, 4.5], [0.0, 5.0], [5.0, -1.0]]).outputs
-    assert output.metrics["snr"].terms.T.tolist() == [[25, 25, 25], [0.25, 0, 1]]
+    assert output.whole.terms.T.tolist() == [[25, 25, 25], [0.25, 0, 1]]
     assert output.snr_db == pytest.approx(10 * np.log10(60))
     assert output.cosine == pytest.approx(77 / np.sqrt(75 * 80.25))
     assert output.max_error == 1
@@ -93,7 +96,4 @@ def test_one_probability_is_a_classifier_only_with_labels():
 
 @pytest.mark.parametrize(("stateful", "noise"), [(False, [0, 0, 0]), (True, [0, 1, 4])])
 def test_state_is_reset_unless_stateful(stateful, noise):
-    assert (
-        measured([[1.0]] * 3, [[1.0]] * 3, drift=1, stateful=stateful).outputs[0].metrics["snr"].terms[:, 1].tolist()
-        == noise
-    )
+    assert measured([[1.0]] * 3, [[1.0]] * 3, drift=1, stateful=stateful).outputs[0].whole.terms[:, 1].tolist() == noise

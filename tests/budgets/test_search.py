@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 
 import quantizer
 from quantizer.evaluation.measure import Measurement, OutputMeasurement
+from quantizer.evaluation.outputs import Output
+from quantizer.search import sensitivity
 from quantizer.search.allocation import Allocator, Options
-from quantizer.search.budget import assured
+from quantizer.search.judge import assured
 from support import litert
 from support.builder import Builder
 from support.networks import FASHION_MODEL, FASHION_SAMPLES, WIDTH, outputs_on, perceptron, snr_on, vectors
@@ -134,10 +136,11 @@ def test_allocation_keeps_its_limits_and_is_near_the_best(seed, outputs, share):
     assert allocator.cost(allocator.within_cost(allocator.cost(picks))) <= allocator.cost(picks) * (1 + 1e-12)
 
 
-def measurement(noise, signal=None):
-    output = OutputMeasurement("y")
-    for energy, error in zip(np.ones(len(noise)) if signal is None else signal, noise, strict=True):
-        output.add(np.sqrt([energy, 0]), np.sqrt([energy, error]))
+def measurement(noise, signal=None, groups=None):
+    output = OutputMeasurement(Output(None, "y"))
+    for n, error in enumerate(noise):
+        energy = 1 if signal is None else signal[n]
+        output.add(np.sqrt([energy, 0]), np.sqrt([energy, error]), n, n if groups is None else groups[n])
     return Measurement((output,), (), False)
 
 
@@ -149,3 +152,27 @@ def test_the_margin_grows_as_samples_get_fewer_or_more_scattered():
     assert assured("snr", measurement(spiked, signal=1000 * np.array(spiked))) < 25
     assert assured("snr", measurement(even), measurement(spiked * 3)) < 28
     assert assured("snr", measurement(even), measurement([1e-6] * 96)) == pytest.approx(30)
+
+
+def test_duplicates_count_once_in_the_margin():
+    noise = [5e-4, 2e-3, 1e-3, 5e-4]
+    repeated = measurement(np.repeat(noise, 16), groups=np.repeat(range(4), 16))
+    assert assured("snr", repeated) == pytest.approx(assured("snr", measurement(noise)))
+    assert assured("snr", repeated) < assured("snr", measurement(np.repeat(noise, 16))) - 2
+
+
+def test_held_out_samples_have_no_part_in_ranking_layers(monkeypatch):
+    ranked = []
+    rank = sensitivity.layer_sensitivities
+    monkeypatch.setattr(sensitivity, "layer_sensitivities", lambda *a, **k: ranked.extend(a[4]) or rank(*a, **k))
+    quantizer.quantize(MODEL, data=DATA[:40], eval_data=FRESH[:40], min_snr=30)
+    assert ranked and {each.feeds["x"].tobytes() for each in ranked} <= {each.tobytes() for each in DATA[:40]}
+    ranked.clear()
+    assert quantizer.quantize(MODEL, eval_data=FRESH[:40], min_snr=30).snr_db >= 30 and not ranked
+
+
+def test_one_sample_is_named_as_the_cause():
+    with pytest.raises(quantizer.OptionError, match="only one distinct sample"):
+        quantizer.quantize(MODEL, data=DATA[:1], min_snr=30)
+    warnings = " ".join(quantizer.quantize(MODEL, data=DATA[:1], max_size=12_000, bits=4).warnings)
+    assert "one sample" in warnings and "without --data" not in warnings

@@ -4,12 +4,10 @@ import math
 
 import numpy as np
 
-from quantizer.evaluation.metrics.base import Metric
+from quantizer.evaluation.metrics.base import STANDARD_ERRORS, Metric
 from quantizer.numerics import Array
 from quantizer.numerics.snr import energies, snr_db
 
-#: The usual one-sided 97.5%. Fewer let two of the 13 benchmark models miss a budget by over 1 dB on fresh samples.
-_STANDARD_ERRORS = 2.0
 #: The bound divides the noise by this cubed. The approximation reaches zero when one sample holds all the noise, so it
 #: needs some floor; this one caps the margin at 16 dB, about what int8 gains over int4.
 _SMALLEST_ROOT = 0.3
@@ -19,9 +17,8 @@ class Snr(Metric):
     """Its terms are the energies of the signal and of the error."""
 
     name = "snr"
-    tolerance = 1.0
 
-    def compare(self, expected: Array, actual: Array) -> tuple[float, ...]:
+    def compare(self, expected: Array, actual: Array) -> tuple[float, float]:
         return energies(expected, actual)
 
     def estimate(self, terms: Array) -> float:
@@ -36,5 +33,12 @@ class Snr(Metric):
         # A handful of samples understates its own scatter.
         relative_error = math.hypot(scatter * math.sqrt(1 + 8 / count), 1 / count)
         # The noise is taken as chi-squared, in Wilson and Hilferty's approximation, since its upper tail is long.
-        root = 1 - relative_error**2 / 9 - _STANDARD_ERRORS * relative_error / 3
+        root = 1 - relative_error**2 / 9 - STANDARD_ERRORS * relative_error / 3
         return snr_db(float(signal), float(noise) / max(root, _SMALLEST_ROOT) ** 3)
+
+    def tolerated(self, value: float) -> float:
+        """Fresh samples may measure 1 dB below the budget."""
+        return value + 1
+
+    def spare_db(self, value: float, least: float) -> float | None:
+        return value - least

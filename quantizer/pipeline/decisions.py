@@ -1,0 +1,85 @@
+"""Keeping full-integer quantization from flattening what a model's outputs are there to tell.
+
+One scale for a detector's logits is set by a few huge negative ones, and one scale for a joined output by its largest
+part. Either leaves too few steps where the decision lies.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from quantizer.calibration.calibrator import Calibrator
+from quantizer.core.encoding import UNCHANGED, Choice, Encoding
+from quantizer.core.layers import Layer
+from quantizer.evaluation.metrics.base import Fit, Share
+from quantizer.evaluation.outputs import Output
+from quantizer.evaluation.parts import Tails
+from quantizer.pipeline import planning
+from quantizer.pipeline.job import Job
+
+#: A logit this far from the threshold moves its probability by under 0.04%, less than a step of an int8 sigmoid.
+_REACH = 8.0
+#: Logits that span more than this get steps of over 0.25 in int8, which moves a probability by up to 6 points.
+_WIDEST_SPAN = 64.0
+#: A part that is this many times narrower than the whole output would lose 2 of its 8 bits, or more.
+_NARROWER = 4.0
+_WEIGHT_ONLY = Encoding("weight-only")
+_LOGITS = "one scale would leave its logits too few steps near the threshold"
+_PARTS = "one scale would flatten a part of the output"
+
+
+def protect_outputs(job: Job, outputs: Sequence[Output], metric: str | None, keeps_snr: bool) -> Job:
+    """The last layers stay float where the output is float anyway, which keeps every value.
+
+    Logits are clipped to where the decision lies instead if `metric` is about that decision, or if the target has no
+    float layers. That costs their SNR, so it is not done if the budget `keeps_snr`.
+    """
+    calibrator, recipe = job.calibrator, job.recipe
+    if not calibrator or not any(request.choice.encoding.is_full_integer for request in job.requests.values()):
+        return job
+    rungs = planning.ladder(recipe.settings, recipe.target)
+    may_float = recipe.target.output_type == "float32" and any(rung.scheme == "weight-only" for rung in rungs)
+    tails, limits, floats = Tails(job.model.layers), dict[str, tuple[float, float]](), dict[Layer, str]()
+    for output in outputs:
+        label = output.label
+        carriers, seen = tails.carriers(label), calibrator.distributions.get(label)
+        if seen and may_float and output.parts:
+            floats |= dict.fromkeys(_flattening(tails, calibrator, label), _PARTS)
+        for decision, is_asked in _decisions(output, metric) if seen else ():
+            is_coarse = seen is not None and seen.high - seen.low > _WIDEST_SPAN
+            is_open = all(job.requests[layer].is_open for layer in carriers.values() if layer in job.requests)
+            if not keeps_snr and (is_asked or (is_coarse and not may_float and is_open)):
+                limits |= dict.fromkeys(carriers, (decision - _REACH, decision + _REACH))
+            elif is_coarse and may_float:
+                floats |= dict.fromkeys(carriers.values(), _LOGITS)
+    requests = dict(job.requests)
+    guarded = {
+        x for x in floats if x in requests and requests[x].is_open and requests[x].choice.encoding.is_full_integer
+    }
+    for layer in guarded:
+        choice = Choice(_WEIGHT_ONLY if layer.weights else UNCHANGED, floats[layer])
+        requests[layer] = replace(requests[layer], choice=choice)
+    return replace(
+        job, recipe=replace(recipe, ranges={**limits, **recipe.ranges}), requests=requests, guarded=frozenset(guarded)
+    )
+
+
+def _decisions(output: Output, metric: str | None) -> Iterator[tuple[float, bool]]:
+    """Each logit at which the output decides something, and whether the user asked about that."""
+    for task in output.tasks:
+        is_asked = task.metric.name == metric
+        if (
+            isinstance(task.metric, Share)
+            and task.metric.decision is not None
+            and not task.part
+            and (is_asked or task.fit == Fit.SURE)
+        ):
+            yield task.metric.decision, is_asked
+
+
+def _flattening(tails: Tails, calibrator: Calibrator, label: str) -> Iterator[Layer]:
+    """The layers from a join to the output, if one of the joined tensors is far narrower than the rest."""
+    seen, joined = calibrator.distributions, tails.joined(label)
+    spans = [seen[each].high - seen[each].low for each in joined if each in seen]
+    inner = [layer for each in joined for layer in _flattening(tails, calibrator, each)]
+    if inner or any(0 < span * _NARROWER < max(spans) for span in spans):
+        yield from (*tails.chain(label), *inner)

@@ -1,0 +1,65 @@
+"""A run with samples or a budget: find what to judge, build or search, and measure."""
+
+from dataclasses import replace
+
+from quantizer.data.samples import Samples
+from quantizer.evaluation.measure import measure, record_baseline
+from quantizer.evaluation.options import Judging
+from quantizer.evaluation.outputs import find_outputs
+from quantizer.evaluation.state import unmeasured_state
+from quantizer.pipeline import sequential
+from quantizer.pipeline.decisions import protect_outputs
+from quantizer.pipeline.job import Job
+from quantizer.pipeline.stages import build, default_choices
+from quantizer.search.budget import Budget
+from quantizer.search.found import Found
+from quantizer.search.judge import refuse_empty
+from quantizer.search.search import search
+
+
+def find_model(job: Job, budget: Budget, held_out: Samples | None, judging: Judging, continues: bool = False) -> Found:
+    """The best model within the budget or, without one, the one that the options describe.
+
+    `continues` says that `held_out` was split from the end of the calibration samples' stream.
+    """
+    calibration = job.calibrator.samples if job.calibrator else None
+    examples = _examples(calibration, held_out)
+    outputs = find_outputs(job.model, job.reference, examples, judging) if examples else ()
+    job = protect_outputs(job, outputs, judging.metric, keeps_snr=budget.min_snr is not None)
+    lead_in = calibration if continues and calibration and calibration.stateful else None
+    baseline = record_baseline(job.reference, held_out, outputs, job.progress, lead_in) if held_out else None
+    if budget.is_given:
+        if baseline and (budget.task or budget.max_drop is not None):
+            refuse_empty(budget, measure(baseline, job.reference, job.progress, "Checking the samples"))
+        found = search(job, budget, baseline, spares_unjudged=not judging.output_names)
+    else:
+        choices = default_choices(job)
+        built = sequential.build_sequentially(job, choices) if sequential.applies(job, choices) else build(job, choices)
+        with job.runtime.load(built.model) as quantized:
+            found = Found(built, measure(baseline, quantized, job.progress) if baseline else None)
+    notes = [note for each in (calibration, held_out) if each for note in each.notes]
+    notes += [
+        f"Output '{output.name}' is clipped to {ends[0]:.3g} to {ends[1]:.3g}, where its decision lies, so its SNR may be low."
+        for output in outputs
+        if (ends := job.recipe.ranges.get(output.label))
+    ]
+    if held_out:
+        state = unmeasured_state(job.model, job.reference, held_out)
+        notes += [*state.notes, *_unmeasured_signatures(job, held_out)]
+        found = replace(found, warnings=(*found.warnings, *state.warnings))
+    return replace(found, notes=tuple(dict.fromkeys(notes)), ranges=job.recipe.ranges)
+
+
+def _examples(calibration: Samples | None, held_out: Samples | None) -> Samples | None:
+    """What shows the outputs' nature. It shapes the model, so held-out samples serve only where there are no others."""
+    if calibration and (not held_out or held_out.by_signature().keys() <= calibration.by_signature().keys()):
+        return calibration
+    return held_out
+
+
+def _unmeasured_signatures(job: Job, held_out: Samples) -> list[str]:
+    fed = held_out.by_signature().keys()
+    others = [f"'{entry.signature}'" for entry in job.model.entry_points if entry.signature not in fed]
+    return [f"Not measured: signature {', '.join(others)}. --data SIGNATURE=PATH gives each its own samples."] * bool(
+        others
+    )

@@ -101,7 +101,7 @@ def _summary(result: Result, model: str, output: str) -> list[str]:
     lines = [f"Wrote {output}: {summary.size_line(result.bytes_before, result.bytes_after)}"]
     lines += [*summary.plan_lines(result.plan), *result.notes, f"Needs {result.runtime} or later."]
     if result.outputs:
-        return lines + summary.measurement_lines(result.outputs, result.samples)
+        return lines + summary.measurement_lines(result.outputs, result.samples, result.is_held_out)
     if any(layer.encoding.scheme != "unchanged" for layer in result.plan):
         check = shlex.join(["quantize-model", "diff", model, output, "--data", "SAMPLES"])
         lines += ["Accuracy was not measured, and plain quantization ruins some models. Check it with:", f"  {check}"]

@@ -94,10 +94,10 @@ def quantize(
             image_fit, image_channels, labels, preprocess,
         )  # fmt: skip
         given = (None if each is None else load_samples(each, original, reading) for each in (data, eval_data))
-        calibration, evaluation = calibration_and_evaluation(*given)
+        calibration, evaluation = calibration_and_evaluation(*given, for_budget=budget.needs_samples)
     if budget.needs_samples and not evaluation:
         few = "--data has only one distinct sample, which calibrates; give more, or --eval-data"
-        raise OptionError(f"a budget of accuracy needs samples to measure on: {few if calibration else 'give --data'}")
+        raise OptionError(f"accuracy budgets need samples to measure on: {few if calibration else 'give --data'}")
     if (output_name or judging.metric) and not calibration and not evaluation:
         raise OptionError("--output-name and --metric choose what is measured, so each needs --data")
 

@@ -58,6 +58,7 @@ class Result:
 
             self.outputs, self.metrics = output_reports(found.measurement), task_metrics(found.measurement)
         self.samples = len(held_out or ())
+        self.is_held_out = not (held_out and held_out.repeats_calibration)
         self.bytes_before = job.model.size
         self._model, self._curve, self._ledger = found.built.model, found.curve, current()
         # Both read the model's file, so they are taken while it is known to be whole.

@@ -37,6 +37,7 @@ class Samples:
     read: Callable[[Sequence[int]], Iterator[Sample]]
     stateful: bool = False  # whether each follows on from the one before, so that state is kept between them
     is_random: bool = False
+    repeats_calibration: bool = False
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # what was settled on the user's behalf
     state: Mapping[str, str] = field(default_factory=dict)  # by port name: the output that is fed back into each input

@@ -1,5 +1,7 @@
 """Which samples calibrate and which measure, so that none does both."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from quantizer.data.duplicates import digest
@@ -9,14 +11,14 @@ _MANY_DUPLICATES = 0.25  # the share that is held out; real data sets have a few
 
 
 def calibration_and_evaluation(
-    data: Samples | None, eval_data: Samples | None
+    data: Samples | None, eval_data: Samples | None, for_budget: bool = True
 ) -> tuple[Samples | None, Samples | None]:
     """A signature with no evaluation samples of its own has a quarter of its `data` held out.
 
     Warnings are added to the samples that are returned. An empty side is None.
     """
     if data and eval_data:
-        eval_data, repeats = _without_repeats(data, eval_data)
+        eval_data, repeats = _without_repeats(data, eval_data, for_budget)
         data = data.with_warnings(*eval_data.warnings, *repeats)
     data, eval_data = (each.with_warnings(*_many_duplicates(each)) if each else None for each in (data, eval_data))
     if not data:
@@ -42,7 +44,7 @@ def calibration_and_evaluation(
     return calibration, joined(evaluation) if evaluation else None
 
 
-def _without_repeats(data: Samples, eval_data: Samples) -> tuple[Samples, list[str]]:
+def _without_repeats(data: Samples, eval_data: Samples, for_budget: bool) -> tuple[Samples, list[str]]:
     if data.is_random or eval_data.is_random:
         return eval_data, []
     if data.stateful:
@@ -58,6 +60,8 @@ def _without_repeats(data: Samples, eval_data: Samples) -> tuple[Samples, list[s
     found = (
         f"{len(eval_data) - len(fresh)} of the {len(eval_data)} samples of --eval-data repeat or nearly repeat --data"
     )
+    if not (len(fresh) or for_budget):  # the user asked to calibrate on all of them, and nothing rests on the figures
+        return replace(eval_data, repeats_calibration=True), [f"{found}, so the figures flatter the model"]
     outcome = "and were left out" if len(fresh) else "so it was not used, and samples were held out of --data instead"
     return eval_data.select(fresh.tolist()), [f"{found}, {outcome}"]
 

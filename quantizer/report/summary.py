@@ -37,7 +37,7 @@ def plan_lines(plan: Sequence[LayerPlan]) -> list[str]:
     return columns(rows, "><<<<")
 
 
-def measurement_lines(outputs: Sequence[OutputReport], samples: int) -> list[str]:
+def measurement_lines(outputs: Sequence[OutputReport], samples: int, are_unseen: bool) -> list[str]:
     worst = sorted(outputs, key=lambda output: output.snr_db)[:_MOST_OUTPUTS]
     rows = []
     for output in worst:
@@ -45,7 +45,11 @@ def measurement_lines(outputs: Sequence[OutputReport], samples: int) -> list[str
         rows.append((output.title, _decibels(output.snr_db), "; ".join(filter(None, [_top1(output), *metrics]))))
         rows += [(f"  {output.name}{part}", _decibels(part.snr_db), "") for part in output.parts]
     more = [f"  and {counted(len(outputs) - len(worst), 'better output')}"] * (len(outputs) > len(worst))
-    return [f"Measured on {counted(samples, 'sample')} that did not calibrate:", *columns(rows, "<><"), *more]
+    return [
+        f"Measured on {counted(samples, 'sample')} that {'did not calibrate' if are_unseen else 'calibrated too'}:",
+        *columns(rows, "<><"),
+        *more,
+    ]
 
 
 def _decibels(snr_db: float) -> str:

@@ -39,7 +39,8 @@ def find_model(job: Job, budget: Budget, held_out: Samples | None, judging: Judg
             found = Found(built, measure(baseline, quantized, job.progress) if baseline else None)
     notes = [note for each in (calibration, held_out) if each for note in each.notes]
     notes += [
-        f"Output '{output.name}' is clipped to {ends[0]:.3g} to {ends[1]:.3g}, where its decision lies, so its SNR may be low."
+        f"Output '{output.name}' is clipped to {ends[0]:.3g} to {ends[1]:.3g}, where its decision lies, "
+        "so its SNR may be low."
         for output in outputs
         if (ends := job.recipe.ranges.get(output.label))
     ]

@@ -44,8 +44,7 @@ def detector(tail=None):
 def test_scores_joined_with_boxes_are_named_and_kept(target):
     model = detector()
     result, inputs = quantize(model, target=target), litert.random_inputs(model)
-    (warning,) = result.warnings
-    assert "'joined'" in warning and "'scores'" in warning and "stays float" in warning
+    assert "flatten" in next(layer.reason for layer in result.plan if layer.name == "joined")
     assert kinds(result)[-2:] == ["CONCATENATION", "RESHAPE"]
     (actual,) = run_real(result.to_bytes(), inputs, "micro" if target == "micro" else "xnnpack")
     assert litert.snr(litert.run(model, inputs)[0][..., 4:], actual[..., 4:]) > 35
@@ -53,7 +52,9 @@ def test_scores_joined_with_boxes_are_named_and_kept(target):
 
 def test_scores_that_are_sliced_off_again_survive():
     model = detector(lambda b, y: b.dense(b.op(Op.SLICE, [y, [0, 4], [8, 3]], (8, 3)), 5))
-    assert worst_snr(model, quantize(model)) > 30
+    result = quantize(model)
+    assert any("'joined'" in each and "'scores'" in each and "stays float" in each for each in result.warnings)
+    assert worst_snr(model, result) > 30
 
 
 def test_flattening_that_float_cannot_prevent_is_still_named():
@@ -68,7 +69,7 @@ def test_a_joined_tensor_with_other_readers_keeps_its_own_scale():
     x = b.input((8, 16))
     small, large = b.dense(x, 6), b.dense(x, b.random((6, 16), 2))
     model = b.build(b.op(Op.CONCATENATION, [small, large], (8, 12), "Concatenation", axis=1), b.dense(small, 4))
-    result = quantize(model)
+    result = quantize(model, output_type="int8")
     assert len({qparams(tensor) for tensor in only(result, Op.CONCATENATION).inputs}) == 1
     assert worst_snr(model, result, kernel_sets=EVERYWHERE) > 34
 

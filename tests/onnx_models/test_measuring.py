@@ -84,7 +84,7 @@ def test_random_operators_draw_the_same_noise_in_both_models(operator):
     nodes = [node("MatMul", ["x", "w"], ["h"]), draw, node("Add", ["h", "n"], ["y"])]
     feeds = {"x": normal(2000, 64) / 8}
     original = model(nodes, feeds, ("y", "n"), w=normal(64, 48))
-    assert quantizer.quantize(original, data=[feeds] * 2).snr_db > 33
+    assert quantizer.quantize(original, data=[feeds, {name: -values for name, values in feeds.items()}]).snr_db > 33
     with runner_of(original) as runner:
         assert runner.run(feeds)["n"].std() == pytest.approx(1 if "Normal" in operator else 12**-0.5, rel=0.02)
 
@@ -103,7 +103,7 @@ def test_the_runtimes_complaints_are_model_errors():
     original.opset_import.add(domain="nobody", version=1)
     assert quantizer.quantize(original).plan[0].encoding.scheme == "hybrid"
     with pytest.raises(ModelError, match=r"ONNX Runtime cannot load.*Unknown"):
-        quantizer.quantize(original, data=[feeds] * 2)
+        quantizer.quantize(original, data=[feeds, {name: -values for name, values in feeds.items()}])
 
 
 @pytest.mark.parametrize(

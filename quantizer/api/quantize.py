@@ -93,8 +93,8 @@ def quantize(
             image_range, image_mean, image_std, signature, stateful, state,
             image_fit, image_channels, labels, preprocess,
         )  # fmt: skip
-        given = (None if each is None else load_samples(each, original, reading) for each in (data, eval_data))
-        calibration, evaluation = calibration_and_evaluation(*given, for_budget=budget.needs_samples)
+        given, own = (None if each is None else load_samples(each, original, reading) for each in (data, eval_data))
+        calibration, evaluation = calibration_and_evaluation(given, own, for_budget=budget.needs_samples)
     if budget.needs_samples and not evaluation:
         few = "--data has only one distinct sample, which calibrates; give more, or --eval-data"
         raise OptionError(f"accuracy budgets need samples to measure on: {few if calibration else 'give --data'}")

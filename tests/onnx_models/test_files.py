@@ -225,7 +225,7 @@ def test_an_overridable_weight_becomes_a_constant_with_a_warning():
 
 def test_initializers_leave_the_inputs_of_an_old_model():
     original, feeds = with_initializers_as_inputs(3)
-    result, written = quantized(original, data=[feeds] * 2)
+    result, written = quantized(original, data=[feeds, {name: -values for name, values in feeds.items()}])
     assert [each.name for each in written.graph.input] == ["x"]
     assert written.ir_version >= 4 and not result.warnings
     assert result.snr_db > 33
@@ -267,7 +267,7 @@ def test_a_weight_with_nan_is_left_alone():
 def test_an_option_without_meaning_is_refused_by_name(options, named):
     original, feeds = dense()
     with pytest.raises(OptionError, match=named):
-        quantizer.quantize(original, data=[feeds] * 2, **options)
+        quantizer.quantize(original, data=[feeds, {name: -values for name, values in feeds.items()}], **options)
 
 
 def test_an_old_opset_is_refused():

@@ -33,7 +33,7 @@ def digest(calls: Sequence[Call]) -> bytes:
 
 def find_groups(samples: Iterable[Sequence[Call]]) -> Array:
     """A number for each sample, from 0 in order of appearance. A chain of near-copies is one group."""
-    spool, numbers = Spool(), list[int]()
+    spool, numbers = Spool(in_memory_bytes=1 << 20), list[int]()
     distinct: dict[bytes, int] = {}
     comparable: dict[Hashable, list[int]] = {}
     for calls in samples:

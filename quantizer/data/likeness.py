@@ -7,7 +7,7 @@ values that share a mean or a background would be.
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
@@ -16,9 +16,11 @@ from quantizer.data.layouts import as_picture
 from quantizer.numerics import Array
 
 SKETCH_SIZE = 64
-# The largest difference between near-copies, as a share of the usual one. At this value JPEG copies, shifts and noise
-# of a tenth of the signal are found, while distinct photos, digits, spectrograms and sentences stay apart.
+# The largest difference between near-copies, as a share of the usual one. It takes in noise of a tenth of the signal.
 NEAR = 0.15
+# Pictures are compared smoothed. Those in colour are seldom alike by chance (no two of 1,128 from CIFAR-10 are within
+# 0.3), which leaves room for JPEG and motion. Small grey ones often are: 0.1 joined two of 1,128 MNIST digits.
+NEAR_IN_COLOUR, NEAR_IN_SMALL_GREY = 0.25, 0.09
 # A set of one scene has no usual difference to go by. Pictures and sounds within this share of their own variation
 # (a few grey levels, or 30 dB) are near in any set.
 _ALWAYS_NEAR = 0.03
@@ -45,7 +47,8 @@ def reduced(values: Array) -> Array:
     values = np.clip(values, -_LARGEST_VALUE, _LARGEST_VALUE) if values.dtype in (np.float32, np.float64) else values
     values = np.nan_to_num(values.real.astype(np.float32), posinf=_LARGEST_VALUE, neginf=-_LARGEST_VALUE)
     if (picture := as_picture(values)) is not None:
-        return _resized(picture, _LARGEST_SIDE)
+        is_grey = (picture[..., :3] == picture[..., :1]).all()
+        return _resized(picture[..., :1] if is_grey else picture, _LARGEST_SIDE)
     if values.size > _MOST_VALUES:
         return _folded(values.reshape(-1), _MOST_VALUES).astype(np.float32)[None]
     is_waveform = values.size >= _SHORTEST_WAVEFORM and values.size in values.shape
@@ -65,6 +68,13 @@ class _Signal:
 
     def __init__(self, pairs: Sequence[tuple[Array, Array]]) -> None:
         self._usual = float(np.mean([_mean_square(first - second) for first, second in pairs]))
+        match pairs[0][0].shape:
+            case (height, width, 1) if max(height, width) < _LARGEST_SIDE:
+                self._radius = NEAR_IN_SMALL_GREY
+            case (_, _, 3 | 4):
+                self._radius = NEAR_IN_COLOUR
+            case _:
+                self._radius = NEAR
 
     def sketch(self, values: Array) -> Array:
         if values.ndim == 3:
@@ -74,16 +84,19 @@ class _Signal:
         return np.sqrt([band.mean() for row in rows for band in np.array_split(row, SKETCH_SIZE // 2)])
 
     def is_near(self, first: Array, second: Array) -> bool:
-        if self._is_close(first, second):
+        if np.array_equal(first, second) or self._is_close(first, second):
             return True
         grey = (first.mean(axis=2), second.mean(axis=2)) if first.ndim == 3 else (first, second)
-        return self._is_close(*_overlap(first, second, _shift(*grey)))
+        first, second = _overlap(first, second, _shift(*grey))
+        # A picture's outermost pixels were smoothed from one side only, unlike the same pixels of a shifted copy.
+        inner = (slice(1, -1),) * 2 if first.ndim == 3 else ()
+        return self._is_close(first[inner], second[inner])
 
     def _is_close(self, first: Array, second: Array) -> bool:
         # Along the axis that varies less, which leaves out borders, gradients and a spectrogram's fixed profile.
         axes = (0, 1) if first.ndim == 3 else (0,)
         own = min(sum(_mean_square(each - each.mean(axis, keepdims=True)) for each in (first, second)) for axis in axes)
-        return _mean_square(first - second) <= max(NEAR**2 * min(own, self._usual), _ALWAYS_NEAR**2 * own)
+        return _mean_square(first - second) < max(self._radius**2 * min(own, self._usual), _ALWAYS_NEAR**2 * own)
 
 
 class _Features:
@@ -125,7 +138,7 @@ class _Tokens:
         return np.bincount(slots // 2 % SKETCH_SIZE, slots % 2 * 2 - 1, SKETCH_SIZE)
 
     def is_near(self, first: Array, second: Array) -> bool:
-        if self._is_close(first, second):
+        if np.array_equal(first, second) or self._is_close(first, second):
             return True
         # Any fixed random number for each token will do to line the two up.
         first_noise, second_noise = (np.sin(each.astype(np.float64) * 12.9898) for each in (first, second))
@@ -133,7 +146,7 @@ class _Tokens:
 
     def _is_close(self, first: Array, second: Array) -> bool:
         own = 1 - np.square(np.unique(first, return_counts=True)[1] / first.size).sum()  # that two of its tokens differ
-        return bool(np.mean(first != second) <= NEAR * min(own, self._usual))
+        return bool(np.mean(first != second) < NEAR * min(own, self._usual))
 
 
 def _mean_square(values: Array) -> float:
@@ -141,15 +154,16 @@ def _mean_square(values: Array) -> float:
 
 
 def _shift(first: Array, second: Array) -> list[int]:
-    """How far `first` lies ahead of `second` on each axis, by phase correlation."""
-    axes = tuple(range(first.ndim))
-    product = np.fft.rfftn(first.astype(np.float64)) * np.fft.rfftn(second.astype(np.float64)).conj()
-    product.flat[0] = 0
-    # Whitening only halfway keeps noise in empty bands from drowning the peak.
-    scores = np.fft.irfftn(product / (np.sqrt(np.abs(product)) + 1e-30), first.shape, axes)
-    offsets = [np.arange(-int(size * _LARGEST_SHIFT), int(size * _LARGEST_SHIFT) + 1) for size in first.shape]
-    allowed = scores[np.ix_(*offsets)]
-    return [int(each[at]) for each, at in zip(offsets, np.unravel_index(allowed.argmax(), allowed.shape), strict=True)]
+    """How far `first` lies ahead of `second` on each axis: the shift with the least mean square difference."""
+    reach = [int(size * _LARGEST_SHIFT) for size in first.shape]
+    padded, axes = [size + by for size, by in zip(first.shape, reach, strict=True)], tuple(range(-first.ndim, 0))
+    x, y = np.stack([first, second]).astype(np.float64) - first.mean()
+    xs, ys, xx, yy, ones = np.fft.rfftn([x, y, x * x, y * y, np.ones_like(x)], padded, axes)
+    # Each term of (x - y)² summed over the overlap is a correlation, which the FFT gives for every shift at once.
+    sums = np.fft.irfftn(xx * ones.conj() + ones * yy.conj() - 2 * xs * ys.conj(), padded, axes)
+    shifts = np.ix_(*(np.arange(-by, by + 1) for by in reach))
+    means = sums[shifts] / math.prod(size - np.abs(by) for size, by in zip(first.shape, shifts, strict=True))
+    return [int(at) - by for at, by in zip(np.unravel_index(means.argmin(), means.shape), reach, strict=True)]
 
 
 def _overlap(first: Array, second: Array, shift: Sequence[int]) -> tuple[Array, Array]:
@@ -160,13 +174,13 @@ def _overlap(first: Array, second: Array, shift: Sequence[int]) -> tuple[Array, 
 
 
 def _resized(picture: Array, side: int) -> Array:
-    for axis in (0, 1):
-        if picture.shape[axis] > side:
-            picture = np.moveaxis(np.tensordot(_filter(picture.shape[axis], side), picture, (1, axis)), 0, axis)
+    """Smoothed, and no larger than `side` by `side`."""
+    for axis, size in enumerate(picture.shape[:2]):
+        picture = np.moveaxis(np.tensordot(_filter(size, min(size, side)), picture, (1, axis)), 0, axis)
     return picture
 
 
-@cache
+@lru_cache(16)
 def _filter(size: int, side: int) -> Array:
     """Triangles twice as wide as in plain resizing, so that a shift by half of a new pixel changes little."""
     distances = (np.arange(size) + 0.5) * side / size - (np.arange(side)[:, None] + 0.5)

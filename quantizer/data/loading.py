@@ -17,7 +17,7 @@ from quantizer.data.readers import arrays, audio, images, objects, preprocess
 from quantizer.data.readers.request import MAX_SAMPLES, Request, too_many
 from quantizer.data.samples import Samples, joined
 from quantizer.data.sources import is_path, possible_paths, sources
-from quantizer.data.state import state_pairs
+from quantizer.data.state import checked_state
 from quantizer.formats.metadata import read_metadata
 from quantizer.formats.opening import entry_point
 
@@ -48,7 +48,7 @@ def load_samples(data: Data, model: Model, options: SampleOptions) -> Samples:
     for path in filter(is_path, (*possible_paths(data), options.labels, preprocess.script_of(options.preprocess))):
         current().protect(path)
     default, metadata = entry_point(model, options.signature), read_metadata(model)
-    state, used = state_pairs(model.entry_points, options.state), set[str]()
+    state, used = checked_state(model.entry_points, options.state), set[str]()
 
     @cache
     def request_for(signature: str | None) -> Request:

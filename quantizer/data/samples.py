@@ -95,6 +95,10 @@ class Samples:
             is_held[part] = positions.held_out(groups[part], self.stateful)
         return self.select(np.flatnonzero(~is_held).tolist()), self.select(np.flatnonzero(is_held).tolist())
 
+    def with_groups(self, groups: Array) -> "Samples":
+        """For when they are known from a larger set."""
+        return replace(self, _groups=[positions.renumbered(groups)])
+
     def with_warnings(self, *warnings: str) -> "Samples":
         return replace(self, warnings=tuple(dict.fromkeys((*self.warnings, *warnings))))
 

@@ -18,8 +18,7 @@ def calibration_and_evaluation(
     Warnings are added to the samples that are returned. An empty side is None.
     """
     if data and eval_data:
-        eval_data, repeats = _without_repeats(data, eval_data, for_budget)
-        data = data.with_warnings(*eval_data.warnings, *repeats)
+        data, eval_data = _without_repeats(data, eval_data, for_budget)
     data, eval_data = (each.with_warnings(*_many_duplicates(each)) if each else None for each in (data, eval_data))
     if not data:
         return None, eval_data
@@ -44,26 +43,26 @@ def calibration_and_evaluation(
     return calibration, joined(evaluation) if evaluation else None
 
 
-def _without_repeats(data: Samples, eval_data: Samples, for_budget: bool) -> tuple[Samples, list[str]]:
+def _without_repeats(data: Samples, eval_data: Samples, for_budget: bool) -> tuple[Samples, Samples]:
     if data.is_random or eval_data.is_random:
-        return eval_data, []
+        return data, eval_data
     if data.stateful:
         # No step can be taken out of a stream, and two real streams may well share some, such as silence.
         known = {digest(sample.calls) for sample in data}
         count = sum(digest(sample.calls) in known for sample in eval_data)
         warning = f"{count} of the {len(eval_data)} steps of --eval-data repeat --data, so the result may flatter"
-        return eval_data, [warning] * (2 * count > len(eval_data))
-    groups = joined([data, eval_data]).groups()
-    fresh = np.flatnonzero(~np.isin(groups[len(data) :], groups[: len(data)]))
-    if len(fresh) == len(eval_data):
-        return eval_data, []
-    found = (
-        f"{len(eval_data) - len(fresh)} of the {len(eval_data)} samples of --eval-data repeat or nearly repeat --data"
-    )
-    if not (len(fresh) or for_budget):  # the user asked to calibrate on all of them, and nothing rests on the figures
-        return replace(eval_data, repeats_calibration=True), [f"{found}, so the figures flatter the model"]
-    outcome = "and were left out" if len(fresh) else "so it was not used, and samples were held out of --data instead"
-    return eval_data.select(fresh.tolist()), [f"{found}, {outcome}"]
+        eval_data = replace(eval_data, repeats_calibration=count == len(eval_data))
+        return data, eval_data.with_warnings(warning) if 2 * count > len(eval_data) else eval_data
+    ours, theirs = np.split(joined([data, eval_data]).groups(), [len(data)])
+    fresh = eval_data.with_groups(theirs).select(np.flatnonzero(~np.isin(theirs, ours)).tolist())
+    data, count = data.with_groups(ours), len(eval_data) - len(fresh)
+    found = f"{count} of the {len(eval_data)} samples of --eval-data repeat or nearly repeat --data"
+    if not (fresh or for_budget):  # the user asked to calibrate on all of them, and nothing rests on the figures
+        eval_data = replace(eval_data.with_groups(theirs), repeats_calibration=True)
+        return data, eval_data.with_warnings(f"{found}, so the figures flatter the model")
+    if not fresh:
+        return data.with_warnings(f"{found}, so samples were held out of --data instead"), fresh
+    return data, fresh.with_warnings(f"{found}, and were left out") if count else fresh
 
 
 def _many_duplicates(samples: Samples) -> list[str]:

@@ -9,7 +9,7 @@ from quantizer.data.layouts import fixed_sizes
 from quantizer.data.options import State, state_names
 
 
-def state_pairs(entries: Sequence[EntryPoint], state: State | None) -> dict[str, str]:
+def checked_state(entries: Sequence[EntryPoint], state: State | None) -> dict[str, str]:
     """By port name, the output that feeds each input. Every entry point that has the input must have the output."""
     pairs = {}
     for name, output in state_names(state).items():

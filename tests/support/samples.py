@@ -1,10 +1,14 @@
-"""Loading samples for bare ports, with no model file."""
+"""Loading samples, for a model or for bare ports."""
 
 from types import SimpleNamespace
+
+import numpy as np
+from PIL import Image
 
 from quantizer.core.model import EntryPoint
 from quantizer.data.loading import load_samples
 from quantizer.data.options import SampleOptions
+from quantizer.formats.opening import open_model
 
 
 def samples_for(data, inputs, **options):
@@ -12,3 +16,17 @@ def samples_for(data, inputs, **options):
     return load_samples(
         data, SimpleNamespace(name="model", format="none", entry_points=[entry]), SampleOptions(**options)
     )
+
+
+def load(data, model, **options):
+    """For a real model, given as bytes."""
+    return load_samples(data, open_model(model), SampleOptions(**options))
+
+
+def stacked(samples, name="x"):
+    return np.stack([sample.feeds[name] for sample in samples])
+
+
+def paint(path, pixels):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.asarray(pixels)).save(path)

@@ -1,5 +1,6 @@
 """Labels from the sub-folders that samples are in."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -57,8 +58,15 @@ def labelled_by_folder(samples: Samples, folder: Path, files: Sequence[Path], re
     if len(every) == 1:
         return samples
     if names and (len(every) != names.count or any(names.number(name) is not None for name in found)):
-        return samples.with_warnings(f"the samples in {folder} have no labels: the class folder {cause}; see --labels")
+        warning = f"the samples in {folder} have no labels: the class folder {cause}; see --labels"
+        return samples.with_warnings(warning) if _scores_classes(request, len(found)) else samples
     return _by_order(samples, classes, every, request)
+
+
+def _scores_classes(request: Request, count: int) -> bool:
+    """Whether labels could matter. Otherwise the folders are only the user's way to keep order."""
+    sizes = [(math.prod(port.shape), port.shape) for port in request.entry.outputs]
+    return any(size == 1 or (size >= count and size in shape) for size, shape in sizes)
 
 
 def _by_name(found: Collection[str], names: ClassNames) -> _Numbering | None:
@@ -78,7 +86,7 @@ def _by_order(samples: Samples, classes: Sequence[str], every: Collection[str], 
         return _labelled(samples, classes, usual)
     trial = replace(samples, stateful=False).select(disputed).spread(_TRIAL_SAMPLES)
     best = _confirmed(trial, [classes[index] for index in trial.indices], numberings, request)
-    if best is None and not is_numeric:
+    if best is None and not is_numeric and _scores_classes(request, len(every)):
         first, second = next(pair for pair in zip(*orders.values(), strict=True) if pair[0] != pair[1])
         samples = samples.with_warnings(
             f"the class folders in {samples.source} were numbered in alphabetical order, which puts {first} before "

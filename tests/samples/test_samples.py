@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from quantizer.core.errors import DataError
 from quantizer.core.model import Port
 from quantizer.data.generators.uniform import random_samples
-from support.samples import samples_for
+from support.samples import samples_for, stacked
 
 
 def port(name="x", shape=(1, 4), dtype="float32", quantization=None):
@@ -18,10 +18,6 @@ def port(name="x", shape=(1, 4), dtype="float32", quantization=None):
     return Port(
         name, f"serving_default_{name}:0", sizes, tuple(n is None for n in shape), np.dtype(dtype), quantization
     )
-
-
-def stacked(samples, name="x"):
-    return np.stack([sample.feeds[name] for sample in samples])
 
 
 X = np.arange(24, dtype=np.float32).reshape(6, 1, 4)
@@ -129,6 +125,8 @@ def test_an_input_may_be_called_labels():
 
 def test_an_infinite_mask_is_kept():
     assert np.isneginf(stacked(samples_for(np.full((1, 4), -np.inf), [port()]))).all()
+    for name, row in (("x", [0, 0, -np.inf, -np.inf]), ("attention_bias", [0, -0.5, -1, -np.inf])):
+        np.testing.assert_array_equal(stacked(samples_for(np.array([row]), [port(name)]), name), [[row]])
 
 
 IMAGE = [port(shape=(1, 8, 8, 3))]
@@ -153,6 +151,9 @@ IMAGE = [port(shape=(1, 8, 8, 3))]
         (X.astype(np.int64) + 2**40, [port(dtype="int32")], "holds 1099511627776"),
         (X.astype(np.float64) + 1e300, [port()], r"holds 1e\+300"),
         (np.where(X == 9, np.nan, X), [port()], "sample 2 holds nan"),
+        (np.where(X == 9, np.inf, X), [port()], "sample 2 holds inf"),
+        (np.where(X == 9, -np.inf, X), [port()], "sample 2 holds -inf.*logarithm of zero"),
+        (np.array([[0, 0, 0, np.inf]]), [port("mask")], "holds inf"),
         (X.astype(str), [port()], "holds str"),
         (X[:0], [port()], "holds no samples"),
         (iter(()), [port()], "holds no samples"),

@@ -1,10 +1,15 @@
+import io
+
 import numpy as np
 import pytest
 from PIL import Image
 
 from quantizer.core.errors import DataError, OptionError
 from quantizer.core.model import Port
-from support.samples import samples_for
+from quantizer.core.runner import Call
+from quantizer.data.pictures import thumbnail
+from quantizer.data.samples import Sample
+from support.samples import samples_for, stacked
 
 
 def read(folder, shape=(1, 4, 6, 3), dtype="float32", quantization=None, **options):
@@ -119,6 +124,7 @@ def test_a_truncated_image_is_named(tmp_path):
         ({"mean": 127.5}, OptionError, "--image-range 0,255"),
         ({"mean": (0.1, 0.2)}, OptionError, "2 values for 3"),
         ({"std": 0}, OptionError, "above zero"),
+        ({"fit": "pad"}, OptionError, "one of stretch, crop, letterbox"),
         ({"std": "wide"}, OptionError, "finite numbers"),
     ],
 )
@@ -126,3 +132,61 @@ def test_what_cannot_work_is_refused(options, error, message, tmp_path):
     paint(tmp_path / "a.png")
     with pytest.raises(error, match=message):
         read(tmp_path, **options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "white"), [("f4", 1), ("f4", 255), ("i4", 255), ("i4", 65535), ("i4", 2**31 - 1), ("u2", 65535)]
+)
+def test_deep_tiffs_keep_their_greys_even_when_one_is_dark(dtype, white, tmp_path):
+    greys = np.arange(24).reshape(4, 6) * 11
+    for name, values in (("a.tif", greys), ("b.tif", greys // 200)):
+        Image.fromarray((values / 255 * white + 1e-3 * (dtype != "f4")).astype(dtype)).save(tmp_path / name)
+    samples = read(tmp_path, (1, 4, 6, 1), range=(0, 255))
+    np.testing.assert_array_equal(stacked(samples)[:, 0, ..., 0], [greys, greys // 200])
+    assert not samples.warnings
+
+
+@pytest.mark.parametrize(("dtype", "low", "high"), [("u2", 0, 4095), ("f4", -1, 1), ("i4", -1000, 3000)])
+def test_an_unusual_range_of_greys_is_stretched_and_named(dtype, low, high, tmp_path):
+    Image.fromarray(np.linspace(low, high, 24).reshape(4, 6).astype(dtype)).save(tmp_path / "a.tif")
+    samples = read(tmp_path, (1, 4, 6, 1), range=(0, 1))
+    np.testing.assert_allclose(stacked(samples).ravel(), np.linspace(0, 1, 24), atol=0.003)
+    assert f"from {low} to {high}" in samples.warnings[0]
+
+
+def test_files_of_a_kind_that_is_not_read_are_named(tmp_path):
+    for name in ("a.HEIC", "b.heic", "README", "boxes.json"):
+        (tmp_path / name).write_bytes(b"\0\0\0\x18ftypheic")
+    with pytest.raises(DataError, match=r"2 file\(s\) of other kinds \(\.heic\)"):
+        read(tmp_path)
+    paint(tmp_path / "c.png")
+    (warning,) = read(tmp_path, range=(0, 1)).warnings
+    assert "passed over 2 file(s) of other kinds (.heic)" in warning
+
+
+@pytest.mark.parametrize(
+    ("fit", "rows"),
+    [("crop", [[100] * 4] * 4), ("letterbox", [[0] * 4, [100] * 4, [100] * 4, [0] * 4])],
+)
+def test_crop_and_letterbox_keep_proportions(fit, rows, tmp_path):
+    wide = np.full((40, 80), 100, np.uint8)
+    if fit == "crop":
+        wide[:, :10] = wide[:, -10:] = 255
+    Image.fromarray(wide).save(tmp_path / "a.png")
+    found = stacked(read(tmp_path, (1, 4, 4, 1), fit=fit, range=(-1, 254)))
+    np.testing.assert_allclose(found.reshape(4, 4), np.array(rows) - 1, atol=1e-4)
+
+
+def test_means_are_in_the_order_of_the_channels(tmp_path):
+    paint(tmp_path / "a.png")
+    found = stacked(read(tmp_path, (1, 3, 5, 7), channels="bgr", range=(0, 255), mean=(1, 2, 3)))
+    np.testing.assert_array_equal(found[0, 0, :, 0, 0], (-1, 100, 252))
+
+
+def test_a_thumbnail_shows_a_picture_of_any_layout_and_range():
+    picture = np.zeros((1, 3, 200, 400), np.float32) - 1
+    picture[:, 0] = 1
+    shown = Image.open(io.BytesIO(thumbnail(Sample((Call(None, {"x": picture}),), None, ""))))
+    assert (shown.size, shown.getpixel((5, 5))) == ((128, 64), (255, 0, 0))
+    for shape in ((1, 640), (1, 16, 768), ()):
+        assert thumbnail(Sample((Call(None, {"x": np.zeros(shape)}),), None, "")) is None

@@ -101,7 +101,7 @@ def _by_order(samples: Samples, classes: Sequence[str], every: Collection[str], 
 def _confirmed(
     trial: Samples, classes: Sequence[str], numberings: Mapping[str, _Numbering], request: Request
 ) -> str | None:
-    """The numbering that the model agrees with on half of the samples, and twice as often as with any other."""
+    """The numbering that the model agrees with on a third of the samples, and twice as often as with any other."""
     if len(trial) < _FEWEST_HITS:
         return None
     hits: Counter[tuple[str, str]] = Counter()
@@ -116,7 +116,7 @@ def _confirmed(
         return None
     for (best, key), count in hits.most_common(1):
         rivals = [hits[title, key] for title, each in numberings.items() if each != numberings[best]]
-        if count >= max(_FEWEST_HITS, len(trial) / 2, 2 * max(rivals)):
+        if count >= max(_FEWEST_HITS, len(trial) / 3, 2 * max(rivals)):
             return best
     return None
 

@@ -1,15 +1,13 @@
 """Running a float model and a quantized one side by side."""
 
-import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Protocol, runtime_checkable
 
 from quantizer.core.errors import ModelError
 from quantizer.core.layers import Layer
 from quantizer.core.model import EntryPoint, Model
 from quantizer.core.progress import Progress, silent
-from quantizer.core.runner import Engine, Runner
+from quantizer.core.runner import Engine
 from quantizer.data.running import single_steps
 from quantizer.data.samples import Samples
 from quantizer.evaluation.matching import Translated, match_models
@@ -19,20 +17,10 @@ from quantizer.evaluation.outputs import find_outputs
 from quantizer.evaluation.probes import affordable_count
 from quantizer.evaluation.sensitivity import Candidate, Sensitivity, layer_sensitivities
 from quantizer.evaluation.state import unmeasured_state
+from quantizer.evaluation.timing import time_in_turns
 from quantizer.evaluation.weights import weight_snrs
 from quantizer.formats.opening import entry_point
-from quantizer.numerics import Array
 from quantizer.runtimes.engines import Executor, Runtime
-
-_TIMINGS = 3
-
-
-@runtime_checkable
-class Timed(Protocol):
-    """A runner on the real runtime, whose speed therefore means something."""
-
-    def latency(self, feeds: Mapping[str, Array]) -> float:
-        """Seconds for one run."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -84,7 +72,7 @@ def compare_models(
             state = unmeasured_state(original, exact, samples)
             found = found if samples.is_random else replace(found, warnings=state.warnings, notes=state.notes)
         key, feeds = next(iter(samples)).calls[-1]
-        seconds = _seconds(exact[key], feeds, theirs[twin_entries[key].signature], translated[key].feeds(feeds))
+        seconds = time_in_turns(exact[key], feeds, theirs[twin_entries[key].signature], translated[key].feeds(feeds))
         found = replace(found, measurement=measurement, seconds=seconds)
         try:
             for entry, own in zip(entries, feeding.values(), strict=True):
@@ -107,13 +95,3 @@ def _twin_entry(original: Model, quantized: Model, entry: EntryPoint) -> EntryPo
     keys = [twin.signature for twin in quantized.entry_points]
     is_needed = entry.signature in keys or (len(keys) > 1 and len(original.entry_points) > 1)
     return entry_point(quantized, entry.signature if is_needed else None)
-
-
-def _seconds(
-    reference: Runner, feeds: Mapping[str, Array], twin: Runner, twin_feeds: Mapping[str, Array]
-) -> tuple[float, float] | None:
-    if not (isinstance(reference, Timed) and isinstance(twin, Timed)):
-        return None
-    # In turns, so that a busy moment slows both.
-    before, after = zip(*[(reference.latency(feeds), twin.latency(twin_feeds)) for _ in range(_TIMINGS)], strict=True)
-    return statistics.median(before), statistics.median(after)

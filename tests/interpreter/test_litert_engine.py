@@ -34,7 +34,7 @@ def test_timing_leaves_the_state_alone_and_late_taps_are_refused():
     document, feeds = open_model(graphs.accumulator()), {"x": np.ones(4, np.float32)}
     with closing(open_runner(document, entry_point(document), "litert")) as runner:
         runner.run(feeds)
-        assert runner.latency(feeds) > 0
+        assert runner.latency(feeds, 0.001) > 0
         assert runner.run(feeds)["sum"].tolist() == [12] * 4
         with pytest.raises(OptionError, match="reset"):
             runner.run(feeds, ["new"], print)

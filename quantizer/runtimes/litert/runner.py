@@ -6,7 +6,7 @@ from functools import cached_property
 from quantizer.core.model import EntryPoint
 from quantizer.core.runner import Tap
 from quantizer.numerics import Array
-from quantizer.runtimes.interpreter.coding import decode
+from quantizer.runtimes.interpreter.coding import decode, encode
 from quantizer.runtimes.interpreter.machine import State
 from quantizer.runtimes.interpreter.runner import Ends, ReferenceRunner, blaming
 from quantizer.runtimes.litert.session import LiteRTSession
@@ -50,10 +50,19 @@ class LiteRTRunner:
                 self._reference.run(feeds, others, on_tap)
         return outputs
 
-    def latency(self, feeds: Mapping[str, Array]) -> float:
-        """The median seconds of one invoke, without the copying around it. The state is left as it was."""
+    def latency(self, feeds: Mapping[str, Array], duration: float) -> float:
+        """Without the copying around an invoke. The state is left as it was."""
         with blaming(self._name):
-            return self._session.latency(self._ends.subgraph, self._in_order(self._ends.stored_inputs(feeds)))
+            inputs = self._in_order(self._ends.stored_inputs(feeds))
+            return self._session.latency(self._ends.subgraph, inputs, duration)
+
+    def piece_latency(self, label: str, given: Mapping[str, Array], duration: float) -> float | None:
+        tensors = self._ends.tensors
+        if not tensors.keys() >= {label, *given}:
+            return None
+        with blaming(self._name):
+            stored = {tensors[name]: encode(values, tensors[name]) for name, values in given.items()}
+            return self._session.piece_latency(tensors[label], stored, duration)
 
     def compute(self, label: str, given: Mapping[str, Array]) -> Array | None:
         return self._reference.compute(label, given)

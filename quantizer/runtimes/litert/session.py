@@ -1,6 +1,6 @@
 """One model in LiteRT, with its state, shared by the runners of its signatures."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -56,11 +56,29 @@ class LiteRTSession:
         self._holds_state = self._has_variables or self._has_resources
         return process.ask(_MAIN, "run", inputs, outputs=[self._indices[t] for t in wanted], **self._address(graph))
 
-    def latency(self, graph: Subgraph, inputs: Sequence[Array]) -> float:
+    def latency(self, graph: Subgraph, inputs: Sequence[Array], duration: float) -> float:
         process, slot = self._started(), _MAIN
         if self._exposed or self._has_variables or self._has_resources:
             process.load(slot := _TIMED, self.model)
-        return float(process.ask(slot, "latency", inputs, **self._address(graph))[0])
+        return float(process.ask(slot, "latency", inputs, duration=duration, **self._address(graph))[0])
+
+    def piece_latency(self, result: Tensor, given: Mapping[Tensor, Array], duration: float) -> float | None:
+        """Of just the operators between those tensors. None if they need anything else, such as a subgraph."""
+        tensors, operators = dict.fromkeys([*given, result]), set[Operator]()
+        for tensor in (pending := [result]):
+            if tensor.producer and tensor not in given and tensor.producer not in operators:
+                operators.add(tensor.producer)
+                pending += filter(None, tensor.producer.inputs)
+                tensors |= dict.fromkeys([*pending, *tensor.producer.outputs, *tensor.producer.intermediates])
+            elif not tensor.producer and tensor not in given and _is_fed(tensor):
+                return None
+        if any("subgraph" in name for operator in operators for name in operator.options or ()):
+            return None
+        tensors |= dict.fromkeys(x for t in tensors if t.blocks for x in (t.blocks.scales, t.blocks.zero_points) if x)
+        in_order = [operator for operator in self.model.operators() if operator in operators]
+        process, address = self._started(), {"subgraph": 0, "inputs": list(range(len(given)))}
+        process.load(_TIMED, Model([Subgraph(list(tensors), list(given), [result], in_order)]))
+        return float(process.ask(_TIMED, "latency", list(given.values()), duration=duration, **address)[0])
 
     def reset(self) -> None:
         if self._holds_state:

@@ -14,8 +14,7 @@ from typing import IO, Any
 
 import numpy as np
 
-_TIMING_SECONDS = 0.3  # long enough for a steady median, and too short for a user to notice
-_TIMED_RUNS = range(3, 200)
+_MOST_TIMED_RUNS = 200
 
 
 def send(pipe: IO[bytes], header: dict[str, Any], arrays: Sequence[np.ndarray] = ()) -> None:
@@ -69,10 +68,10 @@ class Loaded:
         self._runtime.Invoke(subgraph)
         return [np.asarray(self._runtime.GetTensor(index, subgraph)) for index in outputs]
 
-    def latency(self, *values: np.ndarray, subgraph: int, inputs: list[int]) -> list[np.ndarray]:
+    def latency(self, *values: np.ndarray, subgraph: int, inputs: list[int], duration: float) -> list[np.ndarray]:
         """The first run, which packs weights, is left out."""
         seconds: list[float] = []
-        while len(seconds) <= _TIMED_RUNS.start or (len(seconds) in _TIMED_RUNS and sum(seconds[1:]) < _TIMING_SECONDS):
+        while len(seconds) <= _MOST_TIMED_RUNS and sum(seconds[1:]) < duration:
             self._feed(values, subgraph, inputs)  # the runtime may reuse an input's memory
             start = time.perf_counter()
             self._runtime.Invoke(subgraph)

@@ -1,7 +1,8 @@
 """Running an ONNX model, or any part of one, on ONNX Runtime."""
 
+import statistics
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -43,12 +44,15 @@ class OnnxRunner:
                 on_tap(label, results[name])
         return {value.label: _flattened(results[value.name]) for value in main.outputs}
 
-    def latency(self, feeds: Mapping[str, Array]) -> float:
-        if frozenset() not in self._whole:
-            self.run(feeds)
-        start = time.perf_counter()
-        self.run(feeds)
-        return time.perf_counter() - start
+    def latency(self, feeds: Mapping[str, Array], duration: float) -> float:
+        return _median_seconds(lambda: self.run(feeds), duration)
+
+    def piece_latency(self, label: str, given: Mapping[str, Array], duration: float) -> float | None:
+        if self.compute(label, given) is None:
+            return None
+        seconds = _median_seconds(lambda: self.compute(label, given), duration)
+        self._pieces.clear()  # each holds a copy of its weights
+        return seconds
 
     def _session(self, taps: frozenset[str]) -> tuple[OnnxSession, dict[str, str]]:
         if taps not in self._whole:
@@ -154,6 +158,16 @@ class OnnxRunner:
     def close(self) -> None:
         self._whole.clear()
         self._pieces.clear()
+
+
+def _median_seconds(run: Callable[[], object], duration: float) -> float:
+    """The first run, which loads the model or refills the caches, is left out."""
+    seconds: list[float] = []
+    while sum(seconds[1:]) < duration:
+        start = time.perf_counter()
+        run()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds[1:])
 
 
 def _before_qdq(value: Value) -> Value:

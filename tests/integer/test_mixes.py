@@ -1,6 +1,7 @@
 """Any graph, with any mix of integer and float layers and any types at its ends."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -19,28 +20,33 @@ def _joined(b, x, y, name):
     return b.op(Op.SLICE, [both, [0, 8], SHAPE], SHAPE, name=name)
 
 
-STEPS = [
+#: These keep the magnitude of their inputs, whatever it is.
+SCALE_FREE_STEPS = [
     lambda b, x, y, name: b.dense(x, 16, name=name),
-    lambda b, x, y, name: b.dense(x, b.shared, name=name),
+    lambda b, x, y, name: b.dense(x, b.shared, name=name, bias=None),
     lambda b, x, y, name: b.op(Op.ADD, [x, y], SHAPE, "Add", name=name),
-    lambda b, x, y, name: b.op(Op.MUL, [x, b.op(Op.LOGISTIC, [y], SHAPE)], SHAPE, "Mul", name=name),
     lambda b, x, y, name: b.op(Op.MAXIMUM, [x, y], SHAPE, name=name),
     lambda b, x, y, name: b.op(Op.RESHAPE, [x, list(SHAPE)], SHAPE, name=name),
     lambda b, x, y, name: b.op(Op.RELU, [x], SHAPE, name=name),
+    _joined,
+]
+STEPS = [
+    *SCALE_FREE_STEPS,
+    lambda b, x, y, name: b.dense(x, b.shared, name=name),
+    lambda b, x, y, name: b.op(Op.MUL, [x, b.op(Op.LOGISTIC, [y], SHAPE)], SHAPE, "Mul", name=name),
     lambda b, x, y, name: b.op(Op.TANH, [x], SHAPE, name=name),
     lambda b, x, y, name: b.op(Op.SIN, [x], SHAPE, name=name),
-    _joined,
 ]
 
 
 @st.composite
-def mixed_models(draw):
+def mixed_models(draw, steps=STEPS):
     b = Builder(draw(st.integers(0, 99)))
     b.shared = b.random((16, 16), 0.25)
     tensors, rules = [b.input(SHAPE)], []
     for index in range(draw(st.integers(1, 6))):
         x, y = (tensors[-draw(st.integers(1, len(tensors)))] for _ in range(2))
-        tensors.append(draw(st.sampled_from(STEPS))(b, x, y, f"layer{index}"))
+        tensors.append(draw(st.sampled_from(steps))(b, x, y, f"layer{index}"))
         rules.append({"match": f"layer{index}", **draw(st.sampled_from(SETTINGS))})
     b.model.link()
     outputs = [tensor for tensor in tensors[1:] if not tensor.consumers or draw(st.integers(0, 5)) == 5]
@@ -62,17 +68,45 @@ def test_any_mix_is_right_and_converts_nothing_twice(drawn, input_type, output_t
     assert worst_snr(model, result, kernel_sets=["micro"] if target == "micro" else litert.REQUIRED) > 24
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
-@given(mixed_models(), st.integers(-12, 8))
-def test_inputs_of_any_magnitude_give_a_model_that_loads_and_is_near(drawn, power):
+def scaled_samples(model, power):
+    return [[x * np.float32(10.0**power)] for (x,) in samples(model, 3)]
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(mixed_models(SCALE_FREE_STEPS), st.integers(-12, 8))
+def test_the_magnitude_of_the_inputs_costs_no_accuracy(drawn, power):
     model, rules = drawn
-    data = [[x * np.float32(10.0**power)] for (x,) in samples(model, 3)]
+    data = scaled_samples(model, power)
+    result = quantize(model, data, recipe={"version": 1, "rules": rules}, rounding="nearest")
+    assert worst_snr(model, result, data) > 30
+
+
+@pytest.mark.parametrize("power", range(-12, 5, 2))
+@pytest.mark.parametrize("scheme", ["int8", "int16x8"])
+@pytest.mark.parametrize("code", [Op.TANH, Op.LOGISTIC], ids=lambda code: code.name)
+def test_a_curve_is_within_a_few_of_its_fixed_steps_at_any_magnitude(code, scheme, power):
+    b = Builder()
+    model = b.build(b.op(code, [b.input(SHAPE)], SHAPE))
+    data = scaled_samples(model, power)
+    result = quantize(model, data, scheme=scheme)
+    assert result.plan[0].encoding.scheme == scheme
+    for kernels in litert.REQUIRED:
+        (expected,), (actual,) = (litert.run(each, data[0], kernels) for each in (model, result.to_bytes()))
+        assert np.abs(expected - actual).max() < (2 / 128 if scheme == "int8" else 8 / 32768)
+
+
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(mixed_models(), st.integers(-12, 8))
+def test_any_mix_loads_and_stays_bounded_at_any_magnitude(drawn, power):
+    """No more can be asked where curves and other layers mix: the sine of a large rounded value is arbitrary."""
+    model, rules = drawn
+    data = scaled_samples(model, power)
     result = quantize(model, data, recipe={"version": 1, "rules": rules}, rounding="nearest")
     for kernels in litert.REQUIRED:
         for expected, actual in zip(
             *(litert.run(m, data[0], kernels) for m in (model, result.to_bytes())), strict=True
         ):
-            # Curves have outputs near 1 whatever their input, and resolve nothing finer than a fixed step.
+            # A curve resolves nothing finer than a fixed step, and can be off by its whole span on large inputs.
             assert np.abs(expected - actual).mean() < 0.1 * np.abs(expected).max() + (2 if power > 0 else 0.02)
 
 

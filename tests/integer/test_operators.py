@@ -20,13 +20,83 @@ def built(case):
     return case.model([output.shape for output in case.expected()])
 
 
+# Rounding an operator's input and output leaves about 45 dB in int8 and 90 dB in int16, and each bit is worth 6 dB.
+# These floors, for int8 and int16, are just under what the least exact of the cases give.
+USUAL_SNR, WEIGHTED_SNR, INT4_SNR = (40, 79), (38, 42), 18
+LOWER_SNR = {
+    Op.AVERAGE_POOL_2D: (34, 76),  # means of noise are small, and have to keep their input's scale
+    Op.RESIZE_BILINEAR: (39, 45),  # it interpolates with 10-bit weights
+    # These magnify their input's error, or have an output that is mostly far below its peak.
+    Op.EXP: (37, 70),
+    Op.LOG: (37, 67),
+    Op.RSQRT: (40, 73),
+    Op.MUL: (35, 79),
+    Op.PRELU: (35, 79),
+    Op.PADV2: (37, 79),
+    Op.SQUARED_DIFFERENCE: (39, 79),
+}
+
+
+def has_weights(case):
+    return bool(facts_for(case.code).weights) and any(getattr(x, "role", "") == "constant" for x in case.inputs)
+
+
 def least_snr(case, scheme, bits):
     if bits == 4:
-        return 14
-    if case.code == Op.AVERAGE_POOL_2D and scheme == "int8":
-        return 25  # means of noise are small, and have to stay on their inputs' grid
-    # int8 weights bound an int16 layer, and so do the 10-bit weights of bilinear interpolation.
-    return 34 if scheme == "int8" or facts_for(case.code).weights or case.code == Op.RESIZE_BILINEAR else 65
+        return INT4_SNR
+    return (WEIGHTED_SNR if has_weights(case) else LOWER_SNR.get(case.code, USUAL_SNR))[scheme == "int16x8"]
+
+
+def becomes_integer(case, scheme, target):
+    """As docs/operators.md promises."""
+    facts, width = facts_for(case.code), 8 if scheme == "int8" else 16
+    if case not in INTEGER or not facts.integer.version(width):
+        return False
+    if case.code == Op.DIV and case.inputs[1].role == "input" and case.inputs[1].array.min() < 0:
+        return False  # the divisor could round to zero
+    if target == "micro" and case.code == Op.BATCH_MATMUL and width == 16:
+        return case.inputs[1].role != "constant"  # it has no kernel for int16 times int8
+    return target == "litert" or width in facts.micro
+
+
+def micro_lacks(case, scheme):
+    """Whether TFLite Micro has no kernel for the operator, or one that cannot do this case."""
+    given, result = case.options.get, case.outputs[0][0]
+    match case.code:
+        case Op.FLOOR_DIV | Op.FLOOR_MOD | Op.SUM | Op.MEAN:
+            return result != np.float32
+        case Op.ARG_MAX | Op.ARG_MIN:
+            return result == np.int64
+        case Op.CAST:
+            return not {np.dtype(result).name, case.feeds[0].dtype.name}.isdisjoint({"int64", "float16", "complex64"})
+        case Op.GATHER:
+            return getattr(case.inputs[1], "array", np.int32(0)).dtype == np.int64
+        case Op.STRIDED_SLICE:
+            return any(map(given, ("ellipsis_mask", "new_axis_mask", "offset")))
+        case Op.UNIDIRECTIONAL_SEQUENCE_LSTM:
+            return case.inputs[1] is None or case.inputs[9] is not None or case.inputs[16] is not None
+        case Op.SVDF:
+            return scheme == "int16x8" and case.inputs[3] is None  # it stays float, where it needs a bias
+        case Op.SPACE_TO_BATCH_ND | Op.FILL:
+            return True  # each case pads, or is given its shape at run time
+    return facts_for(case.code).micro is None
+
+
+def check(case, scheme, bits, target):
+    model, data = built(case), [case.feeds]
+    result = quantize(model, data, scheme=scheme, bits=bits, rounding="nearest", target=target)
+    snr = worst_snr(model, result, data, ["micro"] if target == "micro" else litert.REQUIRED)
+    (layer,) = result.plan
+    if not becomes_integer(case, scheme, target):
+        assert not layer.encoding.is_full_integer
+        assert snr > (WEIGHTED_SNR[0] if layer.encoding.has_integer_weights else 130)
+        return
+    assert layer.encoding.scheme == scheme, layer.reason
+    types = {tensor.type for tensor in graph_of(result).tensors if tensor}
+    assert TYPES[scheme] in types
+    if bits == 4:  # packed rows have to be of even length
+        assert (TensorType.INT4 in types) == (case.code != Op.FULLY_CONNECTED or case.feeds[0].shape[-1] % 2 == 0)
+    assert min(snr, result.snr_db) > least_snr(case, scheme, bits)
 
 
 def forms_of(case):
@@ -41,28 +111,18 @@ def test_at_least_sixty_operators_have_an_integer_form_and_each_has_a_case():
 
 @pytest.mark.parametrize("case", INTEGER, ids=repr)
 def test_litert_and_the_reference_interpreter_are_right(case):
-    model, data = built(case), [case.feeds]
     for scheme, bits in forms_of(case):
-        result = quantize(model, data, scheme=scheme, bits=bits, rounding="nearest")
-        (layer,) = result.plan
-        if not layer.encoding.is_full_integer:
-            assert scheme == "int16x8" or layer.reason == "its divisor could round to zero"
-            continue
-        assert any(tensor and tensor.type == TYPES[scheme] for tensor in graph_of(result).tensors)
-        assert worst_snr(model, result, data) > least_snr(case, scheme, bits)
-        assert result.snr_db > least_snr(case, scheme, bits)
+        check(case, scheme, bits, "litert")
 
 
 @pytest.mark.parametrize("case", CASES, ids=repr)
 def test_micro_is_right_or_the_operator_is_named(case):
-    model, data = built(case), [case.feeds]
     for scheme, bits in forms_of(case) if facts_for(case.code).integer else FORMS[:1]:
-        try:
-            result = quantize(model, data, scheme=scheme, bits=bits, rounding="nearest", target="micro")
-        except QuantizerError as error:
-            assert f"TFLite Micro cannot run the model: {case.code.name} " in str(error)
-            return
-        assert worst_snr(model, result, data, ["micro"]) > least_snr(case, scheme, bits)
+        if micro_lacks(case, scheme):
+            with pytest.raises(QuantizerError, match=f"TFLite Micro cannot run the model: {case.code.name} "):
+                quantize(built(case), [case.feeds], scheme=scheme, bits=bits, target="micro")
+        else:
+            check(case, scheme, bits, "micro")
 
 
 @pytest.mark.parametrize(

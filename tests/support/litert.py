@@ -12,9 +12,9 @@ KERNEL_SETS = {
 REQUIRED = ("xnnpack", "builtin")
 
 
-def load(model, kernels="xnnpack"):
+def load(model, kernels="xnnpack", **options):
     source = {"model_content": model} if isinstance(model, bytes) else {"model_path": str(model)}
-    interpreter = Interpreter(**source, num_threads=1, experimental_op_resolver_type=KERNEL_SETS[kernels])
+    interpreter = Interpreter(**source, **options, num_threads=1, experimental_op_resolver_type=KERNEL_SETS[kernels])
     interpreter.allocate_tensors()
     return interpreter
 

@@ -7,6 +7,7 @@ import quantizer
 from support import litert
 from support.builder import Builder
 from tflite_schema.enums import Activation, Op
+from tflite_schema.reader import read_model
 
 WIDTH, SIDE = 32, 4
 SHAPE, ROWS = (1, SIDE, SIDE, WIDTH), (SIDE * SIDE, WIDTH)
@@ -76,6 +77,16 @@ class Growth:
 
 
 KINDS = ["conv", "grouped conv", "depthwise", "dense", "matmul", "gather", "add", "gate", "pool", "curve"]
+FULL_INTEGER = ("int8", "int16x8")
+#: Floors in dB for a graph of one step, by scheme or by bits: a little under the least of 1,000 seeds.
+ONE_STEP_SNR = {4: 16, "int8": 32, "int16x8": 35, "hybrid": 37, "weight-only": 38, "float16": 62}
+OVERSHOOTING = 3371  # about one full-integer graph in 500 meets such a sample
+REASONS_TO_LEAVE = {
+    "left alone by the recipe",
+    "already float16",
+    "shares a weight with a layer that cannot take it",
+    "would make the file larger",
+}
 FOR_INTEGERS = {
     "bits": [8, 4],
     "granularity": ["channel", "tensor"],
@@ -93,10 +104,10 @@ def random_options(growth):
     }
 
 
-@pytest.mark.parametrize("seed", range(200))
-def test_the_result_loads_and_agrees_with_the_interpreter(seed):
+def random_job(seed):
+    """A model, the options to quantize it with, and samples that those do not hold."""
     growth = Growth(seed)
-    for _ in range(1 + seed % 6):
+    for _ in range(depth_of(seed)):
         growth.grow(growth.pick(KINDS))
     options, with_data = random_options(growth), growth.pick([False, True])
     rule_schemes = [
@@ -105,12 +116,60 @@ def test_the_result_loads_and_agrees_with_the_interpreter(seed):
     model = growth.b.build(*dict.fromkeys([growth.values[-1], growth.pick(growth.values[1:])]))
     names = [layer["name"] for layer in quantizer.inspect(model)["layers"]]
     rules = [{"match": growth.pick(names), "scheme": scheme} for scheme in rule_schemes if names]
-    samples = growth.rng.standard_normal((25, *SHAPE)).astype(np.float32)
-    data = samples[1:] if with_data or options.get("scheme") in ("int8", "int16x8") else None
-    result = quantizer.quantize(model, recipe={"min_elements": 0, "rules": rules}, data=data, **options).to_bytes()
+    first, *samples = growth.rng.standard_normal((25, *SHAPE)).astype(np.float32)
+    unseen = [first, *growth.rng.standard_normal((24, *SHAPE)).astype(np.float32)]
+    if with_data or options.get("scheme") in FULL_INTEGER:
+        options |= {"data": np.stack(samples), "eval_data": np.stack(unseen[-1:])}
+    return model, options | {"recipe": {"min_elements": 0, "rules": rules}}, unseen
 
-    inputs = [samples[0]]
-    assert litert.agreement(model, result, inputs) > (6 if options.get("bits") == 4 else 20)
+
+def depth_of(seed):
+    return 1 + seed % 6
+
+
+def least_snr(seed, options):
+    """Each step adds noise of its own, so the floor falls by 3 dB when the depth doubles."""
+    scheme = options.get("scheme")
+    if scheme == "float16" and options["recipe"]["rules"]:
+        scheme = "hybrid"
+    return ONE_STEP_SNR[4 if options.get("bits") == 4 else scheme] - 10 * np.log10(depth_of(seed))
+
+
+def overshoot(model, data):
+    """A function of a sample: how far the float model's activations pass their ranges on `data`, as a ratio."""
+    interpreter = litert.load(model, "builtin", experimental_preserve_all_tensors=True)
+    names = {tensor.name for tensor in read_model(model).tensors() if tensor.shape in (SHAPE, ROWS)}
+    indices = [detail["index"] for detail in interpreter.get_tensor_details() if detail["name"] in names]
+
+    def ends(sample):
+        litert.invoke(interpreter, [sample])
+        return np.maximum([[-x.min(), x.max()] for x in map(interpreter.get_tensor, indices)], 1e-9)
+
+    seen = np.max([ends(sample) for sample in data], axis=0)
+    return lambda sample: (ends(sample) / seen).max()
+
+
+def test_an_activation_beyond_the_calibrated_range_is_what_costs_full_integer_its_accuracy():
+    """One value a third past any that calibration saw saturates, and that alone outweighs all the rounding."""
+    model, options, unseen = random_job(OVERSHOOTING)
+    assert overshoot(model, options["data"])(unseen[0]) > 1.3
+    assert 15 < litert.agreement(model, quantizer.quantize(model, **options).to_bytes(), unseen[:1]) < 20
+    wider = options | {"data": np.stack([*options["data"], unseen[0]])}
+    assert litert.agreement(model, quantizer.quantize(model, **wider).to_bytes(), unseen[:1]) > 30
+
+
+@pytest.mark.parametrize("seed", [*range(200), OVERSHOOTING])
+def test_the_result_loads_and_agrees_with_the_interpreter(seed):
+    model, options, unseen = random_job(seed)
+    quantized = quantizer.quantize(model, **options)
+    left = {layer.reason for layer in quantized.plan if layer.elements and layer.encoding.scheme == "unchanged"}
+    assert left <= REASONS_TO_LEAVE
+    if options.get("scheme") in FULL_INTEGER:
+        # Saturation has no floor, so the floor is for a sample that stays within the calibrated ranges.
+        ratio = overshoot(model, options["data"])
+        unseen = (sample for sample in unseen if ratio(sample) <= 1)
+    result, inputs = quantized.to_bytes(), [next(iter(unseen))]
+    assert litert.agreement(model, result, inputs) > least_snr(seed, options)
     # An activation on the edge of a step may round either way, so the two agree to about 8-bit rounding.
     for expected, actual in zip(
         litert.run(result, inputs), quantizer.Interpreter(result).run(inputs).values(), strict=True

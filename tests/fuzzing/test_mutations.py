@@ -1,4 +1,5 @@
 import functools
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -20,8 +21,18 @@ def mutated(data, rng):
     return bytes(data[: rng.integers(len(data))] if rng.random() < 0.05 else data)
 
 
-@pytest.mark.parametrize("name", TARGETS)
-def test_damaged_input_gives_a_result_or_a_quantizer_error(name):
+def outcomes(name, count):
     rng = np.random.default_rng(0)
-    for _ in range(1500):
-        TARGETS[name][0](mutated(seeds(name)[rng.integers(len(seeds(name)))], rng))
+    return [TARGETS[name][0](mutated(seeds(name)[rng.integers(len(seeds(name)))], rng)) for _ in range(count)]
+
+
+@pytest.mark.parametrize("name", ["recipe", "samples"])
+def test_damaged_input_gives_a_result_or_a_quantizer_error(name):
+    outcomes(name, 1500)
+
+
+@pytest.mark.parametrize(("name", "count", "more"), [("tflite", 1500, ["int16x8"]), ("onnx", 600, [])])
+def test_a_damaged_model_gives_a_result_or_a_quantizer_error_under_every_scheme(name, count, more):
+    written = Counter(scheme for schemes in outcomes(name, count) for scheme in schemes)
+    for scheme in ["hybrid", "weight-only", "float16", "int8", *more]:
+        assert written[scheme] >= 10, written

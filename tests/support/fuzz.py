@@ -1,6 +1,6 @@
 """Fuzzing the readers: whatever the bytes, the outcome is a result or a QuantizerError.
 
-    uv run --with atheris python tests/support/fuzz.py tflite|recipe|samples CORPUS_DIR [libFuzzer options]
+    uv run --with atheris python tests/support/fuzz.py tflite|onnx|recipe|samples CORPUS_DIR [libFuzzer options]
 
 The folder is seeded with files that the tests build. tests/fuzzing runs the same targets on quick mutations.
 """
@@ -9,11 +9,13 @@ import contextlib
 import importlib
 import io
 import json
+import math
 import pkgutil
 import sys
 import tempfile
 import tomllib
 import zipfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -21,17 +23,44 @@ import numpy as np
 TESTS = Path(__file__).parents[1]
 
 
-def read_tflite(data):
+WEIGHT_OPTIONS = [{}, {"scheme": "weight-only"}, {"scheme": "float16"}, {"bits": 4, "granularity": "block"}]
+INTEGER_OPTIONS = {
+    "tflite": [{"scheme": "int8"}, {"scheme": "int16x8"}, {"scheme": "int8", "target": "micro", "input_type": "int8"}],
+    "onnx": [{"scheme": "int8"}, {"scheme": "int8", "granularity": "tensor"}],
+}
+LARGEST_INPUT = 1 << 14  # a damaged shape can ask for gigabytes
+
+
+def samples_for(inputs):
+    """Two samples of whatever the model now says that it takes, or None if that cannot be made."""
+    rng, arrays = np.random.default_rng(0), {}
+    for port in inputs:
+        shape = [size if isinstance(size, int) and size >= 0 else 1 for size in port["shape"] or ()]
+        if math.prod(size or 1 for size in shape) > LARGEST_INPUT or len(shape) > 8:
+            return None
+        is_float = port["type"].startswith("float")
+        arrays[port["name"]] = rng.standard_normal((2, *shape)) if is_float else rng.integers(0, 2, (2, *shape))
+    return arrays
+
+
+def quantize_model(data):
+    """Returns the schemes of the layers that were written, so that a test can tell how far its inputs got."""
     import quantizer
 
-    # The length picks the options, so that every rewrite is reached.
-    options = [{}, {"scheme": "weight-only"}, {"scheme": "float16"}, {"bits": 4, "granularity": "block"}]
     try:
-        quantizer.inspect(data)
-        written = quantizer.quantize(data, min_elements=0, threads=1, **options[len(data) // 16 % 4]).to_bytes()
+        described = quantizer.inspect(data)
+        # The bytes pick the options, so that each seed reaches every rewrite and a failure repeats from its file.
+        choices = WEIGHT_OPTIONS + INTEGER_OPTIONS[described["format"]]
+        options = choices[zlib.crc32(data) % len(choices)]
+        if options not in WEIGHT_OPTIONS:
+            samples = samples_for(described["inputs"])
+            options = options | {"data": samples, "eval_data": samples}
+        result = quantizer.quantize(data, min_elements=0, threads=1, **options)
+        written = result.to_bytes()
     except quantizer.QuantizerError:
-        return
+        return set()
     quantizer.inspect(written)  # what was written must be readable
+    return {layer.encoding.scheme for layer in result.plan}
 
 
 def read_recipe(data):
@@ -75,6 +104,29 @@ def tflite_seeds():
     return [*models, *quantized, zipped.getvalue(), lay_out(read_model(tied), max_inline_bytes=0).to_bytes()]
 
 
+def onnx_seeds():
+    import quantizer
+    from support.onnx_graphs import dense, model, node, normal
+
+    nodes = [
+        node("Conv", ["x", "w", "b"], ["c"], "conv", pads=[1] * 4),
+        node("Relu", ["c"], ["r"]),
+        node("Add", ["r", "x"], ["sum"]),
+        node("MaxPool", ["sum"], ["p"], kernel_shape=[2, 2], strides=[2, 2]),
+        node("Flatten", ["p"], ["flat"]),
+        node("Gemm", ["flat", "head"], ["y"], "gemm", transB=1),
+    ]
+    weights = {"w": normal(4, 4, 3, 3), "b": normal(4), "head": normal(8, 16)}
+    lookup = [node("Gather", ["table", "ids"], ["rows"], "lookup"), node("MatMul", ["rows", "w"], ["y"], "dense")]
+    models = [
+        dense(32, 8)[0],
+        *(model(nodes, {"x": normal(1, 4, 4, 4)}, opset=opset, **weights) for opset in (11, 21)),
+        model(lookup, {"ids": np.zeros((1, 3), np.int64)}, table=normal(4, 32), w=normal(32, 8)),
+    ]
+    models = [each.SerializeToString() for each in models]
+    return [*models, quantizer.quantize(models[-1], min_elements=0).to_bytes()]
+
+
 def recipe_seeds():
     text = (TESTS / "recipes" / "version_1.toml").read_text()
     custom = "[[custom_operators]]\nname = 'Mix'\nweight_inputs = [1]\nchannel_axis = -1\nhybrid = true\n"
@@ -106,7 +158,8 @@ def samples_seeds():
 
 
 TARGETS = {
-    "tflite": (read_tflite, tflite_seeds),
+    "tflite": (quantize_model, tflite_seeds),
+    "onnx": (quantize_model, onnx_seeds),
     "recipe": (read_recipe, recipe_seeds),
     "samples": (read_samples, samples_seeds),
 }

@@ -50,7 +50,7 @@ def test_a_refusal_comes_with_the_runtimes_message(capfd):
 def test_a_crash_is_an_error_and_the_next_run_starts_afresh():
     with Interpreter(graphs.diamond(), engine="litert") as interpreter:
         expected = interpreter.run(normal(1, 4))["y"]
-        interpreter._runners[None]._session._process._child.kill()
+        interpreter._executor[None]._session._process._child.kill()
         with pytest.raises(ModelError, match="LiteRT crashed"):
             interpreter.run(normal(1, 4))
         assert_same(expected, interpreter.run(normal(1, 4))["y"])

@@ -1,6 +1,5 @@
 """Where encoded weights wait to be written: in memory while they are few, and past that in a temporary file."""
 
-import io
 import itertools
 import mmap
 import tempfile
@@ -34,11 +33,13 @@ class Store:
     def __init__(self, lengths: list[int], spill: bool) -> None:
         self._lengths, self._lock, self._position = lengths, threading.Lock(), 0
         *self._starts, self._size = itertools.accumulate((n + -n % _ALIGNMENT for n in lengths), initial=0)
-        self._file: IO[bytes] = io.BytesIO()
+        self._file: IO[bytes] | None = None
         if self._size > MEMORY_BYTES or (spill and self._size):
             with _spilling():
                 self._file = tempfile.TemporaryFile(buffering=1 << 16)  # noqa: SIM115 (closed by `finish`)
                 reserve(self._file, self._size)
+        else:
+            self._data = np.empty(self._size, np.uint8)
 
     def writer(self, index: int) -> Callable[[Array], None]:
         """Takes a run's pieces in order."""
@@ -46,18 +47,20 @@ class Store:
 
         def write(piece: Array) -> None:
             nonlocal start
-            with self._lock, _spilling():
-                if start != self._position:  # a seek would flush what small weights have buffered
-                    self._file.seek(start)
-                start = self._position = start + self._file.write(piece.data)
+            if self._file is None:
+                self._data[start : start + len(piece)] = piece
+            else:
+                with self._lock, _spilling():
+                    if start != self._position:  # a seek would flush what small weights have buffered
+                        self._file.seek(start)
+                    self._position = start + self._file.write(piece.data)
+            start += len(piece)
 
         return write
 
     def finish(self) -> list[Array]:
-        if isinstance(self._file, io.BytesIO):
-            data = np.frombuffer(self._file.getbuffer(), np.uint8)
-        else:
+        if self._file is not None:
             with _spilling(), self._file:
                 self._file.truncate(self._size)
-                data = np.frombuffer(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-        return [data[start : start + length] for start, length in zip(self._starts, self._lengths, strict=True)]
+                self._data = np.frombuffer(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        return [self._data[start : start + n] for start, n in zip(self._starts, self._lengths, strict=True)]

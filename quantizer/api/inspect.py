@@ -5,10 +5,10 @@ from typing import Any
 from quantizer.core.encoding import UNCHANGED, Choice
 from quantizer.core.layers import Layer
 from quantizer.core.model import Port
-from quantizer.core.target import Target
 from quantizer.formats.opening import ModelSource, open_model
 from quantizer.pipeline import planning
 from quantizer.recipe.rules import Recipe
+from quantizer.targets.registry import find_target
 
 JSON_VERSION = 1
 
@@ -17,7 +17,7 @@ def inspect(model: ModelSource) -> dict[str, Any]:
     """A model's inputs, outputs, signatures and layers, and what `quantize` would do by default, as plain data."""
     opened = open_model(model)
     wanted = {layer: request.choice for layer, request in planning.requests(opened, Recipe()).items()}
-    choices = planning.plan(opened, wanted, Target())
+    choices = planning.plan(opened, wanted, find_target(opened.format, {}))
     entries = [
         {"name": entry.signature, "inputs": list(map(_port, entry.inputs)), "outputs": list(map(_port, entry.outputs))}
         for entry in opened.entry_points

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from quantizer.numerics.codecs import CODECS, Codec
+
+#: "hybrid" is dynamic-range quantization: integer weights, and activations that are quantized as the model runs.
 Scheme = Literal["hybrid", "weight-only", "float16", "int8", "int16x8", "unchanged"]
 Granularity = Literal["channel", "tensor", "block"]
 Rounding = Literal["auto", "nearest", "balanced", "calibrated"]
@@ -24,6 +27,15 @@ class Encoding:
     @property
     def is_full_integer(self) -> bool:
         return self.scheme in ("int8", "int16x8")
+
+    @property
+    def codec(self) -> Codec:
+        return CODECS[16 if self.scheme == "float16" else self.bits]
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether several codes share a byte."""
+        return self.codec.per_byte > 1
 
     def __str__(self) -> str:
         if not self.has_integer_weights:

@@ -4,8 +4,9 @@ A tensor is known by its label: its name in the file, made unique. A rewrite kee
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from quantizer.core.encoding import UNCHANGED, Encoding
 from quantizer.numerics import Array
@@ -34,8 +35,11 @@ class Weight:
     stored_bytes: int  # what the file spends on it now, with its scales
     load: Callable[[], Array]  # its real values; for float weights a view of the file where possible
     kernel_axes: tuple[int, ...] = ()  # a convolution's spatial axes
-    scales: Array | None = None  # the steps of its grid, if it is already quantized
+    scales: Array | None = None  # if it is already quantized
     input_factors: Array | None = None  # what its layer's input is first multiplied by, for each column
+    uses: Sequence["Use"] = field(default=(), repr=False)  # by every layer
+    is_folded: bool = True  # whether it can be stored as its layers read it, with no operator between
+    shares_zero_points: bool = False  # whether the file would keep its zero points for a larger weight anyway
 
     @property
     def size(self) -> int:
@@ -44,6 +48,27 @@ class Weight:
     @property
     def channels(self) -> int:
         return self.shape[self.channel_axis]
+
+    @property
+    def columns(self) -> int:
+        return self.size // self.channels
+
+
+@dataclass(slots=True, eq=False)
+class Use:
+    """An operator reading a weight. Each format adds where that is in its graph."""
+
+    operator: str
+    position: int
+    shape: tuple[int, ...]  # as the operator reads it
+    channel_axis: int
+    weight: Weight = field(init=False)
+    has_stored_layout: bool = True  # whether the operator reads the axes in the order in which they will be stored
+    is_direct: bool = True  # whether it can read the stored codes, with their scales along its own output channels
+
+    @property
+    def columns(self) -> int:
+        return math.prod(self.shape) // self.shape[self.channel_axis]
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +98,10 @@ class Layer:
     fixed: str = ""  # why its weights cannot be changed, if so
     is_depthwise: bool = False
     operand: Operand | None = None
+    uses: Sequence[Use] = ()
+    has_bias: bool = False
+    declared: CustomOperator | None = None
+    node: Any = field(default=None, repr=False)  # the format's own operator, for the rules of that format's targets
 
     @property
     def elements(self) -> int:

@@ -66,16 +66,13 @@ class Model(Protocol):
     def runtime(self) -> str:
         """The oldest runtime that loads it, such as "LiteRT 2.17" or "ONNX opset 13"."""
 
-    def check(self, wanted: Collection[Encoding], target: Target) -> None:
-        """Raise OptionError for an option that has no meaning in this format."""
+    def check(self) -> None:
+        """Raise ModelError if it can be read but not quantized."""
 
     def choose(self, layer: Layer, wanted: Encoding, target: Target) -> Choice:
-        """The nearest encoding that is right on the target. It only ever falls back: from 4 bits to 8, from block to
-        channel to tensor, from hybrid to weight-only, and from anything to float16 or unchanged."""
-
-    def cost(self, layer: Layer, encoding: Encoding) -> int:
-        """About how many bytes the layer's weights would take, with their scales and the operators added for them.
-        For UNCHANGED, what they take now."""
+        """The nearest encoding that is right on the target and that the rewrite can write. It only ever falls back:
+        from fewer bits to more, from block to channel to tensor, from hybrid to weight-only, and from anything to
+        float16 or unchanged."""
 
     def activations(self) -> Collection[str]:
         """The labels whose distributions a full-integer rewrite needs."""

@@ -1,20 +1,59 @@
-"""What has to run the quantized model."""
+"""What has to run the quantized model: the questions that every target answers."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar
+
+from quantizer.core.encoding import Choice, Encoding, Scheme
+from quantizer.core.layers import Layer
 
 Version = tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Target:
-    """What has to load the file, and the types that it takes and gives."""
+@dataclass(frozen=True)
+class Target(ABC):
+    """A runtime or a device, with the release of it that must load the file and the types that the model takes."""
 
-    runtime: Literal["litert", "micro"] = "litert"
     runtime_version: Version | None = None
     input_type: str = "float32"
     output_type: str = "float32"
 
+    format: ClassVar[str]
+    default_scheme: ClassVar[Scheme | None] = None  # None leaves it to the recipe
+    #: Whether it decodes constants once, as it loads. If not, that costs time and working memory in every run.
+    folds_constants: ClassVar[bool] = True
+
     @property
     def has_integer_ends(self) -> bool:
         return self.input_type != "float32" or self.output_type != "float32"
+
+    @abstractmethod
+    def check(self, wanted: Collection[Encoding]) -> None:
+        """Raise OptionError for an option that it cannot honour on any layer."""
+
+    @abstractmethod
+    def objection(self, layer: Layer, encoding: Encoding) -> Choice | None:
+        """None if the encoding is right for the layer. Otherwise the next one to try, and why."""
+
+    def choose(self, layer: Layer, wanted: Encoding) -> Choice:
+        return step_down(wanted, lambda encoding: self.objection(layer, encoding))
+
+    @abstractmethod
+    def size(self, layer: Layer, encoding: Encoding) -> int:
+        """About how many bytes the layer's weights would take, with their scales and the operators added for them.
+        For UNCHANGED, what they take now."""
+
+    def slowness(self, layer: Layer, encoding: Encoding) -> float:
+        """Its cost in time, as a rank among the layer's encodings: 0 for the fast forms and 1 for the others."""
+        # Hybrid is the fast form of a dense layer, and for a convolution only packed codes are slower than float.
+        is_dense = not any(weight.kernel_axes for weight in layer.weights)
+        return float(encoding.scheme != "hybrid" if is_dense else encoding.is_packed)
+
+
+def step_down(wanted: Encoding, objection: Callable[[Encoding], Choice | None]) -> Choice:
+    """Fall back from `wanted` until nothing objects. The first objection is the reason."""
+    encoding, reason = wanted, ""
+    while fallback := objection(encoding):
+        encoding, reason = fallback.encoding, reason or fallback.reason
+    return Choice(encoding, reason)

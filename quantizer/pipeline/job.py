@@ -12,10 +12,12 @@ from quantizer.core.errors import OptionError
 from quantizer.core.layers import Layer
 from quantizer.core.model import Model
 from quantizer.core.progress import Progress
+from quantizer.core.target import Target
 from quantizer.pipeline import planning
 from quantizer.pipeline.encoding.encoder import WeightEncoder
 from quantizer.recipe.rules import Recipe
 from quantizer.runtimes.engines import Executor, Runtime
+from quantizer.targets.registry import find_target
 
 if TYPE_CHECKING:
     from quantizer.calibration.calibrator import Calibrator
@@ -28,6 +30,7 @@ class Job:
 
     model: Model
     recipe: Recipe
+    target: Target
     requests: dict[Layer, planning.Request]
     runtime: Runtime
     reference: Executor  # runs the float model
@@ -42,7 +45,8 @@ def open_job(
 ) -> Iterator[Job]:
     """`samples` are those to calibrate on."""
     requests = planning.requests(model, recipe)
-    _check(model, recipe, bool(samples))
+    target = find_target(model.format, recipe.targeting)
+    _check(model, recipe, target, bool(samples))
     if not samples and any(request.rounding == "calibrated" for request in requests.values()):
         raise OptionError("--rounding calibrated needs --data")
     with runtime.load(model) as reference:
@@ -52,16 +56,17 @@ def open_job(
 
             calibrator = Calibrator(model, reference, samples, progress)
         encoder = WeightEncoder(runtime.threads or 1, calibrator.hessians if calibrator else None, progress)
-        yield Job(model, recipe, requests, runtime, reference, calibrator, encoder, progress)
+        yield Job(model, recipe, target, requests, runtime, reference, calibrator, encoder, progress)
 
 
-def _check(model: Model, recipe: Recipe, has_samples: bool) -> None:
+def _check(model: Model, recipe: Recipe, target: Target, has_samples: bool) -> None:
     wanted = {recipe.settings.encoding(), *(rule.settings.over(recipe.settings).encoding() for rule in recipe.rules)}
-    model.check(wanted - {UNCHANGED}, recipe.target)
+    target.check(wanted - {UNCHANGED})
+    model.check()
     integer = next((encoding.scheme for encoding in wanted if encoding.is_full_integer), None)
     if integer and not has_samples:
         raise OptionError(f"--scheme {integer} needs --data: samples from which to take the activations' ranges")
-    if not integer and recipe.target.has_integer_ends:
+    if not integer and target.has_integer_ends:
         raise OptionError("--input-type and --output-type need --scheme int8 or int16x8")
     operators = {layer.operator for layer in model.layers}
     for custom in recipe.custom_operators:

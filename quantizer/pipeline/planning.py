@@ -103,7 +103,7 @@ def settle(model: Model, wanted: Choices, target: Target) -> Choices:
             choices[layer] = _nearest(model, layer, Choice(encoding, _SHARED), target)
     changed = {layer: choice.encoding for layer, choice in choices.items() if choice.encoding != UNCHANGED}
     if changed and not any(encoding.is_full_integer for encoding in changed.values()):
-        saved = sum(model.cost(layer, UNCHANGED) - model.cost(layer, x) for layer, x in changed.items())
+        saved = sum(target.size(layer, UNCHANGED) - target.size(layer, x) for layer, x in changed.items())
         if saved <= 0:
             choices.update(dict.fromkeys(changed, NO_GAIN))
     return choices
@@ -152,7 +152,7 @@ def ladder(settings: Settings, target: Target) -> Iterator[Encoding]:
         wide = replace(wide, granularity="channel", block_size=0)
     if base.is_full_integer:
         yield from dict.fromkeys([base, wide, replace(wide, scheme="int16x8")])
-        if target.runtime != "micro":  # which would dequantize the weights into its arena at every run
+        if target.folds_constants:
             yield replace(wide, scheme="weight-only")
     elif base.has_integer_weights:
         narrow = [] if settings.bits == 8 else [replace(base, bits=4)]
@@ -162,11 +162,8 @@ def ladder(settings: Settings, target: Target) -> Iterator[Encoding]:
     yield UNCHANGED
 
 
-def price(model: Model, recipe: Recipe, layer: Layer, encoding: Encoding) -> float:
+def price(target: Target, recipe: Recipe, layer: Layer, encoding: Encoding) -> float:
     """What a budget search minimizes: the layer's bytes, with a surcharge for time."""
-    size = model.cost(layer, encoding) if layer.weights else 0
-    # Hybrid is the fast form of a dense layer, and for a convolution only int4 is slower than float.
-    is_dense = not any(weight.kernel_axes for weight in layer.weights)
-    is_slow = encoding.scheme != "hybrid" if is_dense else encoding.bits == 4
+    size = target.size(layer, encoding) if layer.weights else 0
     raised = _RAISED_BYTES.get(encoding.scheme, _RAISED_BYTES["other"]) * recipe.settings.encoding().is_full_integer
-    return size * (1 + _SLOWNESS * is_slow) + raised * (1 + layer.elements / 10_000)
+    return size * (1 + _SLOWNESS * target.slowness(layer, encoding)) + raised * (1 + layer.elements / 10_000)

@@ -35,7 +35,7 @@ def rewrite(
     encodings = {layer: choice.encoding for layer, choice in choices.items()}
     is_integer = target.has_integer_ends or any(encoding.is_full_integer for encoding in encodings.values())
     rewritten = model.rewrite(Changes(encodings, weights, target, distributions() if is_integer else {}))
-    must_shrink = not is_integer and target.runtime != "micro" and rewritten.model is not model
+    must_shrink = not is_integer and target.folds_constants and rewritten.model is not model
     if must_shrink and rewritten.model.size >= model.size:
         # Each layer's cost is an estimate, and a tiny model's savings can be less than its error.
         choices = {x: c if c.encoding == UNCHANGED else NO_GAIN for x, c in choices.items()}

@@ -77,5 +77,5 @@ def _step_quantized(job: Job, walk: Walk, layer: Layer, group: Choices, ready: d
         walk.step(layer)
         return
     weights = {w: ready.get(w) or job.encoder.encoded[w, forms[w]] for member in group for w in member.weights}
-    with job.runtime.load(preview(job.model, job.recipe.target, group, weights)) as quantized:
+    with job.runtime.load(preview(job.model, job.target, group, weights)) as quantized:
         walk.step(layer, quantized[walk.signature])

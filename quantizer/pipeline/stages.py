@@ -15,7 +15,7 @@ from quantizer.pipeline.rewriting import Built, rewrite
 
 def default_choices(job: Job) -> Choices:
     wanted = {layer: request.choice for layer, request in job.requests.items()}
-    return planning.plan(job.model, wanted, job.recipe.target)
+    return planning.plan(job.model, wanted, job.target)
 
 
 def weight_forms(job: Job, choices: Choices) -> dict[Weight, Form]:
@@ -60,7 +60,7 @@ def build(job: Job, choices: Choices, ready: Mapping[Weight, Encoded] | None = N
     weights = {weight: ready.get(weight) or job.encoder.encoded[weight, form] for weight, form in forms.items()}
     calibrator = job.calibrator
     built = rewrite(
-        job.model, job.recipe.target, choices, forms, weights, lambda: calibrator.distributions if calibrator else {}
+        job.model, job.target, choices, forms, weights, lambda: calibrator.distributions if calibrator else {}
     )
     warnings = [f"weight '{weight.name}' was left as it was: {why}" for weight, why in refusals.items()]
     return replace(built, warnings=(*warnings, *built.warnings), is_sequential=bool(ready))

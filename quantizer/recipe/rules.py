@@ -11,7 +11,9 @@ from typing import Any, get_args
 from quantizer.core.encoding import FLOAT16, UNCHANGED, Encoding, Granularity, Rounding, Scheme
 from quantizer.core.errors import OptionError
 from quantizer.core.layers import CustomOperator
-from quantizer.core.target import Target, Version
+from quantizer.core.target import Version
+from quantizer.numerics.codecs import CODECS
+from quantizer.targets.registry import TARGETS
 
 DEFAULT_BLOCK_SIZE = 32
 DEFAULT_MIN_ELEMENTS = 1024
@@ -20,18 +22,19 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "scheme": get_args(Scheme),
     "granularity": get_args(Granularity),
     "rounding": get_args(Rounding),
-    "target": ("litert", "micro"),
+    "target": tuple(TARGETS),
     "input_type": END_TYPES,
     "output_type": END_TYPES,
     "statistics": ("sequential", "float"),
     "engine": ("reference", "litert"),
 }
+_BITS = [bits for bits, codec in CODECS.items() if not codec.is_float]
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    """What can be said of one layer or of all. None is not said."""
+    """The options for one layer or for all. None means that an option was not given."""
 
     scheme: Scheme | None = None
     bits: int | None = None
@@ -77,17 +80,13 @@ class Recipe:
     targeting: Mapping[str, Any] = field(default_factory=dict)  # whichever of TARGET_KEYS were given
     statistics: str | None = None  # what int4 weights are calibrated on; by default "sequential" for convolutions
 
-    @property
-    def target(self) -> Target:
-        return Target(**{"runtime" if key == "target" else key: value for key, value in self.targeting.items()})
-
     def with_options(self, options: Mapping[str, Any], skip: Iterable[str]) -> "Recipe":
         """Options take the place of the recipe's own defaults, and `--skip` comes after its rules."""
         chosen = {key: checked(key, value, flag(key)) for key, value in options.items() if value is not None}
         targeting = {**self.targeting, **{key: chosen.pop(key) for key in TARGET_KEYS if key in chosen}}
         settings = Settings(**chosen).over(self.settings)
-        if settings.scheme is None and targeting.get("target") == "micro":
-            settings = replace(settings, scheme="int8")
+        if settings.scheme is None and "target" in targeting:
+            settings = replace(settings, scheme=TARGETS[targeting["target"]].default_scheme)
         if settings.scheme == "float16" and chosen.keys() & {"bits", "granularity", "block_size"}:
             raise OptionError("--bits, --granularity and --block-size describe integers, not --scheme float16")
         if "block_size" in chosen and chosen.get("granularity", "block") != "block":
@@ -121,8 +120,8 @@ def checked(key: str, value: Any, where: str) -> Any:
     if key == "runtime_version":
         return _runtime_version(value, where)
     number = whole_number(value, where, least=0 if key == "min_elements" else 1)
-    if key == "bits" and number not in (4, 8):
-        raise OptionError(f"{where} must be 8 or 4, not {number}")
+    if key == "bits" and number not in _BITS:
+        raise OptionError(f"{where} must be {' or '.join(map(str, _BITS))}, not {number}")
     return number
 
 

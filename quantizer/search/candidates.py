@@ -29,8 +29,8 @@ class Candidates:
 
 def find_candidates(job: Job, baseline: Baseline | None) -> Candidates:
     model, recipe = job.model, job.recipe
-    rungs = planning.ladder(recipe.settings, recipe.target)
-    plans = [planning.plan(model, _wanted(job, rung), recipe.target) for rung in rungs]
+    rungs = planning.ladder(recipe.settings, job.target)
+    plans = [planning.plan(model, _wanted(job, rung), job.target) for rung in rungs]
     encode_together(job, plans)
     plans, noises = measured_noise(job, plans, baseline) if baseline else estimated_noise(job, plans)
     default = default_choices(job)
@@ -50,7 +50,9 @@ def find_candidates(job: Job, baseline: Baseline | None) -> Candidates:
             unseen += len(group)
             found = {(): ({layer: Choice(default[layer].encoding, _UNSEEN) for layer in group}, silence)}
         all_choices.append([choices for choices, _ in found.values()])
-        costs = [sum(planning.price(model, recipe, x, c.encoding) for x, c in each.items()) for each in all_choices[-1]]
+        costs = [
+            sum(planning.price(job.target, recipe, x, c.encoding) for x, c in each.items()) for each in all_choices[-1]
+        ]
         all_options.append(Options(np.array(costs), np.array([noise for _, noise in found.values()])))
     return Candidates(all_choices, all_options, unseen)
 

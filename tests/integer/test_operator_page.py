@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import quantizer.runtimes.interpreter.kernels  # noqa: F401
-from quantizer.formats.tflite.operators import FLOAT, OPERATORS, facts_for
 from quantizer.runtimes.interpreter.registry import KERNELS
+from quantizer.targets.tflite.operators import FLOAT, OPERATORS, facts_for
 from tflite_schema.enums import Op
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from quantizer import QuantizerError
-from quantizer.formats.tflite.operators import OPERATORS, facts_for
+from quantizer.targets.tflite.operators import OPERATORS, facts_for
 from support import litert
 from support.integer import graph_of, only, qparams, quantize, worst_snr
 from support.integer_cases import CASES

@@ -9,9 +9,10 @@ from quantizer.formats.onnx.coded import Coded, find_coded
 from quantizer.formats.onnx.constants import Constant, Constants, find_constants
 from quantizer.formats.onnx.file.protos import FLOATS, Type
 from quantizer.formats.onnx.graph import ADDED, ModelGraph, Node, Value
-from quantizer.formats.onnx.operators import BIAS, CONVOLUTIONS, WEIGHTS, find_operand, is_depthwise
+from quantizer.formats.onnx.operators import BIAS, WEIGHTS, find_operand, is_depthwise
 from quantizer.formats.onnx.sites import REPORTED_ELEMENTS, Use, find_uses
 from quantizer.numerics import Array
+from quantizer.targets.onnxruntime import CONVOLUTIONS, is_dense
 from tflite_schema.graph import UniqueNames, printable
 
 INT8 = Encoding("int8")
@@ -69,8 +70,9 @@ def _layer(place: Place, coded: Coded | None, constants: Constants, scaffolding:
     name = printable(node.proto.name) or outputs[0]
     layer = Layer(name, printable(node.proto.op_type), tuple(dict.fromkeys(reads)), outputs, aliases=outputs)
     if uses:
-        layer.weights = tuple(dict.fromkeys([use.site.weight for use in uses]))
-        layer.aliases += tuple([source.origin.label for use in uses for source in use.site.copies])
+        layer.uses, layer.has_bias = uses, node.input(BIAS) is not None
+        layer.weights = tuple(dict.fromkeys([use.weight for use in uses]))
+        layer.aliases += tuple([source.origin.label for use in uses for source in use.weight.copies])
         layer.encoding = _encoding(uses[0], coded.scheme if coded else _scheme(uses[0]))
         layer.fixed = _why_fixed(node, uses)
         layer.is_depthwise = is_depthwise(node, uses[0].constant.shape)
@@ -124,8 +126,8 @@ def _is_within_qdq(node: Node) -> bool:
 
 
 def _scheme(use: Use) -> Scheme:
-    is_paired = all(value.comes_from("DequantizeLinear") for value in use.node.reads[:2])
-    return "int8" if is_paired else "weight-only"
+    is_qdq = all(value.comes_from("DequantizeLinear") for value in use.node.reads[:2])
+    return "int8" if is_qdq else "weight-only"
 
 
 def _encoding(use: Use, scheme: Scheme) -> Encoding:
@@ -163,11 +165,11 @@ def _bias(node: Node, uses: list[Use], constants: Constants) -> Constant | None:
 def _operand(place: Place) -> Operand | None:
     use = place.uses[0]
     columns = [axis for position, axis in enumerate(use.order) if position != use.channel_axis]
-    if len(place.uses) > 1 or not use.shares_channels or columns != sorted(columns):
+    if len(place.uses) > 1 or not use.is_direct or columns != sorted(columns):
         return None
-    corrects_bias = len(use.site.uses) == 1 and place.bias is not None
+    corrects_bias = len(use.weight.uses) == 1 and place.bias is not None
     operand = find_operand(place.node, use.position, use.constant.shape, corrects_bias)
-    return operand and replace(operand, rescales_input=use.is_dense and len(use.site.uses) == 1)
+    return operand and replace(operand, rescales_input=is_dense(use) and len(use.weight.uses) == 1)
 
 
 def _input_factors(node: Node, constants: Constants) -> Array | None:

@@ -2,27 +2,28 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from quantizer.core.encoding import UNCHANGED, Choice, Encoding
+from quantizer.core.encoding import FLOAT16, UNCHANGED, Choice, Encoding
 from quantizer.core.errors import ModelError, OptionError, OutputError
 from quantizer.core.files import replacing
 from quantizer.core.layers import CustomOperator, Layer
 from quantizer.core.model import EntryPoint, Port, Rewritten
 from quantizer.core.plan import Changes
-from quantizer.core.target import Target
-from quantizer.formats.onnx import targets
+from quantizer.core.target import Target, step_down
 from quantizer.formats.onnx.file import writer
-from quantizer.formats.onnx.file.protos import DTYPES, Damaged, opset_of, pb
+from quantizer.formats.onnx.file.protos import DTYPES, Damaged, Type, opset_of, pb
 from quantizer.formats.onnx.file.reader import read
 from quantizer.formats.onnx.file.stored import Blob, Stored
 from quantizer.formats.onnx.graph import ModelGraph, Value
 from quantizer.formats.onnx.layers import INT8, Layers, Place
 from quantizer.formats.onnx.passes import conversion, qdq, rewriting
+from quantizer.targets.onnxruntime import OnnxRuntime, needed_opset
 
 OLDEST_OPSET = 9
 #: The length tried for a dynamic axis other than the first. Most strides and windows fit it.
@@ -56,7 +57,6 @@ class OnnxModel:
         self.name = name
         self._source = source
         self._upgrades: dict[int, tuple[Layers, dict[Layer, Place]] | None] = {}
-        self._facts = targets.Facts(lambda opset: self._at_opset(opset) is not None, self._rank)
 
     @cached_property
     def graph(self) -> ModelGraph:
@@ -91,8 +91,7 @@ class OnnxModel:
             return writer.size(self.stored)
         return len(self._source) + sum(file.stat().st_size for file in self.stored.data_files)
 
-    def check(self, wanted: Collection[Encoding], target: Target) -> None:
-        targets.check(wanted, target)
+    def check(self) -> None:
         if 0 < self.graph.opset < OLDEST_OPSET:
             raise ModelError(
                 f"cannot quantize {self.name}: it has opset {self.graph.opset}, and {OLDEST_OPSET} is the oldest "
@@ -106,18 +105,30 @@ class OnnxModel:
         if layer.fixed:
             return Choice(UNCHANGED, layer.fixed)
         if place.uses:
-            return targets.choose(place, wanted, self._facts)
+            return step_down(
+                wanted, lambda encoding: target.objection(layer, encoding) or self._obstacle(place, encoding)
+            )
         return Choice(INT8 if wanted.is_full_integer and place in self._integer_places else UNCHANGED)
 
-    def cost(self, layer: Layer, encoding: Encoding) -> int:
-        return targets.cost(self._layers.places[layer], encoding)
+    def _obstacle(self, place: Place, encoding: Encoding) -> Choice | None:
+        """What in this model keeps the rewrite from an encoding that the runtime has."""
+        node, use = place.node, place.uses[0]
+        if encoding == FLOAT16 and all(x.constant.source.type in (Type.FLOAT16, Type.BFLOAT16) for x in place.uses):
+            return Choice(UNCHANGED, "already 16 bits")
+        reason = qdq.obstacle(place) if encoding.is_full_integer else None
+        is_on_the_left = encoding.scheme == "hybrid" and node.operator == "MatMul" and use.position == 0
+        if is_on_the_left and (self._rank(node.reads[1]) or 0) < 2:
+            reason = "multiplies what may be a vector"
+        if reason is None and self._at_opset(opset := needed_opset(encoding)) is None:
+            reason = f"the model cannot be upgraded to opset {opset}"
+        return None if reason is None else Choice(replace(encoding, scheme="weight-only"), reason)
 
     @cached_property
     def _integer_places(self) -> set[Place]:
         def is_able(layer: Layer, place: Place) -> bool:
             if not place.uses:
                 return layer.encoding == UNCHANGED
-            return self.choose(layer, Encoding("int8", granularity="tensor"), Target()).encoding.is_full_integer
+            return self.choose(layer, Encoding("int8", granularity="tensor"), OnnxRuntime()).encoding.is_full_integer
 
         return set(qdq.integer_layers(place for layer, place in self._layers.places.items() if is_able(layer, place)))
 
@@ -128,7 +139,7 @@ class OnnxModel:
         settled = rewriting.settle(self._layers, changes)
         if not settled.encodings:
             return Rewritten(self, self._warnings, overruled=settled.overruled)
-        opset = max((targets.needed_opset(e) for layer, e in settled.encodings.items() if layer.weights), default=0)
+        opset = max((needed_opset(e) for layer, e in settled.encodings.items() if layer.weights), default=0)
         found = self._at_opset(opset)
         if found is None:
             raise ModelError(f"{self.name} cannot be upgraded to opset {opset}; use --scheme weight-only")

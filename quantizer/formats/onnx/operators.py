@@ -7,10 +7,9 @@ from quantizer.core.layers import Operand
 from quantizer.formats.onnx.file.protos import MICROSOFT
 from quantizer.formats.onnx.graph import Node
 from quantizer.numerics.patches import Window, dense_rows
+from quantizer.targets.onnxruntime import CONVOLUTIONS, PRODUCTS
 
 Shape = tuple[int, ...]
-CONVOLUTIONS = ("Conv", "ConvTranspose")
-PRODUCTS = ("MatMul", "Gemm")
 BIAS = 2  # its position in Conv, ConvTranspose and Gemm
 
 

@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from quantizer.core import layers
 from quantizer.core.layers import Weight
 from quantizer.formats.onnx.coded import Coded
 from quantizer.formats.onnx.constants import Constant, Constants, Source
 from quantizer.formats.onnx.file.protos import FLOATS, Damaged, Type
 from quantizer.formats.onnx.graph import ModelGraph, Node
-from quantizer.formats.onnx.operators import CONVOLUTIONS, PRODUCTS, WEIGHTS
+from quantizer.formats.onnx.operators import WEIGHTS
 from quantizer.numerics import Array
+from quantizer.targets.onnxruntime import CONVOLUTIONS
 from tflite_schema.pages import release
 
 Order = tuple[int, ...]
@@ -21,35 +23,24 @@ _RIVALS = 8  # weights with one fingerprint that a further one is compared with
 _TILE = 512
 
 
-@dataclass(slots=True, eq=False)
-class Use:
-    """A node reading a weight."""
-
+@dataclass(slots=True, eq=False, kw_only=True)
+class Use(layers.Use):
     node: Node
-    position: int
     constant: Constant
-    channel_axis: int  # as the node reads it
     order: Order = ()  # the weight's axes, as the node reads them
-    site: "Site" = field(init=False)
+    weight: "Site" = field(init=False)
 
-    @property
-    def shares_channels(self) -> bool:
-        """Whether the weight's scales run along this node's output channels."""
-        return self.order[self.channel_axis] == self.site.weight.channel_axis
-
-    @property
-    def is_dense(self) -> bool:
-        """Whether it is a matrix on the right of a product, scaled along its output channels."""
-        return self.node.operator in PRODUCTS and self.position == 1 and len(self.order) == 2 and self.shares_channels
+    @classmethod
+    def of(cls, node: Node, position: int, constant: Constant, axis: int) -> "Use":
+        return cls(node.operator, position, constant.shape, axis % len(constant.shape), node=node, constant=constant)
 
 
-@dataclass(slots=True, eq=False)
-class Site:
-    """One weight, in the layout in which it is stored, so that it streams from the file."""
+@dataclass(slots=True, eq=False, kw_only=True)
+class Site(Weight):
+    """A weight and the tensors that store it. It keeps their layout, so that it streams from the file."""
 
-    weight: Weight
+    uses: list[Use] = field(repr=False)
     copies: dict[Source, Order]  # each tensor that holds it, with the weight's axes as that tensor has them
-    uses: list[Use]
 
 
 def find_uses(model: ModelGraph, constants: Constants, coded: Mapping[Node, Coded]) -> dict[Node, list[Use]]:
@@ -66,17 +57,18 @@ def find_uses(model: ModelGraph, constants: Constants, coded: Mapping[Node, Code
     for uses in sorted(by_source.values(), key=lambda uses: all(use.node.operator != "Gather" for use in uses)):
         source = uses[0].constant.source
         rivals = alike[_fingerprint(source)]
-        site, order = next(((s, o) for s in rivals[:_RIVALS] if (o := _order_as_copy(source, s.weight))), (None, None))
+        site, order = next(((s, o) for s in rivals[:_RIVALS] if (o := _order_as_copy(source, s))), (None, None))
         if site is None or order is None:
             site, order = _site(source, uses), tuple(range(len(source.shape)))
             rivals.append(site)
         site.copies[source] = order
-        site.weight.stored_bytes += source.stored_bytes
+        site.stored_bytes += source.stored_bytes
         site.uses += uses
         for use in uses:
-            use.site, use.order = site, use.constant.order
+            use.weight, use.order = site, use.constant.order
             if not source.bits:
                 use.order = tuple(order[axis] for axis in use.order)
+            use.is_direct = use.order[use.channel_axis] == site.channel_axis
     return by_node
 
 
@@ -84,7 +76,7 @@ def _uses(node: Node, constants: Constants, coded: Mapping[Node, Coded]) -> Iter
     if node in coded:
         for position, real, axis in coded[node].weights:
             if real.shape:
-                yield Use(node, position, real, axis % len(real.shape))
+                yield Use.of(node, position, real, axis)
         return
     if node.operator not in WEIGHTS and "." not in node.operator:
         return
@@ -97,9 +89,9 @@ def _uses(node: Node, constants: Constants, coded: Mapping[Node, Coded]) -> Iter
             if node.operator == "Gemm" and len(constant.shape) > 2:
                 raise Damaged(f"a Gemm node has weights of shape {list(constant.shape)}, which is not a matrix")
             if axis_of:
-                yield Use(node, position, constant, axis_of(node, position, constant.shape) % len(constant.shape))
+                yield Use.of(node, position, constant, axis_of(node, position, constant.shape))
             elif constant.size >= REPORTED_ELEMENTS:
-                yield Use(node, position, constant, 0)
+                yield Use.of(node, position, constant, 0)
 
 
 def _site(source: Source, uses: list[Use]) -> Site:
@@ -109,8 +101,8 @@ def _site(source: Source, uses: list[Use]) -> Site:
     kernel_axes = tuple(sorted(order[2:])) if first.node.operator in CONVOLUTIONS else ()
     load = (lambda: source.load().astype(np.float32)) if source.type == Type.DOUBLE else source.load
     scales = None if source.scales is None else source.scales.reshape(-1)
-    weight = Weight(source.origin.label, source.shape, order[first.channel_axis], 0, load, kernel_axes, scales)
-    return Site(weight, {}, [])
+    weight = source.origin.label, source.shape, order[first.channel_axis], 0, load, kernel_axes, scales
+    return Site(*weight, uses=[], copies={})
 
 
 def _fingerprint(source: Source) -> object:

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from quantizer.core.encoding import FLOAT16, UNCHANGED, Encoding, Granularity
-from quantizer.core.layers import Layer, Operand
+from quantizer.core.layers import CustomOperator, Layer, Operand, Weight
 from quantizer.formats.tflite.constants import Constant
 from quantizer.formats.tflite.operands import find_operand
-from quantizer.formats.tflite.operators import Weights
-from quantizer.formats.tflite.sites import Use, facts_of, find_uses
+from quantizer.formats.tflite.sites import Use, find_uses
+from quantizer.targets.tflite.operators import Weights, weight_facts
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import BITS, Model, Operator, Subgraph, Tensor, UniqueNames
 
@@ -36,7 +36,7 @@ class Node:
 
 
 def find_layers(
-    model: Model, constants: Mapping[Tensor, Constant], declared: Mapping[str, Weights]
+    model: Model, constants: Mapping[Tensor, Constant], declared: Mapping[str, CustomOperator]
 ) -> dict[Layer, Node]:
     uses = find_uses(model, constants, declared)
     tails = {operator: _gather_tail(found[0], constants) for operator, found in uses.items()}
@@ -45,11 +45,21 @@ def find_layers(
     for graph in model.subgraphs:
         for operator in graph.operators:
             if operator not in absorbed and not (operator.outputs and operator.outputs[0] in constants):
-                node = Node(graph, operator, facts_of(operator, declared), uses.get(operator, []))
-                layers[_layer(node, tails.get(operator, []), constants)] = node
+                custom = declared.get(operator.kind)
+                node = Node(graph, operator, weight_facts(operator.code, custom), uses.get(operator, []))
+                layer = _layer(node, tails.get(operator, []), constants)
+                layer.declared, layers[layer] = custom, node
+    _share_zero_points([weight for layer in layers if not layer.fixed for weight in layer.weights])
     _restore_names(layers)
     _shorten_names(list(layers))
     return layers
+
+
+def _share_zero_points(weights: list[Weight]) -> None:
+    """The writer stores one vector of zero points for weights with as many channels. It counts for the largest."""
+    largest = {weight.channels: weight for weight in sorted(weights, key=lambda weight: weight.size)}
+    for weight in weights:
+        weight.shares_zero_points = largest[weight.channels] is not weight
 
 
 def _layer(node: Node, tail: list[Operator], constants: Mapping[Tensor, Constant]) -> Layer:
@@ -58,13 +68,15 @@ def _layer(node: Node, tail: list[Operator], constants: Mapping[Tensor, Constant
     outputs = tuple([tensor.label for tensor in results])
     inputs = tuple([x.label for x in operator.inputs if x is not None and x not in constants and not x.is_variable])
     layer = Layer(outputs[0] if outputs else operator.kind, operator.kind, inputs, outputs, aliases=outputs)
+    layer.node, layer.uses = operator, node.uses
     if results and results[0].quantization:
         layer.encoding = _INTEGER_SCHEMES.get(results[0].type, UNCHANGED)
     if node.uses:
-        layer.weights = tuple(dict.fromkeys([use.site.weight for use in node.uses]))
+        layer.weights = tuple(dict.fromkeys([use.weight for use in node.uses]))
         layer.aliases += tuple([weight.name for weight in layer.weights])
         layer.encoding = _encoding(node.uses[0], layer.encoding)
         layer.fixed = _why_fixed(node)
+        layer.has_bias = bool(node.facts and node.facts.bias and operator.input(node.facts.bias))
         layer.is_depthwise = operator.code == Op.DEPTHWISE_CONV_2D
         layer.operand = None if layer.fixed else _operand(node, constants)
         _note_input_factors(node.uses[0], constants)
@@ -82,14 +94,14 @@ def _encoding(use: Use, by_output: Encoding) -> Encoding:
         return UNCHANGED
     per_channel = root.quantization is not None and len(root.quantization.scale) > 1
     granularity: Granularity = "block" if root.blocks else "channel" if per_channel else "tensor"
-    is_hybrid = use.tensor.type == root.type and use.operator.code != Op.GATHER
+    is_hybrid = use.tensor.type == root.type and use.node.code != Op.GATHER
     scheme = by_output.scheme if by_output.is_full_integer else "hybrid" if is_hybrid else "weight-only"
     return Encoding(scheme, BITS.get(root.type, 8), granularity, root.blocks.size if root.blocks else 0)
 
 
 def _why_fixed(node: Node) -> str:
     operator, facts = node.operator, node.facts
-    if reason := next((use.site.fixed for use in node.uses if use.site.fixed), ""):
+    if reason := next((use.weight.fixed for use in node.uses if use.weight.fixed), ""):
         return reason
     if facts is None and operator.code == Op.CUSTOM:
         return "a custom operator, whose weights a recipe can declare"
@@ -108,7 +120,7 @@ def _operand(node: Node, constants: Mapping[Tensor, Constant]) -> Operand | None
     use, facts = node.uses[0], node.facts
     if facts is None or len(node.uses) > 1 or not use.is_direct or node.operator.input(facts.activation) in constants:
         return None
-    corrects_bias = len(use.site.uses) == 1 and bias_of(node, constants) is not None
+    corrects_bias = len(use.weight.uses) == 1 and bias_of(node, constants) is not None
     return find_operand(node.operator, facts, use.tensor.shape, corrects_bias)
 
 
@@ -125,7 +137,7 @@ def bias_of(node: Node, constants: Mapping[Tensor, Constant]) -> Constant | None
 def _gather_tail(use: Use, constants: Mapping[Tensor, Constant]) -> list[Operator]:
     """The operators that turn rows gathered from an encoded table into real values: a DEQUANTIZE and, with a scale
     for each row, a GATHER of those scales and a MUL."""
-    gather = use.operator
+    gather = use.node
     widen = _only_reader(gather) if gather.code == Op.GATHER else None
     if widen is None or widen.code != Op.DEQUANTIZE or not widen.outputs:
         return []
@@ -141,11 +153,11 @@ def _gather_tail(use: Use, constants: Mapping[Tensor, Constant]) -> list[Operato
 
 
 def _note_input_factors(use: Use, constants: Mapping[Tensor, Constant]) -> None:
-    source = use.operator.inputs[0]
+    source = use.node.inputs[0]
     factors = source.producer.input(1) if source and source.producer and source.producer.code == Op.MUL else None
     if factors is not None and factors.name.startswith(f"{SMOOTHING}:") and factors.data is not None:
-        weight = use.site.weight
-        if factors in constants and factors.shape == (weight.size // weight.channels,):
+        weight = use.weight
+        if factors in constants and factors.shape == (weight.columns,):
             weight.input_factors = constants[factors].values()
 
 
@@ -155,7 +167,7 @@ def _only_reader(operator: Operator) -> Operator | None:
 
 
 def _apply_row_scales(use: Use, scales: Constant) -> None:
-    weight = use.site.weight
+    weight = use.weight
     if weight.scales is not None and len(weight.scales) == 1 and use.has_stored_layout:
         weight.scales = scales.values().reshape(-1) * weight.scales
         weight.load = lambda: use.constant.values() * scales.values()

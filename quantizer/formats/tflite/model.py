@@ -9,19 +9,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from quantizer.core.encoding import UNCHANGED, Choice, Encoding
-from quantizer.core.errors import ModelError, OptionError
+from quantizer.core.errors import ModelError
 from quantizer.core.files import replacing, reserve
 from quantizer.core.layers import CustomOperator, Layer
 from quantizer.core.model import EntryPoint, Port, Rewritten
 from quantizer.core.plan import Changes
 from quantizer.core.target import Target
-from quantizer.formats.tflite import targets, versions
 from quantizer.formats.tflite.constants import Constant, find_constants
 from quantizer.formats.tflite.layers import Node, find_layers
-from quantizer.formats.tflite.operators import Weights
 from quantizer.formats.tflite.passes.draft import Draft
+from quantizer.formats.tflite.passes.plain_constants import store_constants
 from quantizer.formats.tflite.passes.weights import encode_weights
-from quantizer.formats.tflite.releases import spelled
+from quantizer.targets.litert import LiteRT
+from quantizer.targets.tflite import versions
+from quantizer.targets.tflite.releases import spelled
 from tflite_schema import graph as schema
 from tflite_schema.graph import DTYPES, FormatError, Signature, Subgraph, Tensor, UniqueNames, printable
 from tflite_schema.reader import read_model
@@ -40,10 +41,7 @@ def _reading(name: str) -> Iterator[None]:
 
 
 def open_tflite(buffer: Any, name: str, custom_operators: Sequence[CustomOperator] = ()) -> "TfliteModel":
-    declared = {
-        custom.name: Weights(custom.weight_inputs, custom.channel_axis, hybrid=("channel", "tensor") * custom.hybrid)
-        for custom in custom_operators
-    }
+    declared = {custom.name: custom for custom in custom_operators}
     with _reading(name):
         return TfliteModel(read_model(buffer), name, declared, np.frombuffer(buffer, np.uint8))
 
@@ -51,7 +49,9 @@ def open_tflite(buffer: Any, name: str, custom_operators: Sequence[CustomOperato
 class TfliteModel:
     format = "tflite"
 
-    def __init__(self, model: schema.Model, name: str, declared: Mapping[str, Weights], source: Any = None) -> None:
+    def __init__(
+        self, model: schema.Model, name: str, declared: Mapping[str, CustomOperator], source: Any = None
+    ) -> None:
         self.graph = model
         self.name = name
         self._declared = declared
@@ -89,17 +89,8 @@ class TfliteModel:
     def size(self) -> int:
         return self._image.size
 
-    @cached_property
-    def _costs(self) -> targets.Costs:
-        return targets.Costs(self.layers)
-
-    def check(self, wanted: Collection[Encoding], target: Target) -> None:
-        if any(encoding.granularity == "block" and encoding.block_size % 32 for encoding in wanted):
-            raise OptionError("--block-size must be a multiple of 32 for a .tflite model")
-        if any(encoding.granularity == "block" and encoding.bits != 4 for encoding in wanted):
-            raise OptionError("--granularity block needs --bits 4 for a .tflite model")
-        if target.runtime == "micro" and any(encoding.scheme in ("hybrid", "float16") for encoding in wanted):
-            raise OptionError("TFLite Micro runs neither hybrid nor float16 layers; use --scheme int8 or int16x8")
+    def check(self) -> None:
+        """Whatever can be read can be quantized."""
 
     @cached_property
     def _choose_integer(self) -> "Chooser":
@@ -108,21 +99,10 @@ class TfliteModel:
         return Chooser(self.graph, self.constants)
 
     def choose(self, layer: Layer, wanted: Encoding, target: Target) -> Choice:
-        node = self.nodes[layer]
+        assert isinstance(target, LiteRT)
         if wanted.is_full_integer:
-            return self._choose_integer(node, layer, wanted, target)
-        if target.runtime == "micro":
-            from quantizer.formats.tflite.micro.support import choose_float
-
-            return choose_float(node, wanted, target)
-        return targets.choose(node, wanted, target)
-
-    def cost(self, layer: Layer, encoding: Encoding) -> int:
-        if encoding.is_full_integer:
-            from quantizer.formats.tflite.passes.integer.choices import integer_cost
-
-            return integer_cost(self.nodes[layer], encoding)
-        return self._costs(self.nodes[layer], encoding)
+            return self._choose_integer(self.nodes[layer], layer, wanted, target)
+        return target.choose(layer, wanted)
 
     def activations(self) -> Collection[str]:
         from quantizer.formats.tflite.passes.integer.rewrite import activation_labels
@@ -131,8 +111,9 @@ class TfliteModel:
 
     def rewrite(self, changes: Changes) -> Rewritten:
         target, encodings = changes.target, changes.encodings.values()
+        assert isinstance(target, LiteRT)
         is_integer = target.has_integer_ends or any(encoding.is_full_integer for encoding in encodings)
-        if not is_integer and target.runtime != "micro" and all(encoding == UNCHANGED for encoding in encodings):
+        if not is_integer and target.folds_constants and all(encoding == UNCHANGED for encoding in encodings):
             return Rewritten(self)
         with _reading(self.name):
             model, warnings, overruled = self._run_passes(changes, is_integer)
@@ -143,14 +124,8 @@ class TfliteModel:
 
             doubts, notes = describe_ports(self.entry_points, result.entry_points, model, target)
             warnings += doubts
-        if target.runtime == "micro":
-            from quantizer.formats.tflite.micro import firmware, support
-
-            support.refuse_obstacles(model, self.name, self._declared)
-            notes += firmware.notes(model)
-        elif target.runtime_version and (needed := versions.needed_release(model)) > target.runtime_version:
-            warnings.append(f"the model already needs runtime {spelled(needed)}, not {spelled(target.runtime_version)}")
-        return Rewritten(result, tuple(warnings), tuple(notes), overruled)
+        doubts, advice = target.review(model, self.name, self._declared)
+        return Rewritten(result, (*warnings, *doubts), (*notes, *advice), overruled)
 
     def _run_passes(self, changes: Changes, is_integer: bool) -> tuple[schema.Model, list[str], Mapping[Layer, Choice]]:
         draft, integer = Draft(self.graph), None
@@ -162,9 +137,7 @@ class TfliteModel:
         encode_weights(draft, self.nodes, self.constants, changes)
         if integer:
             integer.apply(draft)
-        if changes.target.runtime == "micro":
-            from quantizer.formats.tflite.micro.support import store_constants
-
+        if not changes.target.folds_constants:
             store_constants(draft, self.nodes, self.constants, changes.encodings)
         return draft.finish(), draft.warnings, integer.overruled if integer else {}
 

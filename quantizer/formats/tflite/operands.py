@@ -3,8 +3,8 @@
 from functools import partial
 
 from quantizer.core.layers import Operand
-from quantizer.formats.tflite.operators import Weights
 from quantizer.numerics.patches import Window, dense_rows
+from quantizer.targets.tflite.operators import Weights
 from tflite_schema.enums import Op, Padding
 from tflite_schema.graph import Operator, Tensor
 

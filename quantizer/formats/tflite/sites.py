@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from quantizer.core.layers import Weight
+from quantizer.core import layers
+from quantizer.core.layers import CustomOperator, Weight
 from quantizer.formats.tflite.constants import Constant
-from quantizer.formats.tflite.operators import Weights, weight_facts
+from quantizer.targets.tflite.operators import Weights, weight_facts
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import FormatError, Model, Operator, Subgraph, Tensor
 
@@ -17,54 +18,35 @@ _REPORTED_ELEMENTS = 1024
 _OPAQUE = (Op.CUSTOM, Op.WHILE, Op.IF, Op.STABLEHLO_COMPOSITE, Op.STABLEHLO_DOT_GENERAL, Op.STABLEHLO_CONVOLUTION)
 
 
-@dataclass(slots=True, eq=False)
-class Use:
-    """An operator reading a weight."""
-
+@dataclass(slots=True, eq=False, kw_only=True)
+class Use(layers.Use):
     graph: Subgraph
-    operator: Operator
-    position: int
+    node: Operator
     tensor: Tensor
     constant: Constant
-    channel_axis: int
-    site: "Site" = field(init=False)
-
-    @property
-    def has_stored_layout(self) -> bool:
-        return self.site.is_folded or not self.constant.moves
-
-    @property
-    def is_direct(self) -> bool:
-        """Whether the operator can read the encoded weight as it is stored."""
-        return self.has_stored_layout and self.channel_axis == self.site.weight.channel_axis
+    weight: "Site" = field(init=False)
 
 
-@dataclass(slots=True, eq=False)
-class Site:
-    """One stored weight. If every reader moves its axes the same way it is folded: stored as they read it.
+@dataclass(slots=True, eq=False, kw_only=True)
+class Site(Weight):
+    """A weight and the tensors that store it. It is folded if every reader moves its axes the same way.
 
     Otherwise it keeps its layout, and whatever cannot read codes gets the float tensor back from a DEQUANTIZE.
     """
 
-    weight: Weight
+    uses: list[Use] = field(repr=False)
     roots: list[tuple[Subgraph, Tensor]]
-    uses: list[Use]
-    is_folded: bool
     fixed: str
 
 
-def facts_of(operator: Operator, declared: Mapping[str, Weights]) -> Weights | None:
-    return declared.get(operator.kind) if operator.code == Op.CUSTOM else weight_facts(operator.code)
-
-
 def find_uses(
-    model: Model, constants: Mapping[Tensor, Constant], declared: Mapping[str, Weights]
+    model: Model, constants: Mapping[Tensor, Constant], declared: Mapping[str, CustomOperator]
 ) -> dict[Operator, list[Use]]:
     by_operator: dict[Operator, list[Use]] = {}
     by_storage: dict[object, list[Use]] = defaultdict(list)
     for graph in model.subgraphs:
         for operator in graph.operators:
-            if uses := _uses_of(graph, operator, constants, facts_of(operator, declared)):
+            if uses := _uses_of(graph, operator, constants, weight_facts(operator.code, declared.get(operator.kind))):
                 by_operator[operator] = uses
                 for use in uses:
                     by_storage[_storage(use.constant.root)].append(use)
@@ -83,11 +65,12 @@ def find_uses(
         for _, tensor in holders
         if storage not in by_storage and tensor.data is not None and (tensor.consumers or tensor in outputs)
     }
-    weight_inputs = {(use.operator, use.position) for uses in by_operator.values() for use in uses}
+    weight_inputs = {(use.node, use.position) for uses in by_operator.values() for use in uses}
     for storage, uses in by_storage.items():
         site = _site(roots[storage], uses, _other_readers(roots[storage], constants, weight_inputs, outputs), kept)
         for use in uses:
-            use.site = site
+            use.weight, use.has_stored_layout = site, site.is_folded or not use.constant.moves
+            use.is_direct = use.has_stored_layout and use.channel_axis == site.channel_axis
     _refuse_expansion([uses[0].constant.root for uses in by_storage.values()])
     return by_operator
 
@@ -110,7 +93,8 @@ def _uses_of(
         is_real = tensor.type in _FLOATS or tensor.quantization or tensor.blocks
         if is_real and (facts or (len(tensor.shape) > 1 and tensor.size >= _REPORTED_ELEMENTS)):
             axis = _channel_axis(operator, facts) % len(tensor.shape)
-            uses.append(Use(graph, operator, position, tensor, constants[tensor], axis))
+            reading = operator.kind, position, tensor.shape, axis
+            uses.append(Use(*reading, graph=graph, node=operator, tensor=tensor, constant=constants[tensor]))
     return uses
 
 
@@ -148,16 +132,14 @@ def _site(roots: list[tuple[Subgraph, Tensor]], uses: list[Use], others: list[Op
     is_folded = not others and len({use.constant.moves for use in uses}) == 1
     # A product's channels matter more than a table's rows, which cost nothing to dequantize along any axis.
     candidates = [use for use in uses if is_folded or not use.constant.moves]
-    first = min(candidates, key=lambda use: use.operator.code == Op.GATHER, default=None)
+    first = min(candidates, key=lambda use: use.node.code == Op.GATHER, default=None)
     constant = first.constant if first else Constant(root)
     shape = (first.tensor if first else root).shape or (1,)
-    facts = weight_facts(first.operator.code) if first else None
+    facts = weight_facts(first.node.code) if first else None
     kernel_axes = facts.kernel_axes if facts and len(facts.kernel_axes) + 2 == len(shape) else ()
-    weight = Weight(root.label, shape, first.channel_axis if first else 0, _bytes(root), constant.values, kernel_axes)
-    if root.quantization:
-        weight.scales = root.quantization.scale
-    elif root.blocks and root.blocks.scales.data is not None:
-        weight.scales = Constant(root.blocks.scales).values().astype("float32")
+    scales = root.quantization.scale if root.quantization else None
+    if root.blocks and root.blocks.scales.data is not None:
+        scales = Constant(root.blocks.scales).values().astype("float32")
 
     fixed = ""
     if root.sparsity is not None:
@@ -177,7 +159,8 @@ def _site(roots: list[tuple[Subgraph, Tensor]], uses: list[Use], others: list[Op
         fixed = "also read by an operator that needs a stored constant"
     elif not is_folded and root.type == TensorType.FLOAT16 and not all(_only_widened(x) for _, x in roots):
         fixed = "also read as float16"
-    return Site(weight, roots, uses, is_folded, fixed)
+    weight = root.label, shape, first.channel_axis if first else 0, _bytes(root), constant.values, kernel_axes, scales
+    return Site(*weight, uses=uses, is_folded=is_folded, roots=roots, fixed=fixed)
 
 
 def _needs_stored_input(reader: Operator) -> bool:

@@ -9,6 +9,7 @@ from quantizer.formats.onnx.passes.draft import Draft, Edit
 from quantizer.formats.onnx.passes.storage import MIDDLE, Plain, Rows
 from quantizer.formats.onnx.sites import Use
 from quantizer.numerics import Array
+from quantizer.targets.onnxruntime import is_dense
 
 _AXES_INPUT_SINCE = 18
 _SMALLEST_STEP = np.float32(2.0**-120)  # for a row of zeros
@@ -23,7 +24,7 @@ class Products:
         """MatMulInteger, with a scale for each row of activations, so that no row depends on its batch."""
         draft, after = self._draft, edit.after
         # A grid from each row's least value is finer, but takes two more passes over the result, so not a wide one.
-        has_offset = use.is_dense and use.site.weight.channels**2 <= use.site.weight.size
+        has_offset = is_dense(use) and use.weight.channels**2 <= use.weight.size
         factors, other = weight.encoded.input_factors, 1 - use.position
         key = (use.node.graph, use.node.inputs[other], other, _flips(use)[other], has_offset, id(factors))
         if key not in self._quantized:  # a query, a key and a value share their input
@@ -39,7 +40,7 @@ class Products:
         # Not by the product of the scales: the runtime would fuse that into a kernel that then misplaces the bias.
         result = after.add("Mul", after.add("Mul", after.cast(edit.divert(), Type.INT32, Type.FLOAT), scales), steps)
         if has_offset:
-            shared, ones = draft.shared, np.ones(use.site.weight.size // use.site.weight.channels, np.uint8)
+            shared, ones = draft.shared, np.ones(use.weight.size // use.weight.channels, np.uint8)
             sums = shared.add("MatMulInteger", draft.constant(ones), *operands[1:])
             sums = shared.add("Mul", shared.cast(sums, Type.INT32, Type.FLOAT), scales)
             result = after.add("Add", result, edit.before.add("Mul", offsets, sums))

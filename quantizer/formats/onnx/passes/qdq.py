@@ -5,15 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from quantizer.formats.onnx.file.protos import Type
 from quantizer.formats.onnx.graph import Node, Value
 from quantizer.formats.onnx.layers import Place
-from quantizer.formats.onnx.operators import BIAS, CONVOLUTIONS, PRODUCTS
+from quantizer.formats.onnx.operators import BIAS
 from quantizer.formats.onnx.passes.draft import Draft, Steps
 from quantizer.formats.onnx.passes.storage import MIDDLE, Plain
 from quantizer.formats.onnx.passes.weights import WeightsPass
 from quantizer.numerics import Array
 from quantizer.numerics.encoded import Encoded
 from quantizer.numerics.ranges import Distribution, QParams
+from quantizer.targets.onnxruntime import CONVOLUTIONS, PRODUCTS
 
 #: They only move or pick values, so their result keeps their input's grid.
 _MOVING = ("MaxPool", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze")
@@ -32,6 +34,18 @@ def activations(node: Node) -> list[Value]:
 def may_follow(node: Node) -> bool:
     """Whether a node without weights can stay in integers after an integer layer."""
     return node.operator in _COMPUTING and bool(node.reads) and len(node.outputs) == 1 and node.graph.owner is None
+
+
+def obstacle(place: Place) -> str | None:
+    node, use = place.node, place.uses[0]
+    if node.graph.owner:
+        return "full-integer layers are not made inside If, Loop and Scan"
+    if use.constant.type != Type.FLOAT:
+        return "does not compute in float32"
+    is_dense = use.position == 1 and len(use.order) == 2 and node.attribute("alpha", 1.0) == 1
+    if (node.operator in PRODUCTS and not is_dense) or (node.input(BIAS) and place.bias is None):
+        return "no full-integer kernel for this form of the operator"
+    return None
 
 
 def integer_layers(places: Iterable[Place]) -> list[Place]:
@@ -101,9 +115,9 @@ class Qdq:
     def _give_weights(self, place: Place) -> None:
         (use,), edit, draft = place.uses, self._draft.edit(place.node), self._draft
         input_scale, bias = self._quantized[place.node.reads[0]][1].scale, self._weights.bias(place)
-        encoded = self._weights.encoded[use.site]
+        encoded = self._weights.encoded[use.weight]
         widened = _with_room_for_bias(encoded, None if bias is None else np.abs(bias) / input_scale)
-        weight = self._weights.stored(use.site) if widened is encoded else Plain(draft, widened, is_unsigned=True)
+        weight = self._weights.stored(use.weight) if widened is encoded else Plain(draft, widened, is_unsigned=True)
         assert isinstance(weight, Plain) and widened.scales is not None
         shape = widened.scales.shape if widened.scales.size > 1 else ()
 

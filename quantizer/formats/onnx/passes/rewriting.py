@@ -45,7 +45,7 @@ def rewrite(
     encoded = {
         site: changes.weights[weight]
         for layer in encodings
-        for weight, site in zip(layer.weights, dict.fromkeys(use.site for use in places[layer].uses), strict=True)
+        for weight, site in zip(layer.weights, dict.fromkeys(use.weight for use in places[layer].uses), strict=True)
     }
     weights = WeightsPass(draft, planned, encoded)
     for place, encoding in planned.items():

@@ -14,13 +14,11 @@ from quantizer.formats.onnx.file.stored import Blob
 from quantizer.formats.onnx.passes.draft import Draft, Edit, Steps
 from quantizer.formats.onnx.sites import Order, Use
 from quantizer.numerics import Array
-from quantizer.numerics.codecs import INT4
 from quantizer.numerics.encoded import Encoded
+from quantizer.targets.onnxruntime import KERNEL_BLOCKS, padded_columns
 
 #: The zero point of unsigned codes. Signed ones need headroom to be multiplied in integers.
 MIDDLE = 128
-#: The block sizes that MatMulNBits has kernels for.
-KERNEL_BLOCKS = (16, 32, 64, 128, 256)
 _SLICE_INPUTS_SINCE = 10
 
 
@@ -65,7 +63,7 @@ class Plain:
     def gather(self, edit: Edit, use: Use) -> bool:
         """Make a Gather take codes and decode only those, if it can."""
         scales, axis = self.encoded.scales, use.channel_axis
-        if scales is not None and scales.size > 1 and not use.shares_channels:
+        if scales is not None and scales.size > 1 and not use.is_direct:
             return False
         edit.core.input[0] = self.codes(use.order)
         if scales is None:
@@ -94,21 +92,23 @@ class Rows:
         else:
             self.block = max(n for n in KERNEL_BLOCKS[:-1] if self._padded % n == 0) if has_kernel else self._padded
         self._blocks = self._padded // self.block
-        width = self.block * encoded.bits // 8
+        codec = encoded.codec
+        width, self._is_packed = codec.size(self.block), codec.per_byte > 1
+        sign_bits = int(codec.pack(np.full(codec.per_byte, -codec.limit - 1))[0])  # flipping these makes codes unsigned
         load = (lambda: encoded.data) if axis == 0 and self._padded == self.columns else self._packed
-        blob = Blob(self.channels * self._blocks * width, load, 0x88 if encoded.bits == 4 else MIDDLE)
+        blob = Blob(self.channels * self._blocks * width, load, sign_bits)
         self.codes = draft.store(blob, Type.UINT8, (self.channels, self._blocks, width))
         self.real = functools.cache(self._real)
 
     def _packed(self) -> Array:
         rows = np.zeros((self.channels, self._padded), np.int8)
         rows[:, : self.columns] = self.encoded.codes().transpose(self._order).reshape(self.channels, -1)
-        return INT4.pack(rows) if self.encoded.bits == 4 else rows.reshape(-1).view(np.uint8)
+        return self.encoded.codec.pack(rows)
 
     @functools.cached_property
     def _factors(self) -> str:
         """Shaped to multiply the unpacked codes."""
-        ones = (1, 1) if self.encoded.bits == 4 else (1,)
+        ones = (1, 1) if self._is_packed else (1,)
         return self.draft.floats(self._scales.reshape(len(self._scales), -1, *ones))
 
     @functools.cached_property
@@ -120,9 +120,9 @@ class Rows:
         return steps.reshape(scales, [-1])
 
     def _decode(self, steps: Steps, codes: str, scales: str) -> str:
-        if self.encoded.bits == 4:
-            pairs = steps.add("Gather", self.draft.constant(NIBBLES), steps.cast(codes, Type.UINT8, Type.INT32))
-            return steps.add("Mul", steps.cast(pairs, Type.INT8, Type.FLOAT), scales)
+        if self._is_packed:
+            codes = steps.add("Gather", self.draft.constant(NIBBLES), steps.cast(codes, Type.UINT8, Type.INT32))
+            return steps.add("Mul", steps.cast(codes, Type.INT8, Type.FLOAT), scales)
         values = steps.add("Sub", steps.cast(codes, Type.UINT8, Type.FLOAT), self.draft.constant(np.float32(MIDDLE)))
         return steps.add("Mul", values, scales)
 
@@ -149,11 +149,6 @@ class Rows:
         values = after.add("Reshape", self._decode(after, edit.divert(), factors), shape)
         after.cast(values, Type.FLOAT, use.constant.type)
         return True
-
-
-def padded_columns(columns: int, has_kernel: bool) -> int:
-    unit = KERNEL_BLOCKS[0] if has_kernel else 2
-    return -(-columns // unit) * unit
 
 
 def sliced(steps: Steps, name: str, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int]) -> str:

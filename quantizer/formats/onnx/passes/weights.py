@@ -13,9 +13,9 @@ from quantizer.formats.onnx.passes.headroom import with_headroom
 from quantizer.formats.onnx.passes.products import Products
 from quantizer.formats.onnx.passes.storage import Plain, Rows
 from quantizer.formats.onnx.sites import Site, Use
-from quantizer.formats.onnx.targets import takes_blocks
 from quantizer.numerics import Array
 from quantizer.numerics.encoded import Encoded
+from quantizer.targets.onnxruntime import is_dense, takes_blocks
 
 
 class WeightsPass:
@@ -30,7 +30,7 @@ class WeightsPass:
     def stored(self, site: Site) -> Plain | Rows:
         if site not in self._stored:
             encoded, uses = self.encoded[site], [use for use in site.uses if use in self._encodings]
-            if encoded.scales is not None and (encoded.bits == 4 or encoded.scales.ndim == 2):
+            if encoded.scales is not None and (encoded.codec.per_byte > 1 or encoded.scales.ndim == 2):
                 has_kernel = any(takes_blocks(use, self._encodings[use]) for use in uses)
                 self._stored[site] = Rows(self._draft, encoded, has_kernel)
             else:
@@ -39,8 +39,8 @@ class WeightsPass:
 
     def _plain(self, site: Site, uses: list[Use]) -> Plain:
         multiplied = [use for use in uses if self._encodings[use].scheme in ("hybrid", "int8")]
-        is_dense = all(self._encodings[use].scheme == "hybrid" and use.is_dense for use in multiplied)
-        if multiplied and is_dense and (found := with_headroom(site.weight, self.encoded[site])):
+        all_dense = all(self._encodings[use].scheme == "hybrid" and is_dense(use) for use in multiplied)
+        if multiplied and all_dense and (found := with_headroom(site, self.encoded[site])):
             return Plain(self._draft, found[0], False, found[1])
         return Plain(self._draft, self.encoded[site], is_unsigned=bool(multiplied))
 
@@ -48,14 +48,14 @@ class WeightsPass:
         """With the correction that rounding asks for."""
         if place.bias is None:
             return None
-        values, shift = place.bias.load().astype(np.float32).reshape(-1), self.encoded[place.uses[0].site].bias_shift
+        values, shift = place.bias.load().astype(np.float32).reshape(-1), self.encoded[place.uses[0].weight].bias_shift
         return values if shift is None else values + shift
 
     def apply(self, place: Place) -> None:
         """For any encoding but full-integer."""
         edit, encoding = self._draft.edit(place.node), self._planned[place]
         for use in place.uses:
-            weight = self.stored(use.site)
+            weight = self.stored(use.weight)
             if weight.encoded.bias_shift is not None and place.bias and (bias := self.bias(place)) is not None:
                 edit.core.input[BIAS] = self._draft.floats(bias, place.bias.type)
             if isinstance(weight, Rows) and len(place.uses) == 1 and takes_blocks(use, encoding):

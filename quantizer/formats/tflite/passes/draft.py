@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import TypeVar
 
 from quantizer.core.target import Version
-from quantizer.formats.tflite import versions
+from quantizer.targets.tflite import versions
 from tflite_schema.graph import Model, Operator, Subgraph, Tensor
 
 Part = TypeVar("Part", Subgraph, Operator, Tensor)

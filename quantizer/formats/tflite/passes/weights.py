@@ -8,13 +8,14 @@ import numpy as np
 from quantizer.core.encoding import FLOAT16, UNCHANGED, Encoding
 from quantizer.core.layers import Layer
 from quantizer.core.plan import Changes
-from quantizer.formats.tflite import targets, versions
 from quantizer.formats.tflite.constants import Constant
 from quantizer.formats.tflite.layers import SMOOTHING, Node, bias_of
 from quantizer.formats.tflite.passes.draft import Draft
 from quantizer.formats.tflite.sites import Site, Use
 from quantizer.numerics import Array
 from quantizer.numerics.encoded import Encoded
+from quantizer.targets.tflite import versions
+from quantizer.targets.tflite import weights as rules
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Blocks, Operator, Quantization, Subgraph, Tensor
 from tflite_schema.tables import Record
@@ -40,7 +41,7 @@ def encode_weights(
     rewrite = _Rewrite(draft, constants, changes)
     for layer, encoding in changes.encodings.items():
         if layer.weights and encoding != UNCHANGED and not encoding.is_full_integer:
-            rewrite.layer(nodes[layer], encoding)
+            rewrite.layer(layer, nodes[layer], encoding)
 
 
 def dequantize(source: Tensor, result: Tensor) -> Operator:
@@ -64,36 +65,36 @@ class _Rewrite:
         self._restored: set[Site] = set()
         self._dequantized: dict[Tensor, Tensor] = {}
 
-    def layer(self, node: Node, encoding: Encoding) -> None:
+    def layer(self, layer: Layer, node: Node, encoding: Encoding) -> None:
         draft, runtime = self._draft, self._changes.target.runtime_version
         operator = draft.twin(node.operator)
-        draft.release = max(draft.release, targets.needed_release(node, encoding, runtime))
+        draft.release = max(draft.release, rules.needed_release(layer, encoding, runtime))
         for use in node.uses:
-            if not use.site.is_folded:
-                self._restore_roots(use.site)
-            if targets.gathers_rows(node, encoding, runtime):
+            if not use.weight.is_folded:
+                self._restore_roots(use.weight)
+            if rules.gathers_rows(layer, encoding, runtime):
                 self._gather_rows(use)
             elif encoding.scheme == "hybrid":
                 operator.inputs[use.position] = self._hybrid_weights(use)
-            elif use.site.is_folded:
+            elif use.weight.is_folded:
                 operator.inputs[use.position] = self._dequantized_for(use)
-        self._fix_bias(node, encoding)
+        self._fix_bias(layer, node, encoding)
         if encoding.scheme == "hybrid":
             self._make_hybrid(node, encoding)
 
     def _encoded(self, use: Use) -> Encoded:
-        return self._changes.weights[use.site.weight]
+        return self._changes.weights[use.weight]
 
     def _store(self, site: Site, graph: Subgraph, root: Tensor) -> Tensor:
         """The tensor that holds the encoded weight in one subgraph. All subgraphs share its bytes."""
         if (site, graph) not in self._stored:
-            encoded = self._changes.weights[site.weight]
+            encoded = self._changes.weights[site]
             name = root.name if site.is_folded else self._draft.name("codes")
             tensor = Tensor(name, encoded.shape, _TYPES[encoded.bits], encoded.data)
             tensor.rest = root.rest.replace(quantization=None)
             if encoded.scales is not None and encoded.scales.ndim == 2:
                 scales = Tensor.constant(self._draft.name("scales"), encoded.scales.astype(np.float16))
-                size = site.weight.size // encoded.scales.size
+                size = site.size // encoded.scales.size
                 tensor.blocks = Blocks(self._draft.twin(graph).add(scales), None, size)
             elif encoded.scales is not None:
                 tensor.quantization = symmetric(encoded.scales, encoded.channel_axis)
@@ -101,12 +102,12 @@ class _Rewrite:
         return self._stored[site, graph]
 
     def _stored_for(self, use: Use) -> Tensor:
-        return self._store(use.site, use.graph, use.constant.root)
+        return self._store(use.weight, use.graph, use.constant.root)
 
     def _with_scales(self, use: Use, scales: Array) -> Tensor:
         """The same bytes under other scales."""
         stored = self._stored_for(use)
-        name = stored.name if len(use.site.uses) == 1 and use.site.is_folded else self._draft.name("codes")
+        name = stored.name if len(use.weight.uses) == 1 and use.weight.is_folded else self._draft.name("codes")
         variant = replace(stored, name=name, quantization=symmetric(scales, use.channel_axis), consumers=[])
         return self._draft.succeed(self._draft.twin(use.constant.root), variant)
 
@@ -131,7 +132,7 @@ class _Rewrite:
         stored = self._stored_for(use)
         if stored not in self._dequantized:
             result = self._draft.twin(use.graph).add(Tensor(self._draft.name("float"), stored.shape))
-            first_reader = next(each.operator for each in use.site.uses if each.graph is use.graph)
+            first_reader = next(each.node for each in use.weight.uses if each.graph is use.graph)
             self._draft.put_before(self._draft.twin(first_reader), dequantize(stored, result))
             self._dequantized[stored] = result
         return self._dequantized[stored]
@@ -139,12 +140,12 @@ class _Rewrite:
     def _hybrid_weights(self, use: Use) -> Tensor:
         scales, channels = self._encoded(use).scales, use.tensor.shape[use.channel_axis]
         assert scales is not None
-        if use.operator.code == Op.DEPTHWISE_CONV_2D and len(scales) < channels:
+        if use.node.code == Op.DEPTHWISE_CONV_2D and len(scales) < channels:
             return self._with_scales(use, np.repeat(scales, channels))
-        if versions.is_grouped(use.operator) and (scales == scales[0]).all():
+        if versions.is_grouped(use.node) and (scales == scales[0]).all():
             # Equal scales select a built-in kernel that cannot do groups, and the last bit of one is enough.
             return self._with_scales(use, np.append(scales[:-1], np.nextafter(scales[-1], np.float32(np.inf))))
-        if len(scales) == 1 and (len(use.site.uses) > 1 or not use.site.is_folded):
+        if len(scales) == 1 and (len(use.weight.uses) > 1 or not use.weight.is_folded):
             # XNNPACK spreads a lone scale along its reader's axis, in place, so no other reader may see it.
             return self._with_scales(use, scales)
         return self._stored_for(use)
@@ -161,13 +162,13 @@ class _Rewrite:
             constant = self._draft.twin(node.graph).add(Tensor.constant(self._draft.name(SMOOTHING), factors))
             operator.inputs[0] = smooth = self._like(node.graph, source, "smooth")
             self._draft.put_before(operator, Operator(Op.MUL, [source, constant], [smooth], Record("MulOptions")))
-        fused = targets.FUSED_ACTIVATIONS.get(operator.option("fused_activation_function"))
+        fused = rules.FUSED_ACTIVATIONS.get(operator.option("fused_activation_function"))
         if encoding.granularity == "block" and fused is not None and operator.options is not None:
             operator.options = operator.options.replace(fused_activation_function=0)
             result, operator.outputs[0] = operator.outputs[0], self._like(node.graph, operator.outputs[0], "linear")
             self._draft.put_after(operator, Operator(fused, [operator.outputs[0]], [result]))
 
-    def _fix_bias(self, node: Node, encoding: Encoding) -> None:
+    def _fix_bias(self, layer: Layer, node: Node, encoding: Encoding) -> None:
         """Correct the bias, and beside integer weights make it a stored float32.
 
         XNNPACK takes no other for a hybrid layer, nor in LiteRT 2.19 for a weight-only one.
@@ -177,7 +178,7 @@ class _Rewrite:
         operator, use = self._draft.twin(node.operator), node.uses[0]
         bias, shift = bias_of(node, self._constants), self._encoded(use).bias_shift
         is_hybrid = encoding.scheme == "hybrid"
-        if bias is not None and encoding == FLOAT16 and targets.halves_bias(node) and _fits_float16(bias.values()):
+        if bias is not None and encoding == FLOAT16 and rules.halves_bias(layer) and _fits_float16(bias.values()):
             graph = self._draft.twin(node.graph)
             halved = graph.add(Tensor.constant(self._draft.name("bias"), bias.values().astype(np.float16).reshape(-1)))
             tensor = self._like(node.graph, halved, "float")
@@ -199,7 +200,7 @@ class _Rewrite:
 
     def _gather_rows(self, use: Use) -> None:
         """Gather codes and dequantize them. With a scale for each row, gather those as well and multiply."""
-        draft, gather, scales = self._draft, self._draft.twin(use.operator), self._encoded(use).scales
+        draft, gather, scales = self._draft, self._draft.twin(use.node), self._encoded(use).scales
         has_row_scales = scales is not None and len(scales) > 1
         table = self._with_scales(use, np.ones(1, np.float32)) if has_row_scales else self._stored_for(use)
         result, codes = gather.outputs[0], self._like(use.graph, gather.outputs[0], "rows")

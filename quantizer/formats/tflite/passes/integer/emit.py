@@ -4,9 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from quantizer.formats.tflite import versions
 from quantizer.formats.tflite.layers import Node
-from quantizer.formats.tflite.operators import FLOAT
 from quantizer.formats.tflite.passes.draft import Draft
 from quantizer.formats.tflite.passes.integer import lstm
 from quantizer.formats.tflite.passes.integer.forms import Forms
@@ -16,6 +14,8 @@ from quantizer.formats.tflite.passes.integer.qparams import ActivationParams, st
 from quantizer.formats.tflite.passes.integer.weights import Sum
 from quantizer.formats.tflite.sites import Use
 from quantizer.numerics.encoded import Encoded
+from quantizer.targets.tflite import versions
+from quantizer.targets.tflite.operators import FLOAT
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Operator, Tensor
 from tflite_schema.tables import Record

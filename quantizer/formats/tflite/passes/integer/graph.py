@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from quantizer.core.target import Target
+from quantizer.core.layers import Layer
 from quantizer.formats.tflite.constants import Constant
-from quantizer.formats.tflite.operators import FLOAT, Integer, ScaleRule, facts_for
 from quantizer.numerics.ranges import Distribution
+from quantizer.targets.litert import LiteRT
+from quantizer.targets.tflite.operators import FLOAT, Integer, ScaleRule, facts_for
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Model, Operator, Subgraph, Tensor
 
@@ -39,7 +40,8 @@ class Graph:
     subgraph: Subgraph
     constants: Mapping[Tensor, Constant]
     distributions: Mapping[str, Distribution]
-    target: Target
+    layers: Mapping[Operator, Layer]
+    target: LiteRT
     widths: dict[Operator, int]  # of the operators that become integer
     input_width: int = FLOAT
     output_width: int = FLOAT

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 
-from quantizer.core.target import Target
 from quantizer.formats.tflite.constants import Constant
 from quantizer.formats.tflite.layers import Node
 from quantizer.formats.tflite.passes.integer.graph import Graph
@@ -20,7 +19,7 @@ _CELL_POWERS = (-15, -9)  # the scales at which the kernel's tanh is right
 _CELL_HEADROOM = 1.25
 
 
-def obstacle(node: Node, constants: Mapping[Tensor, Constant], target: Target) -> str:
+def obstacle(node: Node, constants: Mapping[Tensor, Constant]) -> str:
     operator = node.operator
     states = [operator.input(STATE), operator.input(CELL)]
     if operator.option("fused_activation_function") != Activation.TANH:
@@ -31,10 +30,8 @@ def obstacle(node: Node, constants: Mapping[Tensor, Constant], target: Target) -
         return "the integer LSTM cannot clip a projection or take diagonal weights"
     if any(tensor is not None and tensor not in constants for tensor in operator.inputs[1:STATE]):
         return "its weights are not constant"
-    if not all(state and state.is_variable and state.consumers == [operator] for state in states):
-        return "its state is shared"
-    is_plain = operator.input(1) is not None and not any(operator.input(at) for at in (*PEEPHOLES, PROJECTION))
-    return "" if is_plain or target.runtime != "micro" else "TFLite Micro runs only the plain LSTM"
+    is_own = all(state and state.is_variable and state.consumers == [operator] for state in states)
+    return "" if is_own else "its state is shared"
 
 
 def _cell_peak(graph: Graph, operator: Operator) -> float:

@@ -115,11 +115,11 @@ class Operands:
 
     def _weight(self, use: Use, encoded: Encoded) -> Tensor:
         # XNNPACK rewrites the scales of a FULLY_CONNECTED's weights in place, so other operators share only the bytes.
-        key = encoded, use.operator.code
+        key = encoded, use.node.code
         if key not in self._weights:
             root, tensor = use.constant.root, weight_tensor("", encoded)
             is_sparse = root.sparsity is not None and not use.constant.moves and encoded.bits == 8
-            if is_sparse and self._graph.target.runtime == "litert" and not self._graph.target.runtime_version:
+            if is_sparse and self._graph.target.folds_constants and not self._graph.target.runtime_version:
                 stored = self._in_place_of(use.tensor, sparse_tensor(root, tensor))
                 tensor = self._in_place_of(None, replace(tensor, data=None))
                 self._operators.append(Operator(Op.DENSIFY, [stored], [tensor]))

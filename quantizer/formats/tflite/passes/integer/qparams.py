@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from quantizer.formats.tflite.operators import facts_for
 from quantizer.formats.tflite.passes.integer import lstm, svdf
 from quantizer.formats.tflite.passes.integer.graph import Graph, integer_facts
 from quantizer.formats.tflite.passes.integer.masks import Masks
 from quantizer.numerics import Array
 from quantizer.numerics.ranges import Distribution, QParams
+from quantizer.targets.tflite.operators import facts_for
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Operator, Tensor
 

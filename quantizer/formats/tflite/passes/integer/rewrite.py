@@ -6,11 +6,9 @@ from dataclasses import dataclass, replace
 from quantizer.core.encoding import Choice, Encoding
 from quantizer.core.layers import Layer
 from quantizer.core.plan import Changes
-from quantizer.formats.tflite import versions
 from quantizer.formats.tflite.constants import Constant
 from quantizer.formats.tflite.layers import Node
 from quantizer.formats.tflite.passes.draft import Draft
-from quantizer.formats.tflite.passes.integer.choices import float_fallback
 from quantizer.formats.tflite.passes.integer.emit import Emitter
 from quantizer.formats.tflite.passes.integer.graph import PORT_WIDTHS, Graph, integer_facts, is_activation
 from quantizer.formats.tflite.passes.integer.masks import find_masks
@@ -20,6 +18,8 @@ from quantizer.formats.tflite.passes.integer.weights import scales_of, weight_co
 from quantizer.formats.tflite.passes.integer.widths import Overrulings, settle_widths
 from quantizer.formats.tflite.sites import Use
 from quantizer.numerics.encoded import Encoded
+from quantizer.targets.litert import LiteRT
+from quantizer.targets.tflite import versions
 from tflite_schema.enums import Op
 from tflite_schema.graph import Model, Operator, Subgraph, Tensor
 
@@ -74,8 +74,9 @@ class IntegerRewrite:
 
     def _plan(self, subgraph: Subgraph, constants: Mapping[Tensor, Constant], is_entry: bool) -> _Part:
         target = self._changes.target
+        assert isinstance(target, LiteRT)
         widths = {o: versions.width_of(self._encodings[o]) for o in subgraph.operators if o in self._encodings}
-        graph = Graph(subgraph, constants, self._changes.activations, target, widths)
+        graph = Graph(subgraph, constants, self._changes.activations, self._layers, target, widths)
         if is_entry:
             graph.input_width, graph.output_width = PORT_WIDTHS[target.input_type], PORT_WIDTHS[target.output_type]
         masks = find_masks(graph)
@@ -83,7 +84,7 @@ class IntegerRewrite:
         tables, steps = {}, {}
         for operator, width in graph.widths.items():
             for use in self._nodes[operator].uses:
-                planned = self._changes.weights.get(use.site.weight)
+                planned = self._changes.weights.get(use.weight)
                 encoded = self._codes[use] = weight_codes(use, self._encodings[operator], planned)
                 if graph.shares_qparams(operator):
                     tables[operator] = table_scale(encoded, width)
@@ -99,9 +100,10 @@ class IntegerRewrite:
     def _overruled(self, operator: Operator, width: int | None, reason: str) -> Choice:
         if width:
             return Choice(Encoding("int16x8"), reason)
-        node, layer, target = self._nodes[operator], self._layers[operator], self._changes.target
+        layer, target = self._layers[operator], self._changes.target
+        assert isinstance(target, LiteRT)
         planned = self._encodings[operator]
-        choice = float_fallback(node, layer, planned, target, reason)
+        choice = target.in_float(layer, planned, reason)
         # The weights are already encoded, so only the form that was planned will do.
         is_as_planned = choice.encoding == replace(planned, scheme="weight-only")
         has_weights = all(weight in self._changes.weights for weight in layer.weights)

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from quantizer.formats.tflite.operators import FLOAT, facts_for
 from quantizer.formats.tflite.passes.integer import lstm
 from quantizer.formats.tflite.passes.integer.graph import Graph, integer_facts, is_activation
 from quantizer.formats.tflite.passes.integer.masks import Masks, stray_mask_readers
 from quantizer.numerics.ranges import Distribution, QParams
+from quantizer.targets.tflite.operators import FLOAT, facts_for
 from tflite_schema.enums import Op
 from tflite_schema.graph import Operator, Tensor
 
@@ -143,6 +143,6 @@ def _follow_neighbours(graph: Graph, overrulings: Overrulings) -> None:
 
 
 def _has_int16(graph: Graph, mover: Operator) -> bool:
-    facts, target = integer_facts(mover), graph.target
-    is_there = target.runtime == "litert" or 16 in (facts_for(mover.code).micro or ())
-    return bool(facts.int16) and is_there and not target.runtime_version and mover.code != Op.AVERAGE_POOL_2D
+    if graph.target.runtime_version or mover.code == Op.AVERAGE_POOL_2D:
+        return False
+    return not graph.target.missing_kernel(graph.layers[mover], 16)

@@ -1,75 +1,70 @@
 """Keeping a model within what TFLite Micro loads and gets right."""
 
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container
 from dataclasses import replace
 
-import numpy as np
-
-from quantizer.core.encoding import UNCHANGED, Choice, Encoding
-from quantizer.core.errors import ModelError
+from quantizer.core.encoding import FLOAT16, UNCHANGED, Choice, Encoding
+from quantizer.core.errors import ModelError, OptionError
 from quantizer.core.layers import Layer
-from quantizer.core.target import Target
-from quantizer.formats.tflite import targets
-from quantizer.formats.tflite.constants import Constant
-from quantizer.formats.tflite.layers import Node
-from quantizer.formats.tflite.operators import FLOAT, facts_for
-from quantizer.formats.tflite.passes.draft import Draft
+from quantizer.targets.litert import LiteRT
+from quantizer.targets.tflite import firmware
+from quantizer.targets.tflite.operators import FLOAT, facts_for
 from tflite_schema.enums import Op, TensorType
-from tflite_schema.graph import BITS, Model, Operator, Tensor
+from tflite_schema.graph import BITS, Model, Operator
 
-#: The custom operators that come with TFLite Micro, and the resolver's method for each.
-CUSTOM_METHODS = {
-    "CIRCULAR_BUFFER": "CircularBuffer",
-    "TFLite_Detection_PostProcess": "DetectionPostprocess",
-    "TFLM_DECODE": "Decode",
-    "ethos-u": "EthosU",
-    **{
-        f"Signal{name}": name
-        for name in """Delay Energy FftAutoScale FilterBank FilterBankLog FilterBankSpectralSubtraction
-            FilterBankSquareRoot Framer Irfft OverlapAdd PCAN Rfft Stacker Window""".split()  # noqa: SIM905
-    },
-}
 _FOREIGN_TYPES = (TensorType.FLOAT16, TensorType.FLOAT64, TensorType.COMPLEX64, TensorType.STRING)
 _REAL_ONLY = (Op.FLOOR_DIV, Op.FLOOR_MOD, Op.SUM, Op.MEAN)
 _MAX_JOINED = 10
 _NAMED = 3  # layers named for each obstacle
 _LSTM_EXTRAS = (9, 10, 11, 16, 20, 21, 22, 23)
+#: Its DEQUANTIZE takes only int8, and ignores every scale but the first.
+_BESIDE_FLOAT = Encoding("weight-only", 8, "tensor")
 
 
-def choose_float(node: Node, wanted: Encoding, target: Target) -> Choice:
-    """For a layer that computes in float. DEQUANTIZE there takes int8 alone, and ignores every scale but the first."""
-    if not wanted.has_integer_weights:
-        return Choice(UNCHANGED, "" if wanted == UNCHANGED else "TFLite Micro has no float16")
-    encoding = Encoding("weight-only", 8, "tensor")
-    reason = "" if wanted == encoding else "TFLite Micro takes only int8 with one scale beside float arithmetic"
-    choice = targets.choose(node, encoding, replace(target, runtime_version=None))
-    return Choice(choice.encoding, reason or choice.reason)
+class Micro(LiteRT):
+    default_scheme = "int8"
+    folds_constants = False
+    release = None  # it has no numbered releases
+
+    def check(self, wanted: Collection[Encoding]) -> None:
+        super().check(wanted)
+        if any(encoding.scheme in ("hybrid", "float16") for encoding in wanted):
+            raise OptionError("TFLite Micro runs neither hybrid nor float16 layers; use --scheme int8 or int16x8")
+
+    def objection(self, layer: Layer, encoding: Encoding) -> Choice | None:
+        if encoding == FLOAT16:
+            return Choice(UNCHANGED, "TFLite Micro has no float16")
+        if not encoding.is_full_integer and encoding not in (UNCHANGED, _BESIDE_FLOAT):
+            return Choice(_BESIDE_FLOAT, "TFLite Micro takes only int8 with one scale beside float arithmetic")
+        if found := super().objection(layer, encoding):
+            return found
+        if encoding.is_packed and encoding.granularity == "channel" and layer.node.code == Op.FULLY_CONNECTED:
+            reason = f"TFLite Micro takes one scale for int{encoding.bits} rows"
+            return Choice(replace(encoding, granularity="tensor"), reason)
+        return None
+
+    def missing_kernel(self, layer: Layer, width: int) -> str:
+        code = layer.node.code
+        if code in (Op.LSTM, Op.UNIDIRECTIONAL_SEQUENCE_LSTM) and not _is_plain_lstm(layer.node):
+            return "TFLite Micro runs only the plain LSTM"
+        if reason := super().missing_kernel(layer, width):
+            return reason
+        if width not in (facts_for(code).micro or ()):
+            return f"TFLite Micro has no int{width} kernel"
+        is_mixed = width == 16 and code == Op.BATCH_MATMUL and layer.uses
+        return "TFLite Micro has no int16 kernel with int8 weights" if is_mixed else ""
+
+    def review(self, model: Model, name: str, declared: Container[str]) -> tuple[list[str], list[str]]:
+        _refuse_obstacles(model, name, declared)
+        return [], firmware.notes(model)
 
 
-def store_constants(
-    draft: Draft, nodes: Mapping[Layer, Node], constants: Mapping[Tensor, Constant], encodings: Mapping[Layer, Encoding]
-) -> None:
-    """Give float layers plain float32 in place of float16, sparse and hybrid constants."""
-    stored: dict[Tensor, Tensor] = {}
-    for layer, node in nodes.items():
-        twin = draft.twin(node.operator)
-        is_hybrid = layer.encoding.scheme == "hybrid" and not encodings.get(layer, UNCHANGED).is_full_integer
-        hybrid = [use.tensor for use in node.uses if is_hybrid]
-        for position, tensor in enumerate(node.operator.inputs):
-            if tensor is None or tensor not in constants or twin.inputs[position] is not draft.twin(tensor):
-                continue
-            constant = constants[tensor]
-            is_plain = not constant.steps and constant.root.sparsity is None
-            is_kept = constant.root.data is None or constant.is_fake_quantized
-            if (tensor in hybrid or (tensor.type == TensorType.FLOAT32 and not is_plain)) and not is_kept:
-                if tensor not in stored:
-                    values = Tensor.constant(constant.root.name, constant.values().astype(np.float32))
-                    stored[tensor] = draft.succeed(draft.twin(tensor), values)
-                twin.inputs[position] = stored[tensor]
+def _is_plain_lstm(operator: Operator) -> bool:
+    return operator.input(1) is not None and not any(map(operator.input, _LSTM_EXTRAS))
 
 
-def refuse_obstacles(model: Model, name: str, declared: Container[str]) -> None:
+def _refuse_obstacles(model: Model, name: str, declared: Container[str]) -> None:
     places: dict[str, list[str]] = defaultdict(list)
     for operator in model.operators():
         if operator.kind not in declared and (obstacle := _obstacle(operator)):
@@ -88,7 +83,7 @@ def refuse_obstacles(model: Model, name: str, declared: Container[str]) -> None:
 def _obstacle(operator: Operator) -> str:
     facts = facts_for(operator.code)
     if operator.code == Op.CUSTOM:
-        return "" if operator.kind in CUSTOM_METHODS else "is a custom operator that no recipe declares"
+        return "" if operator.kind in firmware.CUSTOM_METHODS else "is a custom operator that no recipe declares"
     if facts.micro is None:
         return "has no kernel"
     for position in facts.micro_stored:
@@ -96,9 +91,7 @@ def _obstacle(operator: Operator) -> str:
             return f"needs its input {position} to be a constant"
     if operator.code == Op.CONCATENATION and len(operator.inputs) > _MAX_JOINED:
         return f"takes at most {_MAX_JOINED} inputs"
-    if operator.code == Op.UNIDIRECTIONAL_SEQUENCE_LSTM and (
-        not operator.input(1) or any(map(operator.input, _LSTM_EXTRAS))
-    ):
+    if operator.code == Op.UNIDIRECTIONAL_SEQUENCE_LSTM and not _is_plain_lstm(operator):
         return "takes no peephole, projection, layer normalization or coupled gates"
     if operator.code in (Op.GATHER, Op.GATHER_ND) and (ids := operator.input(1)) and ids.type != TensorType.INT32:
         return "takes only int32 indices"

@@ -1,10 +1,12 @@
 """What the passes need to know about each operator. docs/operators.md is checked against this table."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 from quantizer.core.encoding import Granularity
+from quantizer.core.layers import CustomOperator
 from quantizer.core.target import Version
 from quantizer.numerics.ranges import QParams
 from tflite_schema.enums import Op
@@ -21,15 +23,16 @@ class Weights:
     bias: int | None = None
     needs_bias: bool = False
     hybrid: tuple[Granularity, ...] = ()  # empty if there is no hybrid kernel
-    hybrid_int4: bool = False
+    hybrid_bits: tuple[int, ...] = (8,)
     hybrid_since: Version = ()  # where the operator's version does not tell
     channel_since: Version = ()
 
 
 #: How an integer kernel's output scale comes about.
 #:
-#: - `selects`: it copies some of its inputs' codes, so all share one grid, and only what it copies needs to fit;
-#: - `shares`: all share one grid, which has to fit the inputs;
+#: - `selects`: it copies some of its inputs' codes, so all share one scale and zero point, and only what it copies
+#:   needs to fit;
+#: - `shares`: all share one scale and zero point, which has to fit the inputs;
 #: - `rescales`, `multiplies`: any, so long as it is not far finer than each input's, or than their product;
 #: - `maps`: any; `fixed`: the one that the kernel assumes;
 #: - `decides`: it has none, since the output is a position or a truth value.
@@ -50,7 +53,7 @@ class Integer:
     fixed: QParams | None = None  # for int8
     flat_beyond: tuple[float, float] = (-math.inf, math.inf)  # inputs past these give the same int8 output
     per_channel: bool = False  # whether its weights may have a scale for each channel
-    int4: int = 0  # the version with int4 weights
+    packed: Mapping[int, int] = field(default_factory=dict)  # the version for weights of fewer than 8 bits, by bits
 
     def version(self, width: int) -> int:
         return self.int8 if width == 8 else self.int16
@@ -80,17 +83,17 @@ def _recurrent(*inputs: int) -> Weights:
 
 OPERATORS: dict[int, Facts] = {
     Op.FULLY_CONNECTED: Facts(
-        Integer("multiplies", 4, 7, per_channel=True, int4=10),
+        Integer("multiplies", 4, 7, per_channel=True, packed={4: 10}),
         _ALL,
-        Weights((1,), bias=2, hybrid=_BLOCKS, hybrid_int4=True),
+        Weights((1,), bias=2, hybrid=_BLOCKS, hybrid_bits=(8, 4)),
     ),
     Op.CONV_2D: Facts(
-        Integer("multiplies", 3, 4, per_channel=True, int4=7),
+        Integer("multiplies", 3, 4, per_channel=True, packed={4: 7}),
         _ALL,
-        Weights((1,), 0, (1, 2), bias=2, needs_bias=True, hybrid=_SCALES, hybrid_int4=True),
+        Weights((1,), 0, (1, 2), bias=2, needs_bias=True, hybrid=_SCALES, hybrid_bits=(8, 4)),
     ),
     Op.DEPTHWISE_CONV_2D: Facts(
-        Integer("multiplies", 3, 5, per_channel=True, int4=7),
+        Integer("multiplies", 3, 5, per_channel=True, packed={4: 7}),
         _ALL,
         Weights((1,), 3, (1, 2), bias=2, needs_bias=True, hybrid=_SCALES),
     ),
@@ -104,7 +107,7 @@ OPERATORS: dict[int, Facts] = {
     Op.BATCH_MATMUL: Facts(
         Integer("multiplies", 2, 3, int16_since=(2, 21)), _ALL, Weights((1,), -1, hybrid=_SCALES, channel_since=(2, 20))
     ),
-    Op.EMBEDDING_LOOKUP: Facts(Integer("shares"), _NARROW, Weights((1,), hybrid=_BLOCKS, hybrid_int4=True)),
+    Op.EMBEDDING_LOOKUP: Facts(Integer("shares"), _NARROW, Weights((1,), hybrid=_BLOCKS, hybrid_bits=(8, 4))),
     Op.GATHER: Facts(Integer("shares", 2, 4), _NARROW, Weights((0,), activation=1)),
     Op.SVDF: Facts(Integer("maps", 3), _NARROW, _recurrent(1, 2)),
     Op.RNN: Facts(weights=_recurrent(1, 2)),
@@ -203,5 +206,7 @@ def facts_for(code: int) -> Facts:
     return OPERATORS.get(code, _NO_FACTS)
 
 
-def weight_facts(code: int) -> Weights | None:
+def weight_facts(code: int, declared: CustomOperator | None = None) -> Weights | None:
+    if code == Op.CUSTOM and declared:
+        return Weights(declared.weight_inputs, declared.channel_axis, hybrid=_SCALES if declared.hybrid else ())
     return facts_for(code).weights

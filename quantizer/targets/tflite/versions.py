@@ -6,16 +6,18 @@ import numpy as np
 
 from quantizer.core.encoding import Encoding
 from quantizer.core.target import Version
-from quantizer.formats.tflite.operators import facts_for, weight_facts
-from quantizer.formats.tflite.releases import OLDEST, first_release, spelled
+from quantizer.targets.tflite.operators import facts_for, weight_facts
+from quantizer.targets.tflite.releases import OLDEST, first_release, spelled
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Model, Operator, Tensor
 
 METADATA_NAME = "min_runtime_version"
 #: The converter gives these no operator version. Each is the oldest release on which the kernel was seen to be right.
-HYBRID_INT4_SINCE: Version = (2, 19)
+HYBRID_SINCE: dict[int, Version] = {4: (2, 19)}  # by the weights' bits
 BLOCKS_SINCE: Version = (2, 21)
 FLOAT16_GATHER_SINCE: Version = (2, 20)
+#: The version of DEQUANTIZE for codes of fewer than 8 bits, by bits.
+PACKED_DEQUANTIZE = {4: 6}
 #: By the bits of the activations and of the weights.
 PER_CHANNEL_DENSE_SINCE: dict[tuple[int, int], Version] = {(8, 8): (2, 14), (8, 4): (2, 19), (16, 8): (2, 19)}
 
@@ -44,7 +46,7 @@ def hybrid_version(operator: Operator, encoding: Encoding) -> int:
         case Op.BATCH_MATMUL:
             return 4 if is_updated else 1
         case Op.EMBEDDING_LOOKUP:
-            return 4 if is_updated or encoding.bits == 4 else 1
+            return 4 if is_updated or encoding.is_packed else 1
         case Op.LSTM:
             return 4 if is_updated else 3
         case Op.SVDF:
@@ -60,7 +62,7 @@ def hybrid_release(operator: Operator, encoding: Encoding) -> Version:
         first_release(operator.code, hybrid_version(operator, encoding)),
         facts.hybrid_since if facts else (),
         facts.channel_since if facts and encoding.granularity == "channel" else (),
-        HYBRID_INT4_SINCE if encoding.bits == 4 else (),
+        HYBRID_SINCE.get(encoding.bits, ()),
         BLOCKS_SINCE if encoding.granularity == "block" else (),
     )
 
@@ -69,9 +71,9 @@ def integer_version(operator: Operator, width: int, bits: int = 8) -> int:
     """The operator's version with activations of that width, and weights of that many bits if it has any."""
     facts = facts_for(operator.code).integer
     assert facts is not None
-    version = facts.int4 if bits == 4 else facts.version(width)
+    version = facts.packed.get(bits) or facts.version(width)
     match operator.code:
-        case Op.FULLY_CONNECTED:  # afresh, since the version that it has may be a hybrid one
+        case Op.FULLY_CONNECTED:  # its present version is ignored, since that may be a hybrid one
             return max(version, 6 if len(operator.inputs) == 2 else 5 if operator.option("keep_num_dims") else 1)
         case Op.CONV_2D | Op.DEPTHWISE_CONV_2D | Op.BATCH_MATMUL | Op.SVDF:
             return max(version, 6 if is_grouped(operator) else 1)

@@ -2,10 +2,21 @@
 
 from itertools import accumulate
 
-from quantizer.formats.tflite.micro.support import CUSTOM_METHODS
 from tflite_schema.enums import Op
 from tflite_schema.graph import BITS, Model, Operator, Subgraph, Tensor
 
+#: The custom operators that come with TFLite Micro, and the resolver's method for each.
+CUSTOM_METHODS = {
+    "CIRCULAR_BUFFER": "CircularBuffer",
+    "TFLite_Detection_PostProcess": "DetectionPostprocess",
+    "TFLM_DECODE": "Decode",
+    "ethos-u": "EthosU",
+    **{
+        f"Signal{name}": name
+        for name in """Delay Energy FftAutoScale FilterBank FilterBankLog FilterBankSpectralSubtraction
+            FilterBankSquareRoot Framer Irfft OverlapAdd PCAN Rfft Stacker Window""".split()  # noqa: SIM905
+    },
+}
 _METHODS: dict[int, str] = {
     Op.BATCH_MATMUL: "BatchMatMul",
     Op.CUMSUM: "CumSum",
@@ -36,7 +47,7 @@ def _method(operator: Operator) -> str:
 
 
 def arena_bytes(model: Model) -> int:
-    """Activations packed as the runtime's greedy planner does, and what it keeps for good."""
+    """Activations packed as the runtime's greedy planner does, and the records that it never frees."""
     tensors, operators = list(model.tensors()), list(model.operators())
     kept = _BASE_BYTES + _TENSOR_BYTES * len(tensors) + sum(map(_operator_bytes, operators))
     kept += sum(_bytes(tensor) for tensor in tensors if tensor.is_variable)

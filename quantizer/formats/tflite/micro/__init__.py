@@ -1,1 +1,0 @@
-"""TFLite Micro: what it loads, and what a firmware needs to know to run a model."""

@@ -1,0 +1,104 @@
+"""LiteRT on a CPU, with XNNPACK and without. The other targets that load .tflite start from its rules."""
+
+from collections.abc import Collection, Container
+from dataclasses import replace
+from typing import ClassVar
+
+from quantizer.core.encoding import UNCHANGED, Choice, Encoding
+from quantizer.core.errors import OptionError
+from quantizer.core.layers import Layer
+from quantizer.core.target import Target, Version
+from quantizer.targets.tflite import sizes, versions, weights
+from quantizer.targets.tflite.operators import facts_for
+from quantizer.targets.tflite.releases import spelled
+from tflite_schema.enums import Op
+from tflite_schema.graph import Model, Operator
+
+_INT16_SUM = 1 << 16  # so many int16 codes fill a 32-bit sum
+_BLOCK_BITS, _BLOCK_UNIT = 4, 32
+
+
+class LiteRT(Target):
+    format: ClassVar[str] = "tflite"
+
+    @property
+    def release(self) -> Version | None:
+        """The release whose kernels limit the choice of encodings."""
+        return self.runtime_version
+
+    def check(self, wanted: Collection[Encoding]) -> None:
+        blockwise = [encoding for encoding in wanted if encoding.granularity == "block"]
+        if any(encoding.block_size % _BLOCK_UNIT for encoding in blockwise):
+            raise OptionError(f"--block-size must be a multiple of {_BLOCK_UNIT} for a .tflite model")
+        if any(encoding.bits != _BLOCK_BITS for encoding in blockwise):
+            raise OptionError(f"--granularity block needs --bits {_BLOCK_BITS} for a .tflite model")
+
+    def objection(self, layer: Layer, encoding: Encoding) -> Choice | None:
+        if encoding.is_full_integer:
+            return _integer_objection(layer, encoding)
+        return weights.objection(layer, encoding) or weights.too_new(layer, encoding, self.release)
+
+    def choose(self, layer: Layer, wanted: Encoding) -> Choice:
+        if wanted.is_full_integer and (reason := self.missing_kernel(layer, versions.width_of(wanted))):
+            return self.in_float(layer, wanted, reason)
+        choice = super().choose(layer, wanted)
+        encoding, code = choice.encoding, layer.node.code
+        if encoding.is_full_integer:
+            return self._within_release(layer, wanted, choice) if self.release else choice
+        is_delegated = encoding.scheme == "hybrid" and code == Op.FULLY_CONNECTED
+        if encoding.is_packed and not is_delegated and code not in (Op.GATHER, Op.EMBEDDING_LOOKUP):
+            return Choice(encoding, "; ".join(filter(None, [choice.reason, "runs outside XNNPACK, so it is slower"])))
+        return choice
+
+    def size(self, layer: Layer, encoding: Encoding) -> int:
+        return sizes.size(layer, encoding)
+
+    def missing_kernel(self, layer: Layer, width: int) -> str:
+        """Why the layer cannot compute on integers of that width, if so."""
+        facts = facts_for(layer.node.code).integer
+        if facts is None or not facts.version(width):
+            return f"no int{width} kernel"
+        return "the int16 kernel's sum could overflow" if width == 16 and _terms(layer.node) > _INT16_SUM else ""
+
+    def in_float(self, layer: Layer, wanted: Encoding, reason: str) -> Choice:
+        """For a layer that cannot be full-integer. It keeps integer weights if decoding them costs nothing."""
+        if not layer.weights or layer.fixed or not self.folds_constants:
+            return Choice(UNCHANGED, reason)
+        return Choice(self.choose(layer, replace(wanted, scheme="weight-only")).encoding, reason)
+
+    def review(self, model: Model, name: str, declared: Container[str]) -> tuple[list[str], list[str]]:
+        """Warnings and notes on the finished model. Raises ModelError if the target cannot run it."""
+        if self.release and (needed := versions.needed_release(model)) > self.release:
+            return [f"the model already needs runtime {spelled(needed)}, not {spelled(self.release)}"], []
+        return [], []
+
+    def _within_release(self, layer: Layer, wanted: Encoding, choice: Choice) -> Choice:
+        best = choice.encoding
+        reason = f"{best} needs runtime {spelled(versions.integer_release(layer.node, best))}"
+        for encoding in (best, replace(best, bits=8), replace(best, bits=8, granularity="tensor")):
+            if versions.integer_release(layer.node, encoding) <= (self.release or ()):
+                return choice if encoding == best else Choice(encoding, reason)
+        return self.in_float(layer, wanted, reason)
+
+
+def _integer_objection(layer: Layer, encoding: Encoding) -> Choice | None:
+    facts = facts_for(layer.node.code).integer
+    if not layer.uses or facts is None:
+        return None if encoding == Encoding(encoding.scheme) else Choice(Encoding(encoding.scheme))
+    if encoding.is_packed and not (encoding.bits in facts.packed and encoding.scheme == "int8"):
+        return Choice(replace(encoding, bits=8), f"no {encoding.scheme} kernel with int{encoding.bits} weights")
+    if layer.node.code == Op.FULLY_CONNECTED and layer.uses[0].shape[-1] % encoding.codec.per_byte:
+        return Choice(replace(encoding, bits=8), f"int{encoding.bits} needs rows of an even length")
+    if encoding.granularity == "block":
+        return Choice(replace(encoding, granularity="channel", block_size=0), "full-integer kernels take no blocks")
+    if encoding.granularity == "channel" and not facts.per_channel:
+        return Choice(replace(encoding, granularity="tensor"))
+    return None
+
+
+def _terms(operator: Operator) -> int:
+    """How many values it adds up for one result, if it is a reduction or a pool."""
+    source = operator.input(0)
+    if operator.code in (Op.MEAN, Op.SUM) and source and operator.outputs:
+        return source.size // max(operator.outputs[0].size, 1)
+    return int(operator.option("filter_width") * operator.option("filter_height") * (operator.code != Op.MAX_POOL_2D))

@@ -1,0 +1,121 @@
+"""Which encodings ONNX Runtime gets right and runs well on each layer, and what they cost in the file."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from quantizer.core.encoding import FLOAT16, UNCHANGED, Choice, Encoding
+from quantizer.core.errors import OptionError
+from quantizer.core.layers import Layer, Use
+from quantizer.core.target import Target
+
+CONVOLUTIONS = ("Conv", "ConvTranspose")
+PRODUCTS = ("MatMul", "Gemm")
+#: The block sizes that MatMulNBits has kernels for.
+KERNEL_BLOCKS = (16, 32, 64, 128, 256)
+INTEGER_OPSET = 10
+PER_CHANNEL_OPSET = 13
+_LONGEST_SUM = 2**31 // (255 * 127)
+_NODE_BYTES = 45  # typical, with its names
+_TENSOR_BYTES = 20
+
+
+class OnnxRuntime(Target):
+    format = "onnx"
+
+    def check(self, wanted: Collection[Encoding]) -> None:
+        refused = {
+            "--scheme int16x8": any(encoding.scheme == "int16x8" for encoding in wanted),
+            "--runtime-version": self.runtime_version is not None,
+            f"--input-type {self.input_type}": self.input_type != "float32",
+            f"--output-type {self.output_type}": self.output_type != "float32",
+        }
+        for option, is_given in refused.items():
+            if is_given:
+                raise OptionError(f"{option} is for .tflite models, and has no meaning for ONNX; leave it out")
+        if any(encoding.granularity == "block" and encoding.block_size not in KERNEL_BLOCKS for encoding in wanted):
+            raise OptionError(f"--block-size must be one of {', '.join(map(str, KERNEL_BLOCKS))} for an ONNX model")
+
+    def objection(self, layer: Layer, encoding: Encoding) -> Choice | None:
+        if not encoding.has_integer_weights:
+            return None
+        per_channel = replace(encoding, granularity="channel", block_size=0)
+        if encoding.granularity == "block" and any(weight.columns % encoding.block_size for weight in layer.weights):
+            return Choice(per_channel, "the block size does not divide its rows")
+        if encoding.scheme == "int8" and is_in_rows(encoding):
+            return Choice(replace(per_channel, bits=8), "full-integer kernels take 8 bits, without blocks")
+        reason = None if encoding.scheme == "weight-only" else _why_float(layer, encoding)
+        return None if reason is None else Choice(replace(encoding, scheme="weight-only"), reason)
+
+    def size(self, layer: Layer, encoding: Encoding) -> int:
+        if encoding == UNCHANGED:
+            return round(sum(use.weight.stored_bytes / len(use.weight.uses) for use in layer.uses))
+        stored = sum(_stored_bytes(layer, use, encoding) / len(use.weight.uses) for use in layer.uses)
+        return round(stored + _NODE_BYTES * _added_nodes(layer, encoding))
+
+
+def is_dense(use: Use) -> bool:
+    """Whether the weight is a matrix on the right of a product, scaled along its output channels."""
+    return use.operator in PRODUCTS and use.position == 1 and len(use.shape) == 2 and use.is_direct
+
+
+def padded_columns(columns: int, has_kernel: bool) -> int:
+    unit = KERNEL_BLOCKS[0] if has_kernel else 2
+    return -(-columns // unit) * unit
+
+
+def needed_opset(encoding: Encoding) -> int:
+    if encoding.scheme == "int8":
+        return PER_CHANNEL_OPSET if encoding.granularity == "channel" else INTEGER_OPSET
+    return INTEGER_OPSET if encoding.scheme == "hybrid" and not is_in_rows(encoding) else 0
+
+
+def takes_blocks(use: Use, encoding: Encoding) -> bool:
+    """Whether the layer becomes a MatMulNBits."""
+    return is_dense(use) and is_in_rows(encoding) and (encoding.is_packed or encoding.scheme == "hybrid")
+
+
+def is_in_rows(encoding: Encoding) -> bool:
+    """Whether the codes are stored in MatMulNBits' layout."""
+    return encoding.has_integer_weights and (encoding.is_packed or encoding.granularity == "block")
+
+
+def _why_float(layer: Layer, encoding: Encoding) -> str | None:
+    """Why the layer has to compute in float, if so."""
+    use = layer.uses[0]
+    if use.operator == "Gather":
+        return ""
+    if use.operator in CONVOLUTIONS and encoding.scheme == "hybrid":
+        return "hybrid convolution is slower than float"
+    if use.operator not in (*PRODUCTS, "Conv") or len(layer.uses) > 1:
+        return "no integer kernel"
+    if not use.is_direct and encoding.granularity != "tensor":
+        return "shares a weight that is scaled along another axis"
+    if use.columns > _LONGEST_SUM:
+        return "its sums could overflow 32 bits"
+    if is_in_rows(encoding) and not takes_blocks(use, encoding):
+        return "MatMulNBits takes only a matrix on the right"
+    return None
+
+
+def _stored_bytes(layer: Layer, use: Use, encoding: Encoding) -> int:
+    weight = use.weight
+    if encoding == FLOAT16:
+        return 2 * weight.size
+    columns = weight.columns
+    if encoding.granularity == "block":
+        scales = 2 * weight.size // encoding.block_size
+    else:
+        scales = 4 * weight.channels if encoding.granularity == "channel" else 4
+        columns = padded_columns(columns, takes_blocks(use, encoding)) if encoding.is_packed else columns
+    bias_scales = scales if encoding.scheme == "int8" and layer.has_bias else 0
+    return encoding.codec.size(weight.channels * columns) + scales + bias_scales + _TENSOR_BYTES
+
+
+def _added_nodes(layer: Layer, encoding: Encoding) -> int:
+    if not layer.uses:
+        return 3
+    if encoding == FLOAT16:
+        return len(layer.uses)
+    if takes_blocks(layer.uses[0], encoding):
+        return 4
+    return {"hybrid": 11, "int8": 6}.get(encoding.scheme, 5 if is_in_rows(encoding) else 2) * len(layer.uses)

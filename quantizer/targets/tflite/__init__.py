@@ -1,0 +1,1 @@
+"""Facts about the operators, releases and files of the runtimes that load .tflite."""

@@ -1,7 +1,7 @@
 """What a model format has to provide. Planning, rounding, search and reports are written against this alone."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,8 +9,9 @@ import numpy as np
 
 from quantizer.core.encoding import Choice, Encoding
 from quantizer.core.layers import Layer
-from quantizer.core.plan import Changes
+from quantizer.core.plan import Plan
 from quantizer.core.target import Target
+from quantizer.numerics.ranges import Distribution
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +38,6 @@ class Rewritten:
     model: "Model"
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # what else the user should know, such as an upgraded opset
-    overruled: Mapping[Layer, Choice] = field(default_factory=dict)  # layers that did not get what was planned
 
 
 class Model(Protocol):
@@ -75,9 +75,14 @@ class Model(Protocol):
         float16 or unchanged."""
 
     def activations(self) -> Collection[str]:
-        """The labels whose distributions a full-integer rewrite needs."""
+        """The labels whose distributions a full-integer plan needs."""
 
-    def rewrite(self, changes: Changes) -> Rewritten: ...
+    def decide(self, plan: Plan, distributions: Mapping[str, Distribution]) -> Plan:
+        """Complete a plan: its activations' parameters, its float passes, and the layers that cannot have what was
+        chosen, given the samples and their neighbours."""
+
+    def rewrite(self, plan: Plan) -> Rewritten:
+        """Carry out a complete plan. One that has only float passes gives a float model."""
 
     def save(self, path: Path) -> None:
         """Write it whole or not at all."""

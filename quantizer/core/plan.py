@@ -1,23 +1,65 @@
 """What each layer gets, and why."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from quantizer.core.encoding import Encoding
+from quantizer.core.encoding import UNCHANGED, Choice, Encoding
 from quantizer.core.layers import Layer, Weight
 from quantizer.core.target import Target
+from quantizer.numerics import Array
 from quantizer.numerics.encoded import Encoded
-from quantizer.numerics.ranges import Distribution
+from quantizer.numerics.ranges import QParams
 
 
 @dataclass(frozen=True, slots=True)
-class Changes:
-    """Everything that a rewrite needs. Layers that are not in `encodings` stay as they are."""
+class Step:
+    """One application of a float pass: a change to the graph that keeps its float outputs."""
 
-    encodings: Mapping[Layer, Encoding]
-    weights: Mapping[Weight, Encoded]
-    target: Target = field(default_factory=Target)
-    activations: Mapping[str, Distribution] = field(default_factory=dict)  # by label, for full-integer layers
+    name: str  # the pass's
+    layer: Layer | None = None  # None for the whole model
+    value: Any = None  # whatever else the pass needs, such as factors or an opset
+
+
+@dataclass(frozen=True, slots=True)
+class IntegerInputs:
+    """How a full-integer layer takes each of its inputs, by position."""
+
+    qparams: dict[int, QParams] = field(default_factory=dict)  # activations, states, and constants to round to nearest
+    weights: dict[int, Encoded] = field(default_factory=dict)  # may differ from the plan's, to suit its kernel and bias
+    sparse: dict[int, int] = field(default_factory=dict)  # how many codes are stored, for weights that stay sparse
+    mask_depth: float | None = None  # the magnitude that replaces an attention mask among its constants
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """Everything that a rewrite does. Layers that are not in `choices` stay as they are.
+
+    The pipeline gives the first three fields, and `Model.decide` the rest.
+    """
+
+    target: Target
+    choices: Mapping[Layer, Choice] = field(default_factory=dict)
+    weights: Mapping[Weight, Encoded] = field(default_factory=dict)
+    passes: tuple[Step, ...] = ()
+    integer: dict[Layer, IntegerInputs] = field(default_factory=dict)
+    activations: dict[str, QParams] = field(default_factory=dict)  # by label, those that are written as integers
+    outputs: dict[str, QParams] = field(default_factory=dict)  # by label, the model's outputs that are integers
+    #: Whether a float tensor is clamped from below and from above before it is quantized with these parameters.
+    clamps: dict[tuple[str, QParams], tuple[bool, bool]] = field(default_factory=dict)
+    #: Wider scales for weights that are rounded to nearest again as they are written, so that no copy is held.
+    rescaled: dict[Weight, Array] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def is_integer(self) -> bool:
+        return self.target.has_integer_ends or any(encoding.is_full_integer for _, encoding in self.changed())
+
+    def changed(self) -> Iterator[tuple[Layer, Encoding]]:
+        return ((layer, choice.encoding) for layer, choice in self.choices.items() if choice.encoding != UNCHANGED)
+
+    def with_steps(self, *steps: Step) -> "Plan":
+        return replace(self, passes=(*self.passes, *steps))
 
 
 @dataclass(frozen=True, slots=True)

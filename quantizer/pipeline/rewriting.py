@@ -3,21 +3,23 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from quantizer.core.encoding import UNCHANGED, Choice
-from quantizer.core.layers import Layer, Weight
+from quantizer.core.encoding import UNCHANGED
+from quantizer.core.layers import Layer, Use, Weight
 from quantizer.core.model import Model, Rewritten
-from quantizer.core.plan import Changes, LayerPlan
+from quantizer.core.plan import IntegerInputs, LayerPlan, Plan
 from quantizer.core.target import Target
+from quantizer.formats.float_passes import SMOOTHING
 from quantizer.numerics.encoded import Encoded
 from quantizer.numerics.ranges import Distribution
-from quantizer.pipeline.encoding.streaming import Form
 from quantizer.pipeline.planning import NO_GAIN, Choices
+
+_NOT_INTEGER = IntegerInputs()
 
 
 @dataclass(frozen=True)
 class Built:
     model: Model
-    planned: Choices  # what the rewrite was asked for
+    planned: Choices  # as asked, before the samples and each layer's neighbours had their say
     plan: tuple[LayerPlan, ...]
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
@@ -28,41 +30,56 @@ def rewrite(
     model: Model,
     target: Target,
     choices: Choices,
-    forms: Mapping[Weight, Form],
     weights: Mapping[Weight, Encoded],
     distributions: Callable[[], Mapping[str, Distribution]],
 ) -> Built:
-    encodings = {layer: choice.encoding for layer, choice in choices.items()}
-    is_integer = target.has_integer_ends or any(encoding.is_full_integer for encoding in encodings.values())
-    rewritten = model.rewrite(Changes(encodings, weights, target, distributions() if is_integer else {}))
-    must_shrink = not is_integer and target.folds_constants and rewritten.model is not model
-    if must_shrink and rewritten.model.size >= model.size:
+    plan = Plan(target, choices, weights)
+    may_grow = plan.is_integer or not target.folds_constants
+    plan = model.decide(plan, distributions() if plan.is_integer else {})
+    rewritten = model.rewrite(plan)
+    if not may_grow and rewritten.model is not model and rewritten.model.size >= model.size:
         # Each layer's cost is an estimate, and a tiny model's savings can be less than its error.
         choices = {x: c if c.encoding == UNCHANGED else NO_GAIN for x, c in choices.items()}
-        rewritten = Rewritten(model)
-    counted: set[Weight] = set()
-    plan = tuple(_layer_plan(x, rewritten.overruled.get(x, choice), forms, counted) for x, choice in choices.items())
-    smoothed = sum(encoded.input_factors is not None for encoded in weights.values())
+        plan, rewritten = Plan(target, choices), Rewritten(model)
+    smoothed = sum(step.name == SMOOTHING for step in plan.passes)
     notes = [f"{smoothed} layer(s) now scale down their input's outliers first, and their weights make up for it."]
-    return Built(rewritten.model, choices, plan, rewritten.warnings, (*notes[: bool(smoothed)], *rewritten.notes))
+    warnings = *plan.warnings, *rewritten.warnings
+    return Built(rewritten.model, choices, _layer_plans(plan), warnings, (*notes[: bool(smoothed)], *rewritten.notes))
 
 
 def preview(model: Model, target: Target, choices: Choices, weights: Mapping[Weight, Encoded]) -> Model:
     """The model with just these layers quantized, even where that saves nothing. None may be full-integer."""
-    return model.rewrite(Changes({layer: choice.encoding for layer, choice in choices.items()}, weights, target)).model
+    return model.rewrite(model.decide(Plan(target, choices, weights), {})).model
 
 
-def _layer_plan(layer: Layer, choice: Choice, forms: Mapping[Weight, Form], counted: set[Weight]) -> LayerPlan:
-    """A shared weight's bytes count for the first layer that reads it."""
-    before = after = 0
-    rounding = None
-    for weight in layer.weights:
-        form = forms.get(weight) if choice.encoding != UNCHANGED else None
-        rounding = form.method if form and form.bits < 16 else None
-        if weight not in counted:
-            counted.add(weight)
-            before += weight.stored_bytes
-            after += form.length(weight) + form.scale_bytes(weight) if form else weight.stored_bytes
-    return LayerPlan(
-        layer.name, layer.operator, choice.encoding, choice.reason, rounding, layer.elements, before, after
-    )
+def _layer_plans(plan: Plan) -> tuple[LayerPlan, ...]:
+    """Each stored copy of a weight counts for the first layer that reads it."""
+    rows, originals, copies = [], set[Weight](), set[tuple[Weight, object]]()
+    for layer, choice in plan.choices.items():
+        before = sum(weight.stored_bytes for weight in layer.weights if weight not in originals)
+        originals.update(layer.weights)
+        after, roundings = 0, []
+        for use in layer.uses:
+            copy, size, rounding = _as_stored(plan, layer, use)
+            after += 0 if (use.weight, copy) in copies else size
+            copies.add((use.weight, copy))
+            roundings.append(rounding)
+        name, rounding = layer.name, roundings[0] if roundings else None
+        rows.append(
+            LayerPlan(name, layer.operator, choice.encoding, choice.reason, rounding, layer.elements, before, after)
+        )
+    return tuple(rows)
+
+
+def _as_stored(plan: Plan, layer: Layer, use: Use) -> tuple[object, int, str | None]:
+    """What identifies the copy of the weight that the layer will read, its bytes, and how it was rounded."""
+    weight, inputs = use.weight, plan.integer.get(layer, _NOT_INTEGER)
+    if plan.choices[layer].encoding == UNCHANGED:
+        return None, weight.stored_bytes, None
+    if qparams := inputs.qparams.get(use.position):
+        return qparams, weight.size * qparams.bits // 8 + 4, "nearest"
+    encoded = inputs.weights.get(use.position) or plan.weights[weight]
+    # The scales of blocks are float16.
+    scales = 0 if encoded.scales is None else encoded.scales.size * (2 if encoded.scales.ndim == 2 else 4)
+    size = inputs.sparse.get(use.position, len(encoded.data)) + scales
+    return encoded, size, "nearest" if weight in plan.rescaled else encoded.rounding

@@ -239,7 +239,7 @@ def _dequantize(node: Node, x: Constant, scale: Constant, zero: Constant | None 
 
 
 def _quantize(node: Node, x: Constant, scale: Constant, zero: Constant | None = None) -> Constant | None:
-    """Float weights that were trained for a grid."""
+    """Float weights that were trained for these quantization parameters."""
     kind = zero.type if zero else node.attribute("output_dtype", 0) or Type.UINT8
     if kind not in _CODES:
         return None

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from quantizer.core.encoding import FLOAT16, UNCHANGED, Encoding, Scheme
 from quantizer.core.layers import Layer, Operand
 from quantizer.formats.onnx.coded import Coded, find_coded
@@ -12,6 +14,7 @@ from quantizer.formats.onnx.graph import ADDED, ModelGraph, Node, Value
 from quantizer.formats.onnx.operators import BIAS, WEIGHTS, find_operand, is_depthwise
 from quantizer.formats.onnx.sites import REPORTED_ELEMENTS, Use, find_uses
 from quantizer.numerics import Array
+from quantizer.numerics.encoded import Encoded
 from quantizer.targets.onnxruntime import CONVOLUTIONS, is_dense
 from tflite_schema.graph import UniqueNames, printable
 
@@ -25,6 +28,10 @@ class Place:
     node: Node
     uses: list[Use]
     bias: Constant | None = None  # if it is a constant that is added as it is, with a value for each channel
+
+    def corrected_bias(self, encoded: Encoded) -> Array | None:
+        values = None if self.bias is None else self.bias.load().astype(np.float32).reshape(-1)
+        return values if values is None or encoded.bias_shift is None else values + encoded.bias_shift
 
 
 class Layers:

@@ -1,6 +1,6 @@
 """An ONNX model behind the interface that all formats share."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -14,15 +14,20 @@ from quantizer.core.errors import ModelError, OptionError, OutputError
 from quantizer.core.files import replacing
 from quantizer.core.layers import CustomOperator, Layer
 from quantizer.core.model import EntryPoint, Port, Rewritten
-from quantizer.core.plan import Changes
+from quantizer.core.plan import Plan, Step
 from quantizer.core.target import Target, step_down
+from quantizer.formats.onnx import inference
 from quantizer.formats.onnx.file import writer
 from quantizer.formats.onnx.file.protos import DTYPES, Damaged, Type, opset_of, pb
 from quantizer.formats.onnx.file.reader import read
 from quantizer.formats.onnx.file.stored import Blob, Stored
 from quantizer.formats.onnx.graph import ModelGraph, Value
 from quantizer.formats.onnx.layers import INT8, Layers, Place
-from quantizer.formats.onnx.passes import conversion, qdq, rewriting
+from quantizer.formats.onnx.passes import qdq, rewriting
+from quantizer.formats.onnx.passes.float import inlining
+from quantizer.formats.onnx.passes.float.opset import NAME as UPGRADE
+from quantizer.formats.onnx.passes.float.opset import upgraded
+from quantizer.numerics.ranges import Distribution
 from quantizer.targets.onnxruntime import OnnxRuntime, needed_opset
 
 OLDEST_OPSET = 9
@@ -60,7 +65,7 @@ class OnnxModel:
 
     @cached_property
     def graph(self) -> ModelGraph:
-        return ModelGraph(conversion.inlined(self.stored) if self.stored.proto.functions else self.stored)
+        return ModelGraph(inlining.inlined(self.stored) if self.stored.proto.functions else self.stored)
 
     @cached_property
     def _layers(self) -> Layers:
@@ -135,22 +140,28 @@ class OnnxModel:
     def activations(self) -> Collection[str]:
         return sorted({label for place in self._integer_places for label in qdq.needed_labels(place)})
 
-    def rewrite(self, changes: Changes) -> Rewritten:
-        settled = rewriting.settle(self._layers, changes)
-        if not settled.encodings:
-            return Rewritten(self, self._warnings, overruled=settled.overruled)
-        opset = max((needed_opset(e) for layer, e in settled.encodings.items() if layer.weights), default=0)
+    def decide(self, plan: Plan, distributions: Mapping[str, Distribution]) -> Plan:
+        plan = rewriting.decide(self._layers.places, plan, distributions)
+        if any(plan.changed()) and self.stored.proto.functions:
+            plan = plan.with_steps(Step(inlining.NAME))
+        opset = max((needed_opset(encoding) for layer, encoding in plan.changed() if layer.weights), default=0)
+        return plan.with_steps(Step(UPGRADE, value=opset)) if opset > self.graph.opset else plan
+
+    def rewrite(self, plan: Plan) -> Rewritten:
+        if not (plan.passes or any(plan.changed())):
+            return Rewritten(self, self._warnings)
+        opset = max((step.value for step in plan.passes if step.name == UPGRADE), default=0)
         found = self._at_opset(opset)
         if found is None:
             raise ModelError(f"{self.name} cannot be upgraded to opset {opset}; use --scheme weight-only")
-        stored, warnings = rewriting.rewrite(*found, settled.encodings, changes)
+        # The graph that was found is already inlined and upgraded.
+        stored, warnings = rewriting.rewrite(*found, replace(plan, passes=tuple(s for s in plan.passes if s.layer)))
         notes = []
-        if opset > self.graph.opset:
+        if opset:
             notes.append(f"upgraded from opset {self.graph.opset} to {opset}, which its integer operators need")
         if self.stored.proto.functions:
             notes.append("its local functions were inlined, so that each call has its own layers")
-        model = OnnxModel(stored, f"the quantized {self.name}")
-        return Rewritten(model, (*self._warnings, *warnings), tuple(notes), settled.overruled)
+        return Rewritten(OnnxModel(stored, f"the quantized {self.name}"), (*self._warnings, *warnings), tuple(notes))
 
     @cached_property
     def _warnings(self) -> tuple[str, ...]:
@@ -171,7 +182,7 @@ class OnnxModel:
 
     @cached_property
     def _ranks(self) -> dict[str, int]:
-        return conversion.ranks(self.graph.stored)
+        return inference.ranks(self.graph.stored)
 
     def _rank(self, value: Value) -> int | None:
         return self._ranks.get(value.name) if value.graph is self.graph.main else None
@@ -197,7 +208,7 @@ class OnnxModel:
 
 
 def _upgrade(layers: Layers, opset: int) -> tuple[Layers, dict[Layer, Place]] | None:
-    stored = conversion.upgraded(layers.model, opset)
+    stored = upgraded(layers.model, opset)
     try:
         later = Layers(ModelGraph(stored)) if stored else None
     except Damaged:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from quantizer.core.encoding import FLOAT16, UNCHANGED, Encoding, Granularity
 from quantizer.core.layers import CustomOperator, Layer, Operand, Weight
+from quantizer.formats.float_passes import SMOOTHING
 from quantizer.formats.tflite.constants import Constant
 from quantizer.formats.tflite.operands import find_operand
 from quantizer.formats.tflite.sites import Use, find_uses
@@ -19,8 +20,6 @@ _INTEGER_SCHEMES: dict[int, Encoding] = {
     TensorType.UINT8: Encoding("int8"),
     TensorType.INT16: Encoding("int16x8"),
 }
-#: Names the constants that a rewrite multiplies hybrid layers' inputs by.
-SMOOTHING = "smoothing"
 _ADDED_AFTER = (Op.QUANTIZE, Op.DEQUANTIZE, Op.RELU, Op.RELU6, Op.RELU_N1_TO_1)
 _STAND_IN, _GENERATED = re.compile(r"(result|linear):\d+"), re.compile(r"[a-z0-9]+:\d+")
 

@@ -8,18 +8,27 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from quantizer.core.encoding import UNCHANGED, Choice, Encoding
+from quantizer.core.encoding import Choice, Encoding
 from quantizer.core.errors import ModelError
 from quantizer.core.files import replacing, reserve
 from quantizer.core.layers import CustomOperator, Layer
 from quantizer.core.model import EntryPoint, Port, Rewritten
-from quantizer.core.plan import Changes
+from quantizer.core.plan import Plan
 from quantizer.core.target import Target
+from quantizer.formats.float_passes import FloatPass, Schedule, smoothing_steps
 from quantizer.formats.tflite.constants import Constant, find_constants
 from quantizer.formats.tflite.layers import Node, find_layers
 from quantizer.formats.tflite.passes.draft import Draft
-from quantizer.formats.tflite.passes.plain_constants import store_constants
-from quantizer.formats.tflite.passes.weights import encode_weights
+from quantizer.formats.tflite.passes.float import (
+    plain_constants,
+    pool_to_mean,
+    smoothing,
+    square_to_mul,
+    unfuse_activation,
+)
+from quantizer.formats.tflite.passes.ports import describe_ports
+from quantizer.formats.tflite.passes.weights import WeightsPass
+from quantizer.numerics.ranges import Distribution
 from quantizer.targets.litert import LiteRT
 from quantizer.targets.tflite import versions
 from quantizer.targets.tflite.releases import spelled
@@ -30,6 +39,8 @@ from tflite_schema.writer import Image, lay_out
 
 if TYPE_CHECKING:
     from quantizer.formats.tflite.passes.integer.choices import Chooser
+
+_FLOAT_PASSES: tuple[FloatPass, ...] = (smoothing, unfuse_activation, square_to_mul, pool_to_mean, plain_constants)
 
 
 @contextmanager
@@ -47,6 +58,8 @@ def open_tflite(buffer: Any, name: str, custom_operators: Sequence[CustomOperato
 
 
 class TfliteModel:
+    """The full-integer passes are imported when first needed, which keeps them out of every other run's start-up."""
+
     format = "tflite"
 
     def __init__(
@@ -105,41 +118,45 @@ class TfliteModel:
         return target.choose(layer, wanted)
 
     def activations(self) -> Collection[str]:
-        from quantizer.formats.tflite.passes.integer.rewrite import activation_labels
+        from quantizer.formats.tflite.passes.integer.deciding import activation_labels
 
         return activation_labels(self.graph, self.constants)
 
-    def rewrite(self, changes: Changes) -> Rewritten:
-        target, encodings = changes.target, changes.encodings.values()
+    def decide(self, plan: Plan, distributions: Mapping[str, Distribution]) -> Plan:
+        if plan.is_integer:
+            from quantizer.formats.tflite.passes.integer.deciding import decide
+
+            with _reading(self.name):
+                plan = decide(self.graph, self.nodes, self.constants, plan, distributions)
+        finders = smoothing_steps, unfuse_activation.find, square_to_mul.find, plain_constants.find
+        return plan.with_steps(*(step for find in finders for step in find(plan)))
+
+    def rewrite(self, plan: Plan) -> Rewritten:
+        target = plan.target
         assert isinstance(target, LiteRT)
-        is_integer = target.has_integer_ends or any(encoding.is_full_integer for encoding in encodings)
-        if not is_integer and target.folds_constants and all(encoding == UNCHANGED for encoding in encodings):
+        if not (plan.passes or plan.is_integer or any(plan.changed())):
             return Rewritten(self)
+        draft = Draft(self.graph, self.constants)
         with _reading(self.name):
-            model, warnings, overruled = self._run_passes(changes, is_integer)
-        result = TfliteModel(model, f"the quantized {self.name}", self._declared)
-        notes: list[str] = []
-        if target.has_integer_ends:
-            from quantizer.formats.tflite.passes.integer.ports import describe_ports
+            self._run_passes(draft, plan)
+            result = TfliteModel(draft.finish(), f"the quantized {self.name}", self._declared)
+        ports = describe_ports(self, result, result.graph, target) if target.has_integer_ends else ([], [])
+        warnings, notes = target.review(result.graph, self.name, self._declared)
+        return Rewritten(result, (*draft.warnings, *ports[0], *warnings), (*ports[1], *notes))
 
-            doubts, notes = describe_ports(self.entry_points, result.entry_points, model, target)
-            warnings += doubts
-        doubts, advice = target.review(model, self.name, self._declared)
-        return Rewritten(result, (*warnings, *doubts), (*notes, *advice), overruled)
+    def _run_passes(self, draft: Draft, plan: Plan) -> None:
+        schedule, weights = Schedule(_FLOAT_PASSES, plan, draft, self.nodes), WeightsPass(draft, plan)
+        for layer, encoding in plan.changed():
+            if layer.weights and not encoding.is_full_integer:
+                weights.apply(layer, self.nodes[layer], encoding)
+                schedule.apply(layer)
+        if plan.is_integer:
+            from quantizer.formats.tflite.passes.integer.emit import Emitter
 
-    def _run_passes(self, changes: Changes, is_integer: bool) -> tuple[schema.Model, list[str], Mapping[Layer, Choice]]:
-        draft, integer = Draft(self.graph), None
-        if is_integer:
-            from quantizer.formats.tflite.passes.integer.rewrite import IntegerRewrite
-
-            integer = IntegerRewrite(self.graph, self.nodes, self.constants, changes)
-            changes = integer.changes
-        encode_weights(draft, self.nodes, self.constants, changes)
-        if integer:
-            integer.apply(draft)
-        if not changes.target.folds_constants:
-            store_constants(draft, self.nodes, self.constants, changes.encodings)
-        return draft.finish(), draft.warnings, integer.overruled if integer else {}
+            integer = {self.nodes[layer].operator: (layer, self.nodes[layer]) for layer in plan.integer}
+            for subgraph in self.graph.subgraphs:
+                Emitter(draft, subgraph, plan).run(integer, schedule)
+        schedule.apply_rest()
 
     def save(self, path: Path) -> None:
         with replacing(path) as file:

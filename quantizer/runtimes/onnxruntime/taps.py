@@ -9,7 +9,7 @@ from onnx.helper import make_node, make_tensor_value_info
 from quantizer.formats.onnx.file.protos import DTYPES, pb
 from quantizer.formats.onnx.file.stored import Stored
 from quantizer.formats.onnx.graph import ADDED, Graph, ModelGraph, Node
-from quantizer.formats.onnx.passes.conversion import with_inferred_types
+from quantizer.formats.onnx.inference import with_inferred_types
 
 _Tap = tuple[str, str, int]  # a label, the name that holds its value in some graph, and its type
 

@@ -20,9 +20,8 @@ from tflite_schema.pages import release
 _PIECE_ELEMENTS = 1 << 17
 
 
-def with_headroom(weight: Weight, encoded: Encoded) -> tuple[Encoded, Blob] | None:
-    """A matrix's wider scales, and its codes on them. None unless it was rounded to nearest, since rounding it again
-    would undo a better method."""
+def wider_scales(weight: Weight, encoded: Encoded) -> Array | None:
+    """None unless the matrix was rounded to nearest, since rounding it again would undo a better method."""
     assert encoded.scales is not None
     rows, first = next(_pieces(weight))
     if encoded.input_factors is not None or not np.array_equal(_codes(first, rows, encoded), encoded.codes()[rows]):
@@ -34,9 +33,12 @@ def with_headroom(weight: Weight, encoded: Encoded) -> tuple[Encoded, Blob] | No
         channels = sums[rows] if weight.channel_axis == 0 else sums
         np.maximum(channels, found, out=channels)
     wanted = scaling.scales_for(sums.max(keepdims=True) if encoded.scales.size == 1 else sums, INT8)
-    if not np.isfinite(wanted).all():
-        return None
-    widened = replace(encoded, scales=np.maximum(encoded.scales, wanted))
+    return np.maximum(encoded.scales, wanted) if np.isfinite(wanted).all() else None
+
+
+def rounded_again(weight: Weight, encoded: Encoded, scales: Array) -> tuple[Encoded, Blob]:
+    """The weight with those scales, and its codes on them, which are computed only as they are written."""
+    widened = replace(encoded, scales=scales)
 
     def load() -> Array:
         codes = np.empty(weight.shape, np.int8)

@@ -1,5 +1,7 @@
 """MatMul and Gemm on integer weights."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from quantizer.formats.onnx.coded import INT8_ACTIVATIONS
@@ -8,7 +10,6 @@ from quantizer.formats.onnx.operators import BIAS
 from quantizer.formats.onnx.passes.draft import Draft, Edit
 from quantizer.formats.onnx.passes.storage import MIDDLE, Plain, Rows
 from quantizer.formats.onnx.sites import Use
-from quantizer.numerics import Array
 from quantizer.targets.onnxruntime import is_dense
 
 _AXES_INPUT_SINCE = 18
@@ -16,19 +17,20 @@ _SMALLEST_STEP = np.float32(2.0**-120)  # for a row of zeros
 
 
 class Products:
-    def __init__(self, draft: Draft) -> None:
-        self._draft = draft
+    def __init__(self, draft: Draft, float_passes: Callable[[Use], None]) -> None:
+        self._draft, self._float_passes = draft, float_passes
         self._quantized: dict[object, tuple[str, str, str]] = {}
 
     def in_integers(self, edit: Edit, use: Use, weight: Plain) -> None:
         """MatMulInteger, with a scale for each row of activations, so that no row depends on its batch."""
         draft, after = self._draft, edit.after
-        # A grid from each row's least value is finer, but takes two more passes over the result, so not a wide one.
+        # Counting from each row's least value gives finer steps. It costs two more passes over the result, so it
+        # is done only where the result is no wider than the input.
         has_offset = is_dense(use) and use.weight.channels**2 <= use.weight.size
         factors, other = weight.encoded.input_factors, 1 - use.position
         key = (use.node.graph, use.node.inputs[other], other, _flips(use)[other], has_offset, id(factors))
         if key not in self._quantized:  # a query, a key and a value share their input
-            x = _activations(edit, use, factors)
+            x = self._activations(edit, use)
             self._quantized[key] = self._quantize(edit, x, -1 if use.position else -2, has_offset)
         codes, steps, offsets = self._quantized[key]
         weights = weight.codes(use.order[::-1] if _flips(use)[use.position] else use.order)
@@ -50,7 +52,7 @@ class Products:
         bias = _bias(edit)
         edit.become(
             "MatMulNBits",
-            _activations(edit, use, weight.encoded.input_factors),
+            self._activations(edit, use),
             weight.codes,
             weight.kernel_scales,
             domain=MICROSOFT,
@@ -61,6 +63,14 @@ class Products:
             accuracy_level=INT8_ACTIVATIONS if is_hybrid else 0,
         )
         self._finish(edit, use, edit.divert(), bias)
+
+    def _activations(self, edit: Edit, use: Use) -> str:
+        """The other operand in float32, not transposed, and after the layer's float passes."""
+        other, inputs = 1 - use.position, edit.core.input
+        name = edit.before.cast(inputs[other], use.constant.type, Type.FLOAT)
+        inputs[other] = edit.before.transpose(name, (1, 0)) if _flips(use)[other] else name
+        self._float_passes(use)
+        return str(inputs[other])
 
     def _quantize(self, edit: Edit, x: str, axis: int, has_offset: bool) -> tuple[str, str, str]:
         """Codes and, for each row, their step and any offset."""
@@ -93,12 +103,6 @@ class Products:
 
 def _flips(use: Use) -> tuple[int, int]:
     return use.node.attribute("transA", 0), use.node.attribute("transB", 0)
-
-
-def _activations(edit: Edit, use: Use, factors: Array | None) -> str:
-    name = edit.before.cast(edit.core.input[1 - use.position], use.constant.type, Type.FLOAT)
-    name = edit.before.transpose(name, (1, 0)) if _flips(use)[1 - use.position] else name
-    return name if factors is None else edit.before.add("Mul", name, edit.before.draft.constant(factors))
 
 
 def _bias(edit: Edit) -> str:

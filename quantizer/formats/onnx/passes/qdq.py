@@ -1,10 +1,12 @@
-"""Full-integer layers, as the QuantizeLinear and DequantizeLinear pairs that a runtime fuses into integer kernels."""
+"""Full-integer layers, in QDQ form: QuantizeLinear and DequantizeLinear nodes that a runtime fuses into kernels."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
+from quantizer.core.layers import Layer
+from quantizer.core.plan import IntegerInputs, Plan
 from quantizer.formats.onnx.file.protos import Type
 from quantizer.formats.onnx.graph import Node, Value
 from quantizer.formats.onnx.layers import Place
@@ -17,7 +19,7 @@ from quantizer.numerics.encoded import Encoded
 from quantizer.numerics.ranges import Distribution, QParams
 from quantizer.targets.onnxruntime import CONVOLUTIONS, PRODUCTS
 
-#: They only move or pick values, so their result keeps their input's grid.
+#: They only move or pick values, so their result keeps their input's scale and zero point.
 _MOVING = ("MaxPool", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze")
 _CLAMPS = ("Relu", "Clip")
 #: For the others, how many of their first inputs are activations; None for all.
@@ -77,33 +79,46 @@ def why_uncalibrated(place: Place, distributions: Mapping[str, Distribution]) ->
     return "its activations hold masks, NaN or infinity" if is_wild else ""
 
 
-class Qdq:
-    def __init__(self, draft: Draft, weights: WeightsPass, distributions: Mapping[str, Distribution]) -> None:
-        self._draft, self._weights, self._distributions = draft, weights, distributions
-        self._quantized: dict[Value, tuple[str, QParams]] = {}
+def decide(places: Mapping[Layer, Place], plan: Plan, distributions: Mapping[str, Distribution]) -> None:
+    """Adds these layers' quantization parameters and weights to the plan. They come in running order."""
+    nodes, fused = {place.node for place in places.values()}, set()
+    for layer, place in places.items():
+        node, result = place.node, place.node.outputs[0]
+        inputs = plan.integer[layer] = IntegerInputs()
+        for position, value in enumerate(() if node in fused else activations(node)):
+            inputs.qparams[position] = plan.activations.get(value.label) or distributions[value.label].qparams()
+        if place.uses:
+            encoded = plan.weights[layer.weights[0]]
+            bias = place.corrected_bias(encoded)
+            steps = None if bias is None else np.abs(bias) / inputs.qparams[0].scale
+            inputs.weights[1] = _with_room_for_bias(encoded, steps)
+        reader = result.only_reader
+        if reader in nodes and reader and reader.operator in _CLAMPS and node.operator in ("Conv", "Add"):
+            fused.add(reader)  # its range is narrower, and the runtime folds it into the QuantizeLinear
+        elif node.operator not in PRODUCTS:
+            is_moved = node.operator in _MOVING
+            plan.activations[result.label] = inputs.qparams[0] if is_moved else distributions[result.label].qparams()
 
-    def apply(self, places: Collection[Place]) -> None:
-        nodes, fused = {place.node for place in places}, set()
-        for place in places:
-            node, edit = place.node, self._draft.edit(place.node)
-            if node not in fused:
-                for position, value in enumerate(activations(node)):
-                    if value not in self._quantized:
-                        qparams = self._distributions[value.label].qparams()
-                        self._quantized[value] = self._qdq(edit.before, value.name, qparams), qparams
-                    edit.core.input[position] = self._quantized[value][0]
-            if place.uses:
-                self._give_weights(place)
-            result = node.outputs[0]
-            reader = result.only_reader
-            if reader in nodes and reader and reader.operator in _CLAMPS and node.operator in ("Conv", "Add"):
-                fused.add(reader)  # its range is narrower, and the runtime folds it into the QuantizeLinear
-            elif node.operator not in PRODUCTS:
-                is_moved = node.operator in _MOVING
-                qparams = self._quantized[node.reads[0]][1] if is_moved else self._distributions[result.label].qparams()
-                self._qdq(edit.after, edit.divert(), qparams)
-                self._quantized[result] = result.name, qparams
-        self._shield(nodes)
+
+class Qdq:
+    def __init__(self, draft: Draft, weights: WeightsPass) -> None:
+        self._draft, self._weights = draft, weights
+        self._quantized: dict[Value, str] = {}
+
+    def apply(self, plan: Plan, places: Mapping[Layer, Place]) -> None:
+        for layer, inputs in plan.integer.items():
+            node, edit = places[layer].node, self._draft.edit(places[layer].node)
+            for position, qparams in inputs.qparams.items():
+                value = node.reads[position]
+                if value not in self._quantized:
+                    self._quantized[value] = self._qdq(edit.before, value.name, qparams)
+                edit.core.input[position] = self._quantized[value]
+            if inputs.weights:
+                self._give_weights(places[layer], inputs.weights[1], inputs.qparams[0].scale)
+            if written := plan.activations.get(node.outputs[0].label):
+                self._qdq(edit.after, edit.divert(), written)
+                self._quantized[node.outputs[0]] = node.outputs[0].name
+        self._shield({places[layer].node for layer in plan.integer})
 
     def _qdq(self, steps: Steps, name: str, qparams: QParams) -> str:
         parameters = (
@@ -112,11 +127,9 @@ class Qdq:
         )
         return steps.add("DequantizeLinear", steps.add("QuantizeLinear", name, *parameters), *parameters)
 
-    def _give_weights(self, place: Place) -> None:
+    def _give_weights(self, place: Place, widened: Encoded, input_scale: float) -> None:
         (use,), edit, draft = place.uses, self._draft.edit(place.node), self._draft
-        input_scale, bias = self._quantized[place.node.reads[0]][1].scale, self._weights.bias(place)
-        encoded = self._weights.encoded[use.weight]
-        widened = _with_room_for_bias(encoded, None if bias is None else np.abs(bias) / input_scale)
+        encoded, bias = self._weights.encoded[use.weight], place.corrected_bias(widened)
         weight = self._weights.stored(use.weight) if widened is encoded else Plain(draft, widened, is_unsigned=True)
         assert isinstance(weight, Plain) and widened.scales is not None
         shape = widened.scales.shape if widened.scales.size > 1 else ()
@@ -133,9 +146,9 @@ class Qdq:
             edit.core.input[BIAS] = dequantized(draft.constant(codes), scales, axis=0)
 
     def _shield(self, integer: Collection[Node]) -> None:
-        """ONNX Runtime quantizes the weights of a float convolution or Gemm that it finds between two pairs, per
-        tensor and unasked. A Sum of one input hides the first pair."""
-        reached = {value for value, (name, _) in self._quantized.items() if name == value.name}
+        """ONNX Runtime quantizes the weights of a float convolution or Gemm that it finds between two QDQs, per
+        tensor and unasked. A Sum of one input hides the first of them."""
+        reached = {value for value, name in self._quantized.items() if name == value.name}
         for node in self._draft.model.main.nodes:
             if node not in integer and node.reads and node.reads[0] in reached:
                 if node.operator in (*CONVOLUTIONS, *PRODUCTS):
@@ -143,7 +156,7 @@ class Qdq:
                     if edit.core.op_type == node.operator and edit.core.input[0] == node.reads[0].name:
                         edit.core.input[0] = edit.before.add("Sum", edit.core.input[0])
                 elif node.operator in (*_MOVING, *_CLAMPS, "Slice", "Identity", "Dropout", "Cast", "Pad"):
-                    reached.update(node.outputs)  # the runtime moves pairs across these, or removes them
+                    reached.update(node.outputs)  # the runtime moves a QDQ across these, or removes them
 
 
 def _with_room_for_bias(encoded: Encoded, bias_in_steps: Array | None) -> Encoded:

@@ -1,59 +1,67 @@
-"""From planned changes to a new model."""
+"""Completing a plan, and carrying it out."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from quantizer.core.encoding import UNCHANGED, Choice, Encoding
+from quantizer.core.encoding import UNCHANGED, Choice
 from quantizer.core.layers import Layer
-from quantizer.core.plan import Changes
+from quantizer.core.plan import Plan
+from quantizer.formats.float_passes import FloatPass, Schedule, smoothing_steps
 from quantizer.formats.onnx.file.stored import Stored
 from quantizer.formats.onnx.layers import Layers, Place
 from quantizer.formats.onnx.passes import qdq
 from quantizer.formats.onnx.passes.draft import Draft
+from quantizer.formats.onnx.passes.float import smoothing
+from quantizer.formats.onnx.passes.headroom import wider_scales
 from quantizer.formats.onnx.passes.weights import WeightsPass
+from quantizer.numerics.ranges import Distribution
+from quantizer.targets.onnxruntime import is_dense, is_in_rows
+
+_FLOAT_PASSES: tuple[FloatPass, ...] = (smoothing,)
 
 
-@dataclass(slots=True)
-class Settled:
-    """What each layer really gets, in running order."""
-
-    encodings: dict[Layer, Encoding]
-    overruled: dict[Layer, Choice] = field(default_factory=dict)
-
-
-def settle(layers: Layers, changes: Changes) -> Settled:
-    wanted = {layer: changes.encodings.get(layer, UNCHANGED) for layer in layers.places}
-    settled = Settled({layer: encoding for layer, encoding in wanted.items() if encoding != UNCHANGED})
-    integer = {layer: layers.places[layer] for layer, encoding in wanted.items() if encoding.is_full_integer}
-    reasons = {layer: qdq.why_uncalibrated(place, changes.activations) for layer, place in integer.items()}
-    chosen = set(qdq.integer_layers(place for layer, place in integer.items() if not reasons[layer]))
-    for layer, place in integer.items():
-        if place not in chosen:
-            encoding = replace(wanted[layer], scheme="weight-only") if place.uses else UNCHANGED
-            settled.overruled[layer] = Choice(encoding, reasons[layer] or "its inputs are float")
-            settled.encodings[layer] = encoding
-    settled.encodings = {layer: encoding for layer, encoding in settled.encodings.items() if encoding != UNCHANGED}
-    return settled
+def decide(places: Mapping[Layer, Place], plan: Plan, distributions: Mapping[str, Distribution]) -> Plan:
+    choices = dict(plan.choices)
+    asked = {x: place for x, place in places.items() if x in choices and choices[x].encoding.is_full_integer}
+    reasons = {layer: qdq.why_uncalibrated(place, distributions) for layer, place in asked.items()}
+    able = set(qdq.integer_layers(place for layer, place in asked.items() if not reasons[layer]))
+    for layer, place in asked.items():
+        if place not in able:
+            encoding = replace(choices[layer].encoding, scheme="weight-only") if place.uses else UNCHANGED
+            choices[layer] = Choice(encoding, reasons[layer] or "its inputs are float")
+    plan = replace(plan, choices=choices, integer={}, activations={}, rescaled={})
+    qdq.decide({layer: place for layer, place in asked.items() if place in able}, plan, distributions)
+    _decide_headroom(plan)
+    found = (distributions[label] for layer in plan.integer for label in qdq.needed_labels(places[layer]))
+    if ignored := list(dict.fromkeys(name for distribution in found for name in distribution.ignored)):
+        warning = f"{len(ignored)} sample(s) far outside the others' range set no scale, such as {ignored[0]}"
+        plan = replace(plan, warnings=(warning,))
+    return plan.with_steps(*smoothing_steps(plan))
 
 
-def rewrite(
-    layers: Layers, places: Mapping[Layer, Place], encodings: Mapping[Layer, Encoding], changes: Changes
-) -> tuple[Stored, list[str]]:
-    """`layers` may be those of an upgraded model; `places` then tells where the planned ones are in it."""
+def _decide_headroom(plan: Plan) -> None:
+    """For the weights that are multiplied in integers only by hybrid dense layers."""
+    schemes = {use: each.scheme for layer, each in plan.changed() if not is_in_rows(each) for use in layer.uses}
+    for weight in dict.fromkeys(use.weight for use, scheme in schemes.items() if scheme == "hybrid"):
+        multiplied = [use for use in weight.uses if schemes.get(use) in ("hybrid", "int8")]
+        is_suited = all(schemes[use] == "hybrid" and is_dense(use) for use in multiplied)
+        if is_suited and (scales := wider_scales(weight, plan.weights[weight])) is not None:
+            plan.rescaled[weight] = scales
+
+
+def rewrite(layers: Layers, places: Mapping[Layer, Place], plan: Plan) -> tuple[Stored, list[str]]:
+    """`layers` may be those of an upgraded model; `places` then tells where the plan's layers are in it."""
     draft = Draft(layers.model)
-    planned = {places[layer]: encoding for layer, encoding in encodings.items()}
-    encoded = {
-        site: changes.weights[weight]
-        for layer in encodings
-        for weight, site in zip(layer.weights, dict.fromkeys(use.weight for use in places[layer].uses), strict=True)
-    }
-    weights = WeightsPass(draft, planned, encoded)
-    for place, encoding in planned.items():
+    # In running order, since layers that read one input share the nodes that quantize it.
+    plan = replace(plan, choices={layer: plan.choices[layer] for layer in places if layer in plan.choices})
+    schedule = Schedule(_FLOAT_PASSES, plan, draft, places)
+    weights = WeightsPass(draft, plan, places, schedule)
+    for layer, encoding in plan.changed():
         if not encoding.is_full_integer:
-            weights.apply(place)
-    integer = [place for place, encoding in planned.items() if encoding.is_full_integer]
-    if integer:
-        qdq.Qdq(draft, weights, changes.activations).apply(integer)
+            weights.apply(places[layer])
+    if plan.integer:
+        qdq.Qdq(draft, weights).apply(plan, places)
+    schedule.apply_rest()
     weights.drop_float_weights(layers.constants)
 
     warnings = []
@@ -62,7 +70,4 @@ def rewrite(
             f"{len(inputs)} weight(s), such as {inputs[0].label}, were also inputs that a caller could override; "
             "they are now constants. Use --skip for a layer whose weights you feed"
         )
-    found = (changes.activations[label] for place in integer for label in qdq.needed_labels(place))
-    if ignored := list(dict.fromkeys(name for distribution in found for name in distribution.ignored)):
-        warnings.append(f"{len(ignored)} sample(s) far outside the others' range set no scale, such as {ignored[0]}")
     return draft.finish(), warnings

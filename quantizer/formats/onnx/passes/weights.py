@@ -2,30 +2,33 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-
-from quantizer.core.encoding import Encoding
+from quantizer.core.layers import Layer
+from quantizer.core.plan import Plan
+from quantizer.formats.float_passes import Schedule
 from quantizer.formats.onnx.constants import Constants
 from quantizer.formats.onnx.layers import Place
 from quantizer.formats.onnx.operators import BIAS
 from quantizer.formats.onnx.passes.draft import Draft
-from quantizer.formats.onnx.passes.headroom import with_headroom
+from quantizer.formats.onnx.passes.headroom import rounded_again
 from quantizer.formats.onnx.passes.products import Products
 from quantizer.formats.onnx.passes.storage import Plain, Rows
 from quantizer.formats.onnx.sites import Site, Use
-from quantizer.numerics import Array
-from quantizer.numerics.encoded import Encoded
-from quantizer.targets.onnxruntime import is_dense, takes_blocks
+from quantizer.targets.onnxruntime import takes_blocks
 
 
 class WeightsPass:
     """Layers that are not planned keep reading the float tensor, so any mix is right."""
 
-    def __init__(self, draft: Draft, planned: Mapping[Place, Encoding], encoded: Mapping[Site, Encoded]) -> None:
-        self._draft, self._planned, self.encoded = draft, planned, encoded
-        self._encodings = {use: encoding for place, encoding in planned.items() for use in place.uses}
+    def __init__(self, draft: Draft, plan: Plan, places: Mapping[Layer, Place], schedule: Schedule) -> None:
+        self._draft, self._plan = draft, plan
+        self._planned = {places[layer]: encoding for layer, encoding in plan.changed()}
+        self._encodings = {use: encoding for place, encoding in self._planned.items() for use in place.uses}
+        # In an upgraded model the weights are other objects than the plan's.
+        uses = {new: (x, old) for x, _ in plan.changed() for old, new in zip(x.uses, places[x].uses, strict=True)}
+        self._originals = {new.weight: old.weight for new, (_, old) in uses.items()}
+        self.encoded = {site: plan.weights[weight] for site, weight in self._originals.items()}
         self._stored: dict[Site, Plain | Rows] = {}
-        self._products = Products(draft)
+        self._products = Products(draft, lambda use: schedule.apply(uses[use][0]))
 
     def stored(self, site: Site) -> Plain | Rows:
         if site not in self._stored:
@@ -38,25 +41,22 @@ class WeightsPass:
         return self._stored[site]
 
     def _plain(self, site: Site, uses: list[Use]) -> Plain:
-        multiplied = [use for use in uses if self._encodings[use].scheme in ("hybrid", "int8")]
-        all_dense = all(self._encodings[use].scheme == "hybrid" and is_dense(use) for use in multiplied)
-        if multiplied and all_dense and (found := with_headroom(site, self.encoded[site])):
-            return Plain(self._draft, found[0], False, found[1])
-        return Plain(self._draft, self.encoded[site], is_unsigned=bool(multiplied))
-
-    def bias(self, place: Place) -> Array | None:
-        """With the correction that rounding asks for."""
-        if place.bias is None:
-            return None
-        values, shift = place.bias.load().astype(np.float32).reshape(-1), self.encoded[place.uses[0].weight].bias_shift
-        return values if shift is None else values + shift
+        if (scales := self._plan.rescaled.get(self._originals[site])) is not None:
+            encoded, codes = rounded_again(site, self.encoded[site], scales)
+            return Plain(self._draft, encoded, False, codes)
+        is_multiplied = any(self._encodings[use].scheme in ("hybrid", "int8") for use in uses)
+        return Plain(self._draft, self.encoded[site], is_unsigned=is_multiplied)
 
     def apply(self, place: Place) -> None:
         """For any encoding but full-integer."""
         edit, encoding = self._draft.edit(place.node), self._planned[place]
         for use in place.uses:
             weight = self.stored(use.weight)
-            if weight.encoded.bias_shift is not None and place.bias and (bias := self.bias(place)) is not None:
+            if (
+                weight.encoded.bias_shift is not None
+                and place.bias
+                and (bias := place.corrected_bias(weight.encoded)) is not None
+            ):
                 edit.core.input[BIAS] = self._draft.floats(bias, place.bias.type)
             if isinstance(weight, Rows) and len(place.uses) == 1 and takes_blocks(use, encoding):
                 self._products.in_blocks(edit, use, weight, encoding.scheme == "hybrid")

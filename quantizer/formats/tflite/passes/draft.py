@@ -1,9 +1,12 @@
 """A copy of a model while passes change it."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import TypeVar
 
 from quantizer.core.target import Version
+from quantizer.formats.tflite.constants import Constant
+from quantizer.numerics import Array
 from quantizer.targets.tflite import versions
 from tflite_schema.graph import Model, Operator, Subgraph, Tensor
 
@@ -17,7 +20,8 @@ class Draft:
     Arguments are parts of the copy, which `twin` finds for parts of the original.
     """
 
-    def __init__(self, original: Model) -> None:
+    def __init__(self, original: Model, constants: Mapping[Tensor, Constant]) -> None:
+        self.constants = constants  # the original's
         self.model, self._twins = original.copy()
         self.warnings: list[str] = []
         #: A runtime that the passes need but that no operator version shows.
@@ -36,6 +40,13 @@ class Draft:
         """A short name for a new tensor, since names take up the file."""
         self._names += 1
         return f"{kind}:{self._names}"
+
+    def like(self, graph: Subgraph, pattern: Tensor, kind: str) -> Tensor:
+        """A new float tensor with the shape of `pattern`, in the twin of a subgraph of the original."""
+        return self.twin(graph).add(Tensor(self.name(kind), pattern.shape, shape_signature=pattern.shape_signature))
+
+    def constant(self, graph: Subgraph, kind: str, values: Array) -> Tensor:
+        return self.twin(graph).add(Tensor.constant(self.name(kind), values))
 
     def succeed(self, old: Tensor, new: Tensor) -> Tensor:
         """Add `new` where `old` stands, so that it takes over the index if `old` is no longer read."""
@@ -78,7 +89,7 @@ def _read_tensors(model: Model) -> list[Tensor]:
 
 
 def _prune(model: Model, graph: Subgraph, was_read: set[Tensor], was_listed: set[Tensor]) -> None:
-    """Remove what the passes left unread. What nothing read before is not theirs to remove."""
+    """Remove what the passes left unread. Whatever was already unread in the original stays."""
     read: set[Tensor | None] = set(_ends(model, graph))
     kept = []
     for operator in reversed(graph.operators):

@@ -1,15 +1,13 @@
 """The rewrite for hybrid, weight-only and float16 layers."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from quantizer.core.encoding import FLOAT16, UNCHANGED, Encoding
+from quantizer.core.encoding import FLOAT16, Encoding
 from quantizer.core.layers import Layer
-from quantizer.core.plan import Changes
-from quantizer.formats.tflite.constants import Constant
-from quantizer.formats.tflite.layers import SMOOTHING, Node, bias_of
+from quantizer.core.plan import Plan
+from quantizer.formats.tflite.layers import Node, bias_of
 from quantizer.formats.tflite.passes.draft import Draft
 from quantizer.formats.tflite.sites import Site, Use
 from quantizer.numerics import Array
@@ -20,7 +18,7 @@ from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Blocks, Operator, Quantization, Subgraph, Tensor
 from tflite_schema.tables import Record
 
-_TYPES = {4: TensorType.INT4, 8: TensorType.INT8, 16: TensorType.FLOAT16}
+TYPES = {4: TensorType.INT4, 8: TensorType.INT8, 16: TensorType.FLOAT16}
 _FLAG = "asymmetric_quantize_inputs"
 _OPTIONS_WITH_FLAG: dict[int, str] = {
     Op.FULLY_CONNECTED: "FullyConnectedOptions",
@@ -35,15 +33,6 @@ _OPTIONS_WITH_FLAG: dict[int, str] = {
 }
 
 
-def encode_weights(
-    draft: Draft, nodes: Mapping[Layer, Node], constants: Mapping[Tensor, Constant], changes: Changes
-) -> None:
-    rewrite = _Rewrite(draft, constants, changes)
-    for layer, encoding in changes.encodings.items():
-        if layer.weights and encoding != UNCHANGED and not encoding.is_full_integer:
-            rewrite.layer(layer, nodes[layer], encoding)
-
-
 def dequantize(source: Tensor, result: Tensor) -> Operator:
     return Operator(Op.DEQUANTIZE, [source], [result], version=versions.dequantize_version(source))
 
@@ -56,17 +45,16 @@ def _fits_float16(values: Array) -> bool:
     return bool(np.abs(values).max() <= np.finfo(np.float16).max)
 
 
-class _Rewrite:
-    def __init__(self, draft: Draft, constants: Mapping[Tensor, Constant], changes: Changes) -> None:
+class WeightsPass:
+    def __init__(self, draft: Draft, plan: Plan) -> None:
         self._draft = draft
-        self._constants = constants
-        self._changes = changes
+        self._plan = plan
         self._stored: dict[tuple[Site, Subgraph], Tensor] = {}
         self._restored: set[Site] = set()
         self._dequantized: dict[Tensor, Tensor] = {}
 
-    def layer(self, layer: Layer, node: Node, encoding: Encoding) -> None:
-        draft, runtime = self._draft, self._changes.target.runtime_version
+    def apply(self, layer: Layer, node: Node, encoding: Encoding) -> None:
+        draft, runtime = self._draft, self._plan.target.runtime_version
         operator = draft.twin(node.operator)
         draft.release = max(draft.release, rules.needed_release(layer, encoding, runtime))
         for use in node.uses:
@@ -83,19 +71,18 @@ class _Rewrite:
             self._make_hybrid(node, encoding)
 
     def _encoded(self, use: Use) -> Encoded:
-        return self._changes.weights[use.weight]
+        return self._plan.weights[use.weight]
 
     def _store(self, site: Site, graph: Subgraph, root: Tensor) -> Tensor:
         """The tensor that holds the encoded weight in one subgraph. All subgraphs share its bytes."""
         if (site, graph) not in self._stored:
-            encoded = self._changes.weights[site]
+            encoded = self._plan.weights[site]
             name = root.name if site.is_folded else self._draft.name("codes")
-            tensor = Tensor(name, encoded.shape, _TYPES[encoded.bits], encoded.data)
+            tensor = Tensor(name, encoded.shape, TYPES[encoded.bits], encoded.data)
             tensor.rest = root.rest.replace(quantization=None)
             if encoded.scales is not None and encoded.scales.ndim == 2:
-                scales = Tensor.constant(self._draft.name("scales"), encoded.scales.astype(np.float16))
-                size = site.size // encoded.scales.size
-                tensor.blocks = Blocks(self._draft.twin(graph).add(scales), None, size)
+                scales = self._draft.constant(graph, "scales", encoded.scales.astype(np.float16))
+                tensor.blocks = Blocks(scales, None, site.size // encoded.scales.size)
             elif encoded.scales is not None:
                 tensor.quantization = symmetric(encoded.scales, encoded.channel_axis)
             self._stored[site, graph] = self._draft.succeed(self._draft.twin(root), tensor)
@@ -143,7 +130,7 @@ class _Rewrite:
         if use.node.code == Op.DEPTHWISE_CONV_2D and len(scales) < channels:
             return self._with_scales(use, np.repeat(scales, channels))
         if versions.is_grouped(use.node) and (scales == scales[0]).all():
-            # Equal scales select a built-in kernel that cannot do groups, and the last bit of one is enough.
+            # Equal scales select a built-in kernel that cannot do groups. Changing one's last bit avoids it.
             return self._with_scales(use, np.append(scales[:-1], np.nextafter(scales[-1], np.float32(np.inf))))
         if len(scales) == 1 and (len(use.weight.uses) > 1 or not use.weight.is_folded):
             # XNNPACK spreads a lone scale along its reader's axis, in place, so no other reader may see it.
@@ -157,16 +144,6 @@ class _Rewrite:
             if options.table == table:
                 operator.options = options.replace(**{_FLAG: encoding.granularity != "tensor"})
         operator.version = max(operator.version, versions.hybrid_version(operator, encoding))
-        source, factors = operator.inputs[0], self._encoded(node.uses[0]).input_factors
-        if source is not None and factors is not None:
-            constant = self._draft.twin(node.graph).add(Tensor.constant(self._draft.name(SMOOTHING), factors))
-            operator.inputs[0] = smooth = self._like(node.graph, source, "smooth")
-            self._draft.put_before(operator, Operator(Op.MUL, [source, constant], [smooth], Record("MulOptions")))
-        fused = rules.FUSED_ACTIVATIONS.get(operator.option("fused_activation_function"))
-        if encoding.granularity == "block" and fused is not None and operator.options is not None:
-            operator.options = operator.options.replace(fused_activation_function=0)
-            result, operator.outputs[0] = operator.outputs[0], self._like(node.graph, operator.outputs[0], "linear")
-            self._draft.put_after(operator, Operator(fused, [operator.outputs[0]], [result]))
 
     def _fix_bias(self, layer: Layer, node: Node, encoding: Encoding) -> None:
         """Correct the bias, and beside integer weights make it a stored float32.
@@ -176,12 +153,11 @@ class _Rewrite:
         if node.facts is None or node.facts.bias is None:
             return
         operator, use = self._draft.twin(node.operator), node.uses[0]
-        bias, shift = bias_of(node, self._constants), self._encoded(use).bias_shift
+        bias, shift = bias_of(node, self._draft.constants), self._encoded(use).bias_shift
         is_hybrid = encoding.scheme == "hybrid"
         if bias is not None and encoding == FLOAT16 and rules.halves_bias(layer) and _fits_float16(bias.values()):
-            graph = self._draft.twin(node.graph)
-            halved = graph.add(Tensor.constant(self._draft.name("bias"), bias.values().astype(np.float16).reshape(-1)))
-            tensor = self._like(node.graph, halved, "float")
+            halved = self._draft.constant(node.graph, "bias", bias.values().astype(np.float16).reshape(-1))
+            tensor = self._draft.like(node.graph, halved, "float")
             self._draft.put_before(operator, dequantize(halved, tensor))
         elif bias is not None and (shift is not None or (encoding.has_integer_weights and bias.steps)):
             values = bias.values().astype(np.float32).reshape(-1) + (np.float32(0) if shift is None else shift)
@@ -189,21 +165,17 @@ class _Rewrite:
             tensor = self._draft.succeed(self._draft.twin(bias.root), Tensor.constant(name, values))
         elif is_hybrid and node.facts.needs_bias and operator.input(node.facts.bias) is None:
             zeros = np.zeros(use.tensor.shape[use.channel_axis], np.float32)
-            tensor = self._draft.twin(node.graph).add(Tensor.constant(self._draft.name("bias"), zeros))
+            tensor = self._draft.constant(node.graph, "bias", zeros)
         else:
             return
         operator.inputs[node.facts.bias : node.facts.bias + 1] = [tensor]
-
-    def _like(self, graph: Subgraph, model: Tensor, kind: str) -> Tensor:
-        tensor = Tensor(self._draft.name(kind), model.shape, shape_signature=model.shape_signature)
-        return self._draft.twin(graph).add(tensor)
 
     def _gather_rows(self, use: Use) -> None:
         """Gather codes and dequantize them. With a scale for each row, gather those as well and multiply."""
         draft, gather, scales = self._draft, self._draft.twin(use.node), self._encoded(use).scales
         has_row_scales = scales is not None and len(scales) > 1
         table = self._with_scales(use, np.ones(1, np.float32)) if has_row_scales else self._stored_for(use)
-        result, codes = gather.outputs[0], self._like(use.graph, gather.outputs[0], "rows")
+        result, codes = gather.outputs[0], self._draft.like(use.graph, gather.outputs[0], "rows")
         codes.type, codes.quantization = table.type, table.quantization
         lookup = replace(gather, inputs=list(gather.inputs), outputs=[])
         gather.inputs[0], gather.outputs[0] = table, codes
@@ -216,11 +188,11 @@ class _Rewrite:
             indexed = range(use.channel_axis, len(shape) - (len(table.shape) - 1 - use.channel_axis))
             return tuple(size if axis in indexed else 1 for axis, size in enumerate(shape))
 
-        unscaled, factors = self._like(use.graph, result, "float"), self._like(use.graph, result, "factors")
+        unscaled, factors = self._draft.like(use.graph, result, "float"), self._draft.like(use.graph, result, "factors")
         factors.shape = collapsed(result.shape)
         factors.shape_signature = result.shape_signature and collapsed(result.shape_signature)
-        all_scales = Tensor.constant(draft.name("scales"), scales.reshape(collapsed(table.shape)))
-        lookup.inputs[0], lookup.outputs = draft.twin(use.graph).add(all_scales), [factors]
+        all_scales = draft.constant(use.graph, "scales", scales.reshape(collapsed(table.shape)))
+        lookup.inputs[0], lookup.outputs = all_scales, [factors]
         draft.put_after(gather, dequantize(codes, unscaled))
         draft.put_after(gather, lookup)
         draft.put_after(gather, Operator(Op.MUL, [unscaled, factors], [result], Record("MulOptions")))

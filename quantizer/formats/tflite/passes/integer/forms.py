@@ -2,15 +2,13 @@
 
 import numpy as np
 
+from quantizer.core.plan import Plan
 from quantizer.formats.tflite.passes.draft import Draft
-from quantizer.formats.tflite.passes.integer.graph import Graph
 from quantizer.formats.tflite.passes.integer.qparams import coded_source, stored_qparams
 from quantizer.formats.tflite.passes.weights import dequantize
 from quantizer.numerics.ranges import QParams
 from tflite_schema.enums import Op, TensorType
-from tflite_schema.graph import Operator, Quantization, Tensor
-
-_ROUNDABLE = 2.0**30  # QUANTIZE rounds to an int32 before it clamps, so more steps than this can wrap around
+from tflite_schema.graph import Operator, Quantization, Subgraph, Tensor
 
 
 def set_qparams(tensor: Tensor, qparams: QParams, unsigned: bool = False) -> Tensor:
@@ -27,10 +25,11 @@ def quantize(source: Tensor, result: Tensor) -> Operator:
 class Forms:
     """Takes tensors of the original graph and gives tensors of the draft. `operators` is the new run order."""
 
-    def __init__(self, draft: Draft, graph: Graph) -> None:
+    def __init__(self, draft: Draft, subgraph: Subgraph, plan: Plan) -> None:
         self.operators: list[Operator] = []
-        self._draft, self._graph, self._twin = draft, graph, draft.twin(graph.subgraph)
-        self._forms: dict[Tensor, dict[QParams | None, Tensor]] = {}  # by grid, None for float; the first is as written
+        self._draft, self._subgraph, self._plan = draft, subgraph, plan
+        # Each tensor's forms by their parameters, with None for float. The first is the one that it is written in.
+        self._forms: dict[Tensor, dict[QParams | None, Tensor]] = {}
         self._unsigned: dict[Tensor, QParams] = {}
 
     def write(self, tensor: Tensor, qparams: QParams, unsigned: bool = False) -> None:
@@ -57,12 +56,12 @@ class Forms:
                 return self.read(tensor, qparams)
             source = self.written(tensor)
             if qparams is not None and source.type == TensorType.FLOAT32:
-                source = self._within_reach(tensor, source, qparams)
+                source = self._clamped(tensor, source, qparams)
             forms[qparams] = self.convert(source, qparams)
         return forms[qparams]
 
     def convert(self, source: Tensor, qparams: QParams | None, unsigned: bool = False) -> Tensor:
-        result = self.like(source, "float" if qparams is None else f"int{qparams.bits}")
+        result = self._draft.like(self._subgraph, source, "float" if qparams is None else f"int{qparams.bits}")
         if qparams is None:
             self.operators.append(dequantize(source, result))
         else:
@@ -71,25 +70,22 @@ class Forms:
 
     def bound(self, source: Tensor, code: int, limit: float, version: int = 1) -> Tensor:
         """The MAXIMUM or MINIMUM of a tensor and a number."""
-        qparams, result = stored_qparams(source), self.like(source, "bounded")
+        qparams, result = stored_qparams(source), self._draft.like(self._subgraph, source, "bounded")
         values = np.array(limit, np.float32) if qparams is None else qparams.encode(np.array(limit))
-        constant = self._twin.add(Tensor.constant(self._draft.name("bound"), values, source.quantization))
-        result.type, result.quantization = source.type, source.quantization
+        constant = self._draft.constant(self._subgraph, "bound", values)
+        result.type, result.quantization, constant.quantization = source.type, source.quantization, source.quantization
         self.operators.append(Operator(code, [source, constant], [result], version=version))
         return result
 
-    def like(self, tensor: Tensor, kind: str) -> Tensor:
-        return self._twin.add(Tensor(self._draft.name(kind), tensor.shape, shape_signature=tensor.shape_signature))
-
     def _known(self, tensor: Tensor) -> dict[QParams | None, Tensor]:
         if tensor not in self._forms:
-            source = coded_source(self._graph, tensor)
+            source = coded_source(self._draft.constants, tensor)
             coded = {stored_qparams(source): self.written(source)} if source else {}
             self._forms[tensor] = {**coded, None: self._draft.twin(tensor)}
         return self._forms[tensor]
 
-    def _within_reach(self, tensor: Tensor, source: Tensor, qparams: QParams) -> Tensor:
-        seen, reach = self._graph.seen(tensor), _ROUNDABLE * qparams.scale
-        if seen.has_infinity or seen.low < -reach:
+    def _clamped(self, tensor: Tensor, source: Tensor, qparams: QParams) -> Tensor:
+        from_below, from_above = self._plan.clamps[tensor.label, qparams]
+        if from_below:
             source = self.bound(source, Op.MAXIMUM, qparams.low)
-        return self.bound(source, Op.MINIMUM, qparams.high) if seen.high > reach else source
+        return self.bound(source, Op.MINIMUM, qparams.high) if from_above else source

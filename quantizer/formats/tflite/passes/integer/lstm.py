@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from quantizer.formats.tflite.constants import Constant
 from quantizer.formats.tflite.layers import Node
 from quantizer.formats.tflite.passes.integer.graph import Graph
+from quantizer.formats.tflite.passes.integer.weights import Sum
 from quantizer.numerics.ranges import QParams
 from tflite_schema.enums import Activation, Op
 from tflite_schema.graph import Operator, Tensor
@@ -14,7 +15,9 @@ CODES = (Op.LSTM, Op.UNIDIRECTIONAL_SEQUENCE_LSTM)
 INPUT_MATRICES, PEEPHOLES, BIASES = range(1, 5), range(9, 12), range(12, 16)
 PROJECTION, PROJECTION_BIAS, STATE, CELL, NORMS = 16, 17, 18, 19, range(20, 24)
 #: Before a projection the output is a product of a sigmoid and a tanh.
-UNPROJECTED = QParams(1 / 128, 0)
+_UNPROJECTED = QParams(1 / 128, 0)
+GATE = QParams(2.0**-12, 0, 16)  # what the kernel adds up each gate's products in
+ALL_BIASES = (*BIASES, PROJECTION_BIAS)
 _CELL_POWERS = (-15, -9)  # the scales at which the kernel's tanh is right
 _CELL_HEADROOM = 1.25
 
@@ -47,6 +50,17 @@ def objection(graph: Graph, operator: Operator) -> str:
 def output_qparams(graph: Graph, operator: Operator) -> QParams:
     """Every step's output is fed back, so all of them have to fit, whichever the next layer reads."""
     return graph.seen(operator.outputs[0]).qparams()
+
+
+def hidden_qparams(operator: Operator, result: QParams) -> QParams:
+    return _UNPROJECTED if operator.input(PROJECTION) else result
+
+
+def sums(operator: Operator, source: QParams, result: QParams) -> dict[int, tuple[int, Tensor, Sum]]:
+    """By the position of each matrix that has a bias: the bias's position, the bias, and the sum that it joins."""
+    found = {at: (bias, Sum(8, source.scale, GATE.scale)) for at, bias in zip(INPUT_MATRICES, BIASES, strict=True)}
+    found[PROJECTION] = PROJECTION_BIAS, Sum(8, hidden_qparams(operator, result).scale, result.scale)
+    return {matrix: (at, bias, total) for matrix, (at, total) in found.items() if (bias := operator.input(at))}
 
 
 def cell_qparams(graph: Graph, operator: Operator) -> QParams:

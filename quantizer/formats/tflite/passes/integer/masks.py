@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from quantizer.formats.tflite.constants import Constant
 from quantizer.formats.tflite.passes.integer.graph import Graph
 from quantizer.numerics import Array
 from quantizer.numerics.ranges import MASK_LEVEL, Distribution
@@ -24,10 +25,11 @@ class Masks:
     #: The magnitude that stands in for a mask among an operator's constants.
     depths: dict[Operator, float] = field(default_factory=dict)
 
-    def soften(self, operator: Operator, values: Array) -> Array:
-        if operator not in self.depths:
-            return values
-        return np.where(np.abs(values) >= -MASK_LEVEL, np.copysign(self.depths[operator], values), values)
+
+def softened_values(constant: Constant, depth: float | None) -> Array:
+    """A constant's values, with any mask among them brought to that magnitude."""
+    values = constant.values().astype(np.float32)
+    return values if depth is None else np.where(np.abs(values) >= -MASK_LEVEL, np.copysign(depth, values), values)
 
 
 def find_masks(graph: Graph) -> Masks:
@@ -130,7 +132,7 @@ def _ordinary(seen: Distribution) -> Distribution:
 
 
 def _softened(seen: Distribution, floor: float) -> Distribution:
-    """Two ends that no search clips. A mask of zeros alone does not show its sign, and gets room for both."""
+    """A range that is never clipped. A mask that the samples left at zero gets room for either sign."""
     plain = _ordinary(seen)
     may_be_positive = seen.high > max(plain.high, _LARGE) or (seen.peak == 0 and not seen.has_infinity)
     return Distribution.of(np.array([min(floor, plain.low), max(-floor * may_be_positive, plain.high)])).whole_range()

@@ -1,12 +1,13 @@
 """Each integer tensor's scale and zero point."""
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from quantizer.formats.tflite.passes.integer import lstm, svdf
 from quantizer.formats.tflite.passes.integer.graph import Graph, integer_facts
-from quantizer.formats.tflite.passes.integer.masks import Masks
+from quantizer.formats.tflite.passes.integer.masks import Masks, softened_values
 from quantizer.numerics import Array
 from quantizer.numerics.ranges import Distribution, QParams
 from quantizer.targets.tflite.operators import facts_for
@@ -16,12 +17,16 @@ from tflite_schema.graph import Operator, Tensor
 #: No output step is more than this much finer than the steps that it is computed from. A finer one would only
 #: resolve their rounding, and kernels refuse it or overflow: the strictest from 128 on.
 _MAX_GAIN = 64
-#: A tensor with other readers joins a concatenation's grid if no step grows by more than this. Otherwise it is
+#: A tensor with other readers joins a concatenation's scale if no step grows by more than this. Otherwise it is
 #: requantized for it.
 _MAX_COARSENING = 2
 #: Inside a network a clipped peak is still a peak, and later layers often saturate on it, while rounding blurs every
 #: quiet channel. So clipping counts for less there than at an output.
 _INNER_CLIP_COST = 0.5
+#: Curves such as LOGISTIC near their limits exponentially, so an output with twice the bits is flat only from about
+#: twice as far out: tanh is within half an int16 step of 1 from 5.9 on, against 3.1 for int8. The rest is a margin,
+#: which costs little with 16 bits. No measurement is on record for the exact figure.
+_INT16_REACH = 2.5
 _FINEST_EXPONENT_STEP = 2.0**-20  # kernels with fixed outputs scale their input up, never down
 _INT16_UNIT = QParams(1 / 32768, 0, 16)
 _PASSES = 8
@@ -29,7 +34,7 @@ _WIDTHS: dict[int, int] = {TensorType.INT8: 8, TensorType.INT16: 16}
 
 
 def stored_qparams(tensor: Tensor | None) -> QParams | None:
-    """The grid of a tensor that the model already holds as signed codes."""
+    """The parameters of a tensor that the model already holds as signed codes."""
     found = tensor.quantization if tensor and tensor.type in _WIDTHS else None
     if tensor is None or found is None or len(found.scale) != 1 or not found.scale[0] > 0:
         return None
@@ -37,18 +42,18 @@ def stored_qparams(tensor: Tensor | None) -> QParams | None:
     return None if qparams.bits == 16 and qparams.zero_point else qparams
 
 
-def coded_source(graph: Graph, tensor: Tensor) -> Tensor | None:
+def coded_source(constants: Container[Tensor], tensor: Tensor) -> Tensor | None:
     """The integer activation that the model dequantizes to get this one."""
     source = tensor.producer.input(0) if tensor.producer and tensor.producer.code == Op.DEQUANTIZE else None
-    return source if source not in graph.constants and stored_qparams(source) else None
+    return source if source not in constants and stored_qparams(source) else None
 
 
 @dataclass(slots=True, eq=False)
 class _Group:
-    """Tensors that share a grid."""
+    """Tensors that share a scale and a zero point."""
 
     qparams: QParams
-    demand: Distribution | None = None  # None if the grid is fixed
+    demand: Distribution | None = None  # None if they are fixed
     merged_into: "_Group | None" = None
 
     @classmethod
@@ -98,7 +103,7 @@ class ActivationParams:
         operators = graph.integer_operators()
         for operator in operators:
             self._place(operator)
-        for _ in range(_PASSES):  # a shared grid that widens can reach back to earlier operators
+        for _ in range(_PASSES):  # a shared scale that widens can reach back to earlier operators
             if not sum(self._limit_gain(operator) for operator in operators):
                 break
 
@@ -106,7 +111,7 @@ class ActivationParams:
         return self._group(tensor, width).qparams
 
     def as_read(self, operator: Operator, tensor: Tensor) -> QParams:
-        """The grid on which an integer operator takes an activation, or a constant that is not a weight."""
+        """The parameters with which an integer operator takes an activation, or a constant that is not a weight."""
         graph, width = self._graph, self._graph.width(operator)
         if graph.shares_qparams(operator):
             return self.of(operator.outputs[0], width)
@@ -115,17 +120,17 @@ class ActivationParams:
         if tensor not in graph.constants:
             return self.of(tensor, width)
         if (operator, tensor) not in self._constants:
-            values = self.constant(operator, tensor)
+            values = self._constant(operator, tensor)
             finite = np.isfinite(values)
             ends = float(values.min(initial=0, where=finite)), float(values.max(initial=0, where=finite))
             self._constants[operator, tensor] = QParams.spanning(*ends, width, width > 8)
         return self._constants[operator, tensor]
 
-    def constant(self, operator: Operator, tensor: Tensor) -> Array:
-        return self._masks.soften(operator, self._graph.constants[tensor].values().astype(np.float32))
+    def _constant(self, operator: Operator, tensor: Tensor) -> Array:
+        return softened_values(self._graph.constants[tensor], self._masks.depths.get(operator))
 
     def _demand(self, tensor: Tensor) -> Distribution:
-        """The values that have to fit: those that its readers tell apart."""
+        """The values that have to fit: those that make a difference to its readers."""
         if tensor not in self._demands:
             self._demands[tensor] = self._masks.distributions.get(tensor) or self._narrowed(tensor)
         return self._demands[tensor]
@@ -142,7 +147,7 @@ class ActivationParams:
             # Where inputs are joined in a wider type, or from places that the samples choose, each keeps its own.
             is_joined = len(graph.sources(reader)) > 1 and graph.width(reader) != graph.written_width(tensor)
             return seen if is_joined or self._is_steered(reader) else self._demands[reader.outputs[0]]
-        reach = 1 if graph.width(reader) == 8 else 2.5
+        reach = 1 if graph.width(reader) == 8 else _INT16_REACH
         return seen.clamped(reach * facts.flat_beyond[0], reach * facts.flat_beyond[1])
 
     def _is_steered(self, reader: Operator) -> bool:
@@ -153,7 +158,7 @@ class ActivationParams:
         if (tensor, width) not in self._groups:
             reader = self._graph.only_reader(tensor)
             coded = reader.outputs[0] if reader and reader.code == Op.QUANTIZE and reader.outputs else None
-            given = stored_qparams(coded_source(self._graph, tensor)) or stored_qparams(coded)
+            given = stored_qparams(coded_source(self._graph.constants, tensor)) or stored_qparams(coded)
             if given and given.bits == width:
                 self._groups[tensor, width] = _Group(given)
             else:
@@ -203,10 +208,10 @@ class ActivationParams:
         return _gather(sources, demand, width, demand in self._outputs)
 
     def _common(self, operator: Operator) -> _Group:
-        """Values that are equal stay equal only on one grid."""
+        """Values that are equal stay equal only if they share their parameters."""
         graph, width = self._graph, self._graph.width(operator)
         sources = [self._group(tensor, width) for tensor in graph.sources(operator)]
-        constants = [Distribution.of(self.constant(operator, tensor)) for tensor in graph.real_constants(operator)]
+        constants = [Distribution.of(self._constant(operator, tensor)) for tensor in graph.real_constants(operator)]
         if len(set(sources)) == 1 and all(
             sources[0].qparams.low <= c.low and c.high <= sources[0].qparams.high for c in constants
         ):

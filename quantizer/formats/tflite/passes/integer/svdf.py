@@ -6,6 +6,7 @@ import numpy as np
 
 from quantizer.formats.tflite.constants import Constant
 from quantizer.formats.tflite.passes.integer.graph import Graph
+from quantizer.formats.tflite.passes.integer.weights import finite_values
 from quantizer.numerics import Array
 from quantizer.numerics.ranges import QParams
 from tflite_schema.enums import Activation
@@ -25,12 +26,24 @@ def obstacle(operator: Operator, constants: Mapping[Tensor, Constant]) -> str:
 
 
 def output_qparams(graph: Graph, operator: Operator) -> QParams:
-    """The kernel leaves its RELU to the lower end of the grid."""
+    """The kernel does not apply its RELU, so the lowest code has to stand for zero."""
     return QParams.spanning(0, graph.seen(operator.outputs[0]).qparams().high)
 
 
-def time_qparams(operator: Operator, weights: Array, bias: Array, memory: QParams) -> QParams:
+def real_values(constants: Mapping[Tensor, Constant], operator: Operator) -> tuple[Array, Array]:
+    """The time weights and the bias."""
+    times, bias = operator.inputs[TIME_WEIGHTS], operator.input(BIAS)
+    assert times is not None
+    offsets = finite_values(constants, bias) if bias else np.zeros(operator.outputs[0].shape[-1])
+    return finite_values(constants, times).reshape(times.shape), offsets
+
+
+def input_qparams(graph: Graph, operator: Operator) -> dict[int, QParams]:
+    """For the memory and the time weights."""
+    (weights, bias), state = real_values(graph.constants, operator), operator.inputs[STATE]
+    assert state is not None
+    memory = graph.seen(state).qparams(16, symmetric=True)
     reach = np.abs(weights).reshape(-1, max(operator.option("rank"), 1) * weights.shape[-1]).sum(1).max()
     finest = QParams.spanning(0, float(np.abs(weights).max()), 16, symmetric=True).scale
     needed = max(reach * 32768, np.abs(bias).max(initial=0) / memory.scale) / _LARGEST_SUM
-    return QParams(float(np.float32(max(finest, needed))), 0, 16)
+    return {STATE: memory, TIME_WEIGHTS: QParams(float(np.float32(max(finest, needed))), 0, 16)}

@@ -1,12 +1,15 @@
 """Integer weights and biases."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from quantizer.core.encoding import Encoding
 from quantizer.core.errors import ModelError
-from quantizer.formats.tflite.passes.weights import symmetric
+from quantizer.formats.tflite.constants import Constant
+from quantizer.formats.tflite.layers import Node
+from quantizer.formats.tflite.passes.weights import TYPES, symmetric
 from quantizer.formats.tflite.sites import Use
 from quantizer.numerics import Array
 from quantizer.numerics.codecs import CODECS
@@ -50,7 +53,7 @@ def _stored_codes(use: Use, encoding: Encoding) -> Encoded | None:
     codes = stored_values(root)
     if not fits or found.zero_point.any() or codes.min() == -128 or not (found.scale > 0).all():
         return None
-    return _encoded(codes, found.scale, use, 8)
+    return replace(_encoded(codes, found.scale, use, 8), rounding=None)
 
 
 def _along(scales: Array, use: Use) -> Array:
@@ -65,6 +68,30 @@ def _encoded(codes: Array, scales: Array, use: Use, bits: int) -> Encoded:
 def scales_of(encoded: Encoded) -> Array:
     assert encoded.scales is not None
     return encoded.scales
+
+
+def table_scale(encoded: Encoded, width: int) -> float:
+    """An int16 table gets twice the range of the int8 one, whose search for a scale may have clipped it."""
+    return float(scales_of(encoded)[0]) / (1 if width == 8 else 128)
+
+
+def finite_values(constants: Mapping[Tensor, Constant], tensor: Tensor) -> Array:
+    values = constants[tensor].values().astype(np.float64).reshape(-1)
+    if not np.isfinite(values).all():
+        raise ModelError(f"the constant '{tensor.label}' holds NaN or infinity; --skip the layer that reads it")
+    return values
+
+
+def bias_values(constants: Mapping[Tensor, Constant], node: Node, encoded: Encoded, width: int) -> Array | None:
+    """With the correction that rounding asks for. Zeros where the layer has no bias and its kernel needs one."""
+    facts, use = node.facts, node.uses[0]
+    if facts is None or facts.bias is None:
+        return None
+    bias = node.operator.input(facts.bias)
+    if bias is None and not facts.needs_bias and width == 8:
+        return None
+    values = finite_values(constants, bias) if bias else np.zeros(use.shape[use.channel_axis])
+    return values if encoded.bias_shift is None else values + encoded.bias_shift
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,23 +116,31 @@ class Sum:
         if (wider == scales).all():
             return encoded
         codes = np.rint(encoded.codes() * _along(scales / wider, use))
-        return replace(_encoded(codes, wider, use, encoded.bits), bias_shift=encoded.bias_shift)
+        return replace(
+            _encoded(codes, wider, use, encoded.bits), bias_shift=encoded.bias_shift, rounding=encoded.rounding
+        )
 
-    def bias(self, name: str, values: Array, weights: Encoded) -> Tensor:
+    def bias(self, values: Array, weights: Encoded) -> Tensor:
         scales = self.input_scale * scales_of(weights).astype(np.float64)
         codes = np.rint(values / scales).astype(np.int32 if self.width == 8 else np.int64)
-        return Tensor.constant(name, codes, symmetric(scales.astype(np.float32)))
+        return Tensor.constant("", codes, symmetric(scales.astype(np.float32)))
 
 
 def weight_tensor(name: str, encoded: Encoded) -> Tensor:
-    kind = TensorType.INT4 if encoded.bits == 4 else TensorType.INT8
+    kind = TYPES[encoded.bits]
     return Tensor(name, encoded.shape, kind, encoded.data, symmetric(scales_of(encoded), encoded.channel_axis))
+
+
+def sparse_count(root: Tensor) -> int:
+    """How many values a sparse tensor stores."""
+    assert root.data is not None
+    return len(root.data) // {TensorType.FLOAT32: 4, TensorType.FLOAT16: 2}.get(TensorType(root.type), 1)
 
 
 def sparse_tensor(root: Tensor, dense: Tensor) -> Tensor:
     """The codes of `dense` at the places that `root` stores, in its layout."""
-    assert root.data is not None and dense.data is not None
-    count = len(root.data) // {TensorType.FLOAT32: 4, TensorType.FLOAT16: 2}.get(TensorType(root.type), 1)
+    assert dense.data is not None
+    count = sparse_count(root)
     numbers = np.arange(1, count + 1, dtype=np.int32).view(np.uint8)
     places = stored_values(Tensor(root.name, root.shape, TensorType.INT32, numbers, sparsity=root.sparsity))
     codes = np.zeros(count + 1, np.uint8)

@@ -1,4 +1,4 @@
-"""Operators that cannot keep the width that was planned, for what the samples show or for their neighbours."""
+"""Operators that cannot keep the width that was chosen, because of the samples or of their neighbours."""
 
 from dataclasses import dataclass, field
 
@@ -12,7 +12,7 @@ from quantizer.targets.tflite.operators import FLOAT, facts_for
 from tflite_schema.enums import Op
 from tflite_schema.graph import Operator, Tensor
 
-# An input of a concatenation is flattened if the shared grid is this much coarser than its own, and leaves it this
+# An input of a concatenation is flattened if the shared scale is this much coarser than its own, and leaves it this
 # share of its energy as noise, which is 20 dB.
 _COARSER, _NOISE = 16, 0.01
 _WORTH_A_MEAN = 2

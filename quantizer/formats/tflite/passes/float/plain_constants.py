@@ -1,27 +1,31 @@
 """Storing constants as plain float32, for a target that cannot decode them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from quantizer.core.encoding import UNCHANGED, Encoding
 from quantizer.core.layers import Layer
-from quantizer.formats.tflite.constants import Constant
+from quantizer.core.plan import Plan, Step
 from quantizer.formats.tflite.layers import Node
 from quantizer.formats.tflite.passes.draft import Draft
 from tflite_schema.enums import TensorType
 from tflite_schema.graph import Tensor
 
+NAME = "plain constants"
 
-def store_constants(
-    draft: Draft, nodes: Mapping[Layer, Node], constants: Mapping[Tensor, Constant], encodings: Mapping[Layer, Encoding]
-) -> None:
-    """Give float layers plain float32 in place of float16, sparse and hybrid constants."""
+
+def find(plan: Plan) -> Iterator[Step]:
+    if not plan.target.folds_constants:
+        yield Step(NAME)
+
+
+def apply(draft: Draft, nodes: Mapping[Layer, Node], step: Step) -> None:
+    """Float16, sparse and hybrid constants are replaced wherever no other pass has replaced them."""
+    constants = draft.constants
     stored: dict[Tensor, Tensor] = {}
     for layer, node in nodes.items():
         twin = draft.twin(node.operator)
-        is_hybrid = layer.encoding.scheme == "hybrid" and not encodings.get(layer, UNCHANGED).is_full_integer
-        hybrid = [use.tensor for use in node.uses if is_hybrid]
+        hybrid = [use.tensor for use in node.uses if layer.encoding.scheme == "hybrid"]
         for position, tensor in enumerate(node.operator.inputs):
             if tensor is None or tensor not in constants or twin.inputs[position] is not draft.twin(tensor):
                 continue

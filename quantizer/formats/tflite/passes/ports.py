@@ -1,21 +1,17 @@
 """What the user has to know about integer inputs and outputs."""
 
-from collections.abc import Sequence
-
-from quantizer.core.model import EntryPoint
+from quantizer.core.model import Model
 from quantizer.core.target import Target
-from tflite_schema.graph import Model
+from tflite_schema import graph as schema
 
 _METADATA = "TFLITE_METADATA"
 
 
-def describe_ports(
-    before: Sequence[EntryPoint], after: Sequence[EntryPoint], model: Model, target: Target
-) -> tuple[list[str], list[str]]:
+def describe_ports(before: Model, after: Model, graph: schema.Model, target: Target) -> tuple[list[str], list[str]]:
     """Warnings, and notes."""
     warnings, notes = [], []
-    for old, new in zip(before, after, strict=True):
-        where = f" of signature '{new.signature}'" if len(after) > 1 else ""
+    for old, new in zip(before.entry_points, after.entry_points, strict=True):
+        where = f" of signature '{new.signature}'" if len(after.entry_points) > 1 else ""
         for kind, wanted, olds, news in (
             ("input", target.input_type, old.inputs, new.inputs),
             ("output", target.output_type, old.outputs, new.outputs),
@@ -30,7 +26,7 @@ def describe_ports(
                     warnings.append(f"{kind} '{port.name}'{where} stays {port.dtype}: the samples give it no range")
                 elif wanted != "float32" and port.dtype != wanted and port.quantization:
                     warnings.append(f"{kind} '{port.name}'{where} stays {port.dtype}: it is already quantized")
-    if notes and _METADATA in dict(model.metadata):
+    if notes and _METADATA in dict(graph.metadata):
         warnings.append(
             "the model's metadata still describes float inputs and outputs, so libraries that read it, "
             "such as MediaPipe Tasks, may prepare them wrongly"

@@ -1,0 +1,13 @@
+"""Multiplying a product's input, float32 and not transposed, by factors that its weights have been divided by."""
+
+from quantizer.core.plan import Step
+from quantizer.formats.float_passes import SMOOTHING
+from quantizer.formats.onnx.layers import Place
+from quantizer.formats.onnx.passes.draft import Draft
+
+NAME = SMOOTHING
+
+
+def apply(draft: Draft, place: Place, step: Step) -> None:
+    edit = draft.edit(place.node)
+    edit.core.input[0] = edit.before.add("Mul", edit.core.input[0], draft.constant(step.value))

@@ -1,0 +1,1 @@
+"""Changes to a .tflite graph that keep its float outputs."""

@@ -1,0 +1,20 @@
+"""Multiplying a layer's input by factors that its weights have been divided by."""
+
+from quantizer.core.plan import Step
+from quantizer.formats.float_passes import SMOOTHING
+from quantizer.formats.tflite.layers import Node
+from quantizer.formats.tflite.passes.draft import Draft
+from tflite_schema.enums import Op
+from tflite_schema.graph import Operator
+from tflite_schema.tables import Record
+
+NAME = SMOOTHING
+
+
+def apply(draft: Draft, node: Node, step: Step) -> None:
+    operator = draft.twin(node.operator)
+    source = operator.inputs[0]
+    assert source is not None
+    factors = draft.constant(node.graph, NAME, step.value)
+    operator.inputs[0] = smooth = draft.like(node.graph, source, "smooth")
+    draft.put_before(operator, Operator(Op.MUL, [source, factors], [smooth], Record("MulOptions")))

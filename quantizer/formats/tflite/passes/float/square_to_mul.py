@@ -1,0 +1,20 @@
+"""Writing SQUARE, which has no integer kernel, as a MUL of its input by itself."""
+
+from collections.abc import Iterator
+
+from quantizer.core.plan import Plan, Step
+from quantizer.formats.tflite.layers import Node
+from quantizer.formats.tflite.passes.draft import Draft
+from tflite_schema.enums import Op
+from tflite_schema.tables import Record
+
+NAME = "square to mul"
+
+
+def find(plan: Plan) -> Iterator[Step]:
+    return (Step(NAME, layer) for layer in plan.integer if layer.node.code == Op.SQUARE)
+
+
+def apply(draft: Draft, node: Node, step: Step) -> None:
+    operator = draft.twin(node.operator)
+    operator.code, operator.inputs, operator.options = Op.MUL, operator.inputs[:1] * 2, Record("MulOptions")

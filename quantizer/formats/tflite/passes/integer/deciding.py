@@ -1,0 +1,171 @@
+"""Completing a full-integer plan, for any mix of integer and float layers."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from quantizer.core.encoding import UNCHANGED, Choice, Encoding
+from quantizer.core.layers import Layer
+from quantizer.core.plan import IntegerInputs, Plan, Step
+from quantizer.formats.tflite.constants import Constant
+from quantizer.formats.tflite.layers import Node
+from quantizer.formats.tflite.passes.float import pool_to_mean
+from quantizer.formats.tflite.passes.integer import lstm, svdf
+from quantizer.formats.tflite.passes.integer.graph import PORT_WIDTHS, Graph, integer_facts, is_activation
+from quantizer.formats.tflite.passes.integer.masks import find_masks
+from quantizer.formats.tflite.passes.integer.qparams import ActivationParams
+from quantizer.formats.tflite.passes.integer.weights import (
+    Sum,
+    bias_values,
+    finite_values,
+    scales_of,
+    sparse_count,
+    table_scale,
+    weight_codes,
+)
+from quantizer.formats.tflite.passes.integer.widths import Overrulings, settle_widths
+from quantizer.formats.tflite.sites import Use
+from quantizer.numerics.encoded import Encoded
+from quantizer.numerics.ranges import Distribution, QParams
+from quantizer.targets.litert import LiteRT
+from quantizer.targets.tflite import versions
+from quantizer.targets.tflite.operators import FLOAT
+from tflite_schema.enums import Op, TensorType
+from tflite_schema.graph import Model, Operator, Subgraph, Tensor
+
+_ROUNDABLE = 2.0**30  # QUANTIZE rounds to an int32 before it clamps, so more steps than this can wrap around
+
+
+def activation_labels(model: Model, constants: Mapping[Tensor, Constant]) -> Collection[str]:
+    parts: list[Subgraph | Operator] = [*model.subgraphs, *model.operators()]
+    ends = (tensor for part in parts for tensor in (*part.inputs, *part.outputs))
+    return list(dict.fromkeys(tensor.label for tensor in ends if tensor and is_activation(tensor, constants)))
+
+
+def decide(
+    model: Model,
+    nodes: Mapping[Layer, Node],
+    constants: Mapping[Tensor, Constant],
+    plan: Plan,
+    distributions: Mapping[str, Distribution],
+) -> Plan:
+    target, overrulings = plan.target, Overrulings()
+    assert isinstance(target, LiteRT)
+    layers = {node.operator: layer for layer, node in nodes.items()}
+    wanted = {nodes[layer].operator: encoding for layer, encoding in plan.changed() if encoding.is_full_integer}
+    entries = {model.subgraphs[0], *(signature.subgraph for signature in model.signatures)}
+    plan = replace(plan, integer={}, activations={}, outputs={}, clamps={})
+    for subgraph in model.subgraphs:
+        widths = {o: versions.width_of(wanted[o]) for o in subgraph.operators if o in wanted}
+        graph = Graph(subgraph, constants, distributions, layers, target, widths)
+        if subgraph in entries:
+            graph.input_width, graph.output_width = PORT_WIDTHS[target.input_type], PORT_WIDTHS[target.output_type]
+        _decide_subgraph(graph, nodes, plan, overrulings)
+        plan = plan.with_steps(*(Step(pool_to_mean.NAME, layers[o]) for o in graph.widths if o in graph.means))
+    choices = dict(plan.choices)
+    for operator, reason in overrulings.reasons.items():
+        layer = layers[operator]
+        is_widened = layer in plan.integer
+        choices[layer] = Choice(Encoding("int16x8") if is_widened else _in_float(target, layer, plan), reason)
+    if ignored := next((seen.ignored for seen in distributions.values()), ()):
+        names = ", ".join(ignored[:5]) + (f" and {len(ignored) - 5} more" if len(ignored) > 5 else "")
+        overrulings.warnings.append(f"ranges leave out samples whose values are far larger than the others': {names}")
+    return replace(plan, choices=choices, warnings=tuple(overrulings.warnings))
+
+
+def _in_float(target: LiteRT, layer: Layer, plan: Plan) -> Encoding:
+    """The weights are already encoded, so they are kept only if the target takes them as they are."""
+    planned = plan.choices[layer].encoding
+    encoding = target.in_float(layer, planned, "").encoding
+    is_encoded = encoding == replace(planned, scheme="weight-only") and all(w in plan.weights for w in layer.weights)
+    return encoding if is_encoded else UNCHANGED
+
+
+def _decide_subgraph(graph: Graph, nodes: Mapping[Layer, Node], plan: Plan, overrulings: Overrulings) -> None:
+    """Adds the subgraph's quantization parameters and integer weights to the plan."""
+    masks = find_masks(graph)
+    settle_widths(graph, masks, overrulings)
+    codes, tables, steps = dict[Use, Encoded](), {}, {}
+    for operator, width in graph.widths.items():
+        layer = graph.layers[operator]
+        for use in nodes[layer].uses:
+            codes[use] = weight_codes(use, plan.choices[layer].encoding, plan.weights.get(use.weight))
+            if graph.shares_qparams(operator):
+                tables[operator] = table_scale(codes[use], width)
+            else:
+                steps[operator] = float(scales_of(codes[use]).max())
+    params = ActivationParams(graph, masks, tables, steps)
+    while refused := [operator for operator in graph.widths if _compares_too_coarsely(graph, params, operator)]:
+        for operator in refused:
+            overrulings.keep_float(graph, operator, "integer comparisons need scales below 1")
+        params = ActivationParams(graph, masks, tables, steps)
+
+    def as_read(tensor: Tensor, qparams: QParams) -> QParams:
+        if tensor not in graph.constants:
+            seen, reach = graph.seen(tensor), _ROUNDABLE * qparams.scale
+            plan.clamps[tensor.label, qparams] = seen.has_infinity or seen.low < -reach, seen.high > reach
+        return qparams
+
+    for tensor in graph.subgraph.inputs:
+        if is_activation(tensor, graph.constants) and graph.written_width(tensor) != FLOAT:
+            plan.activations[tensor.label] = params.of(tensor, graph.input_width)
+    for operator, width in graph.widths.items():
+        layer, inputs = graph.layers[operator], IntegerInputs(mask_depth=masks.depths.get(operator))
+        plan.integer[layer] = inputs
+        plan.activations.update({tensor.label: params.of(tensor, width) for tensor in graph.results(operator)})
+        taken = _decide_weights(graph, params, nodes[layer], codes, inputs) if layer.weights else ()
+        for position, source in enumerate(operator.inputs):
+            if source and source.type == TensorType.FLOAT32 and position not in taken:
+                inputs.qparams[position] = as_read(source, params.as_read(operator, source))
+    for tensor in graph.subgraph.outputs if graph.output_width != FLOAT else ():
+        if is_activation(tensor, graph.constants) and tensor.label in graph.distributions:
+            plan.outputs[tensor.label] = as_read(tensor, params.of(tensor, graph.output_width))
+
+
+def _decide_weights(
+    graph: Graph, params: ActivationParams, node: Node, codes: Mapping[Use, Encoded], inputs: IntegerInputs
+) -> Collection[int]:
+    """Fills in how the layer takes its weights and states. Returns their positions, and those of its biases."""
+    operator, first, facts = node.operator, node.uses[0], node.facts
+    assert facts is not None
+    width = graph.width(operator)
+    result, multiplied = params.of(operator.outputs[0], width), operator.input(facts.activation)
+    biases: Collection[int | None] = [facts.bias]
+    if graph.shares_qparams(operator):
+        # A lookup copies codes, so its table needs the parameters of its output.
+        if result == QParams(table_scale(codes[first], 8), 0):
+            inputs.weights[first.position] = codes[first]
+        else:
+            inputs.qparams[first.position] = result
+    elif operator.code == Op.SVDF:
+        inputs.weights[first.position], biases = codes[first], [svdf.BIAS]
+        inputs.qparams.update(svdf.input_qparams(graph, operator))
+    elif operator.code in lstm.CODES and multiplied:
+        sums, biases = lstm.sums(operator, params.as_read(operator, multiplied), result), lstm.ALL_BIASES
+        inputs.qparams.update({lstm.STATE: result, lstm.CELL: lstm.cell_qparams(graph, operator)})
+        for use in node.uses:
+            if use.position in lstm.PEEPHOLES:
+                values = finite_values(graph.constants, use.tensor)
+                inputs.qparams[use.position] = QParams.spanning(float(values.min()), float(values.max()), 16, True)
+            elif use.position in sums:
+                _, bias, total = sums[use.position]
+                inputs.weights[use.position] = total.make_room(use, codes[use], finite_values(graph.constants, bias))
+            else:
+                inputs.weights[use.position] = codes[use]
+    elif multiplied:
+        total = Sum(width, params.as_read(operator, multiplied).scale, result.scale)
+        offsets = bias_values(graph.constants, node, codes[first], width)
+        inputs.weights[first.position] = total.make_room(first, codes[first], offsets)
+    # Sparse codes need a DENSIFY, which is known to work only where the current release folds it.
+    if graph.target.folds_constants and not graph.target.runtime_version:
+        for use in (use for use in node.uses if use.position in inputs.weights):
+            root = use.constant.root
+            if root.sparsity is not None and not use.constant.moves and inputs.weights[use.position].bits == 8:
+                inputs.sparse[use.position] = sparse_count(root)
+    return {*inputs.weights, *inputs.qparams, *filter(None, biases)}
+
+
+def _compares_too_coarsely(graph: Graph, params: ActivationParams, operator: Operator) -> bool:
+    """The runtime aborts the process on such a scale."""
+    if integer_facts(operator).rule != "decides" or operator.code in (Op.ARG_MAX, Op.ARG_MIN):
+        return False
+    return any(tensor and params.as_read(operator, tensor).scale >= 1 for tensor in operator.inputs)

@@ -1,7 +1,7 @@
 """What a model format has to provide. Planning, rounding, search and reports are written against this alone."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,8 +9,9 @@ import numpy as np
 
 from quantizer.core.encoding import Choice, Encoding
 from quantizer.core.layers import Layer
-from quantizer.core.plan import Changes
+from quantizer.core.plan import Plan
 from quantizer.core.target import Target
+from quantizer.numerics.ranges import Distribution
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +38,6 @@ class Rewritten:
     model: "Model"
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # what else the user should know, such as an upgraded opset
-    overruled: Mapping[Layer, Choice] = field(default_factory=dict)  # layers that did not get what was planned
 
 
 class Model(Protocol):
@@ -66,21 +66,23 @@ class Model(Protocol):
     def runtime(self) -> str:
         """The oldest runtime that loads it, such as "LiteRT 2.17" or "ONNX opset 13"."""
 
-    def check(self, wanted: Collection[Encoding], target: Target) -> None:
-        """Raise OptionError for an option that has no meaning in this format."""
+    def check(self) -> None:
+        """Raise ModelError if it can be read but not quantized."""
 
     def choose(self, layer: Layer, wanted: Encoding, target: Target) -> Choice:
-        """The nearest encoding that is right on the target. It only ever falls back: from 4 bits to 8, from block to
-        channel to tensor, from hybrid to weight-only, and from anything to float16 or unchanged."""
-
-    def cost(self, layer: Layer, encoding: Encoding) -> int:
-        """About how many bytes the layer's weights would take, with their scales and the operators added for them.
-        For UNCHANGED, what they take now."""
+        """The nearest encoding that is right on the target and that the rewrite can write. It only ever falls back:
+        from fewer bits to more, from block to channel to tensor, from hybrid to weight-only, and from anything to
+        float16 or unchanged."""
 
     def activations(self) -> Collection[str]:
-        """The labels whose distributions a full-integer rewrite needs."""
+        """The labels whose distributions a full-integer plan needs."""
 
-    def rewrite(self, changes: Changes) -> Rewritten: ...
+    def decide(self, plan: Plan, distributions: Mapping[str, Distribution]) -> Plan:
+        """Complete a plan: its activations' parameters, its float passes, and the layers that cannot have what was
+        chosen, given the samples and their neighbours."""
+
+    def rewrite(self, plan: Plan) -> Rewritten:
+        """Carry out a complete plan. One that has only float passes gives a float model."""
 
     def save(self, path: Path) -> None:
         """Write it whole or not at all."""

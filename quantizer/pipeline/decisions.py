@@ -36,8 +36,8 @@ def protect_outputs(job: Job, outputs: Sequence[Output], metric: str | None, kee
     calibrator, recipe = job.calibrator, job.recipe
     if not calibrator or not any(request.choice.encoding.is_full_integer for request in job.requests.values()):
         return job
-    rungs = planning.ladder(recipe.settings, recipe.target)
-    may_float = recipe.target.output_type == "float32" and any(rung.scheme == "weight-only" for rung in rungs)
+    rungs = planning.ladder(recipe.settings, job.target)
+    may_float = job.target.output_type == "float32" and any(rung.scheme == "weight-only" for rung in rungs)
     tails, limits, floats = Tails(job.model.layers), dict[str, tuple[float, float]](), dict[Layer, str]()
     for output in outputs:
         label = output.label

@@ -32,8 +32,8 @@ class Candidates:
 def find_candidates(job: Job, criteria: Sequence[Criterion], spares_unjudged: bool = True) -> Candidates:
     """Sensitivities come from the calibration samples, so that those held out have no part in the choice."""
     model, recipe = job.model, job.recipe
-    rungs = planning.ladder(recipe.settings, recipe.target)
-    plans = [planning.plan(model, _wanted(job, rung), recipe.target) for rung in rungs]
+    rungs = planning.ladder(recipe.settings, job.target)
+    plans = [planning.plan(model, _wanted(job, rung), job.target) for rung in rungs]
     encode_together(job, plans)
     is_measured = bool(criteria and job.calibrator)
     plans, noises = measured_noise(job, plans, criteria) if is_measured else estimated_noise(job, plans)
@@ -60,7 +60,9 @@ def find_candidates(job: Job, criteria: Sequence[Criterion], spares_unjudged: bo
             }
         unseen += len(idle)
         all_choices.append([choices for choices, _ in found.values()])
-        costs = [sum(planning.price(model, recipe, x, c.encoding) for x, c in each.items()) for each in all_choices[-1]]
+        costs = [
+            sum(planning.price(job.target, recipe, x, c.encoding) for x, c in each.items()) for each in all_choices[-1]
+        ]
         all_options.append(Options(np.array(costs), np.array([noise for _, noise in found.values()])))
     return Candidates(all_choices, all_options, unseen)
 

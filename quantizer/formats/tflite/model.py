@@ -8,20 +8,30 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from quantizer.core.encoding import UNCHANGED, Choice, Encoding
-from quantizer.core.errors import ModelError, OptionError
+from quantizer.core.encoding import Choice, Encoding
+from quantizer.core.errors import ModelError
 from quantizer.core.files import replacing, reserve
 from quantizer.core.layers import CustomOperator, Layer
 from quantizer.core.model import EntryPoint, Port, Rewritten
-from quantizer.core.plan import Changes
+from quantizer.core.plan import Plan
 from quantizer.core.target import Target
-from quantizer.formats.tflite import targets, versions
+from quantizer.formats.float_passes import FloatPass, Schedule, smoothing_steps
 from quantizer.formats.tflite.constants import Constant, find_constants
 from quantizer.formats.tflite.layers import Node, find_layers
-from quantizer.formats.tflite.operators import Weights
 from quantizer.formats.tflite.passes.draft import Draft
-from quantizer.formats.tflite.passes.weights import encode_weights
-from quantizer.formats.tflite.releases import spelled
+from quantizer.formats.tflite.passes.float import (
+    plain_constants,
+    pool_to_mean,
+    smoothing,
+    square_to_mul,
+    unfuse_activation,
+)
+from quantizer.formats.tflite.passes.ports import describe_ports
+from quantizer.formats.tflite.passes.weights import WeightsPass
+from quantizer.numerics.ranges import Distribution
+from quantizer.targets.litert import LiteRT
+from quantizer.targets.tflite import versions
+from quantizer.targets.tflite.releases import spelled
 from tflite_schema import graph as schema
 from tflite_schema.graph import DTYPES, FormatError, Signature, Subgraph, Tensor, UniqueNames, printable
 from tflite_schema.reader import read_model
@@ -29,6 +39,8 @@ from tflite_schema.writer import Image, lay_out
 
 if TYPE_CHECKING:
     from quantizer.formats.tflite.passes.integer.choices import Chooser
+
+_FLOAT_PASSES: tuple[FloatPass, ...] = (smoothing, unfuse_activation, square_to_mul, pool_to_mean, plain_constants)
 
 
 @contextmanager
@@ -40,18 +52,19 @@ def _reading(name: str) -> Iterator[None]:
 
 
 def open_tflite(buffer: Any, name: str, custom_operators: Sequence[CustomOperator] = ()) -> "TfliteModel":
-    declared = {
-        custom.name: Weights(custom.weight_inputs, custom.channel_axis, hybrid=("channel", "tensor") * custom.hybrid)
-        for custom in custom_operators
-    }
+    declared = {custom.name: custom for custom in custom_operators}
     with _reading(name):
         return TfliteModel(read_model(buffer), name, declared, np.frombuffer(buffer, np.uint8))
 
 
 class TfliteModel:
+    """The full-integer passes are imported when first needed, which keeps them out of every other run's start-up."""
+
     format = "tflite"
 
-    def __init__(self, model: schema.Model, name: str, declared: Mapping[str, Weights], source: Any = None) -> None:
+    def __init__(
+        self, model: schema.Model, name: str, declared: Mapping[str, CustomOperator], source: Any = None
+    ) -> None:
         self.graph = model
         self.name = name
         self._declared = declared
@@ -89,17 +102,8 @@ class TfliteModel:
     def size(self) -> int:
         return self._image.size
 
-    @cached_property
-    def _costs(self) -> targets.Costs:
-        return targets.Costs(self.layers)
-
-    def check(self, wanted: Collection[Encoding], target: Target) -> None:
-        if any(encoding.granularity == "block" and encoding.block_size % 32 for encoding in wanted):
-            raise OptionError("--block-size must be a multiple of 32 for a .tflite model")
-        if any(encoding.granularity == "block" and encoding.bits != 4 for encoding in wanted):
-            raise OptionError("--granularity block needs --bits 4 for a .tflite model")
-        if target.runtime == "micro" and any(encoding.scheme in ("hybrid", "float16") for encoding in wanted):
-            raise OptionError("TFLite Micro runs neither hybrid nor float16 layers; use --scheme int8 or int16x8")
+    def check(self) -> None:
+        """Whatever can be read can be quantized."""
 
     @cached_property
     def _choose_integer(self) -> "Chooser":
@@ -108,65 +112,51 @@ class TfliteModel:
         return Chooser(self.graph, self.constants)
 
     def choose(self, layer: Layer, wanted: Encoding, target: Target) -> Choice:
-        node = self.nodes[layer]
+        assert isinstance(target, LiteRT)
         if wanted.is_full_integer:
-            return self._choose_integer(node, layer, wanted, target)
-        if target.runtime == "micro":
-            from quantizer.formats.tflite.micro.support import choose_float
-
-            return choose_float(node, wanted, target)
-        return targets.choose(node, wanted, target)
-
-    def cost(self, layer: Layer, encoding: Encoding) -> int:
-        if encoding.is_full_integer:
-            from quantizer.formats.tflite.passes.integer.choices import integer_cost
-
-            return integer_cost(self.nodes[layer], encoding)
-        return self._costs(self.nodes[layer], encoding)
+            return self._choose_integer(self.nodes[layer], layer, wanted, target)
+        return target.choose(layer, wanted)
 
     def activations(self) -> Collection[str]:
-        from quantizer.formats.tflite.passes.integer.rewrite import activation_labels
+        from quantizer.formats.tflite.passes.integer.deciding import activation_labels
 
         return activation_labels(self.graph, self.constants)
 
-    def rewrite(self, changes: Changes) -> Rewritten:
-        target, encodings = changes.target, changes.encodings.values()
-        is_integer = target.has_integer_ends or any(encoding.is_full_integer for encoding in encodings)
-        if not is_integer and target.runtime != "micro" and all(encoding == UNCHANGED for encoding in encodings):
+    def decide(self, plan: Plan, distributions: Mapping[str, Distribution]) -> Plan:
+        if plan.is_integer:
+            from quantizer.formats.tflite.passes.integer.deciding import decide
+
+            with _reading(self.name):
+                plan = decide(self.graph, self.nodes, self.constants, plan, distributions)
+        finders = smoothing_steps, unfuse_activation.find, square_to_mul.find, plain_constants.find
+        return plan.with_steps(*(step for find in finders for step in find(plan)))
+
+    def rewrite(self, plan: Plan) -> Rewritten:
+        target = plan.target
+        assert isinstance(target, LiteRT)
+        if not (plan.passes or plan.is_integer or any(plan.changed())):
             return Rewritten(self)
+        draft = Draft(self.graph, self.constants)
         with _reading(self.name):
-            model, warnings, overruled = self._run_passes(changes, is_integer)
-        result = TfliteModel(model, f"the quantized {self.name}", self._declared)
-        notes: list[str] = []
-        if target.has_integer_ends:
-            from quantizer.formats.tflite.passes.integer.ports import describe_ports
+            self._run_passes(draft, plan)
+            result = TfliteModel(draft.finish(), f"the quantized {self.name}", self._declared)
+        ports = describe_ports(self, result, result.graph, target) if target.has_integer_ends else ([], [])
+        warnings, notes = target.review(result.graph, self.name, self._declared)
+        return Rewritten(result, (*draft.warnings, *ports[0], *warnings), (*ports[1], *notes))
 
-            doubts, notes = describe_ports(self.entry_points, result.entry_points, model, target)
-            warnings += doubts
-        if target.runtime == "micro":
-            from quantizer.formats.tflite.micro import firmware, support
+    def _run_passes(self, draft: Draft, plan: Plan) -> None:
+        schedule, weights = Schedule(_FLOAT_PASSES, plan, draft, self.nodes), WeightsPass(draft, plan)
+        for layer, encoding in plan.changed():
+            if layer.weights and not encoding.is_full_integer:
+                weights.apply(layer, self.nodes[layer], encoding)
+                schedule.apply(layer)
+        if plan.is_integer:
+            from quantizer.formats.tflite.passes.integer.emit import Emitter
 
-            support.refuse_obstacles(model, self.name, self._declared)
-            notes += firmware.notes(model)
-        elif target.runtime_version and (needed := versions.needed_release(model)) > target.runtime_version:
-            warnings.append(f"the model already needs runtime {spelled(needed)}, not {spelled(target.runtime_version)}")
-        return Rewritten(result, tuple(warnings), tuple(notes), overruled)
-
-    def _run_passes(self, changes: Changes, is_integer: bool) -> tuple[schema.Model, list[str], Mapping[Layer, Choice]]:
-        draft, integer = Draft(self.graph), None
-        if is_integer:
-            from quantizer.formats.tflite.passes.integer.rewrite import IntegerRewrite
-
-            integer = IntegerRewrite(self.graph, self.nodes, self.constants, changes)
-            changes = integer.changes
-        encode_weights(draft, self.nodes, self.constants, changes)
-        if integer:
-            integer.apply(draft)
-        if changes.target.runtime == "micro":
-            from quantizer.formats.tflite.micro.support import store_constants
-
-            store_constants(draft, self.nodes, self.constants, changes.encodings)
-        return draft.finish(), draft.warnings, integer.overruled if integer else {}
+            integer = {self.nodes[layer].operator: (layer, self.nodes[layer]) for layer in plan.integer}
+            for subgraph in self.graph.subgraphs:
+                Emitter(draft, subgraph, plan).run(integer, schedule)
+        schedule.apply_rest()
 
     def save(self, path: Path) -> None:
         with replacing(path) as file:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Mapping
 
-from quantizer.core.target import Target
 from quantizer.formats.tflite.constants import Constant
 from quantizer.formats.tflite.layers import Node
 from quantizer.formats.tflite.passes.integer.graph import Graph
+from quantizer.formats.tflite.passes.integer.weights import Sum
 from quantizer.numerics.ranges import QParams
 from tflite_schema.enums import Activation, Op
 from tflite_schema.graph import Operator, Tensor
@@ -15,12 +15,14 @@ CODES = (Op.LSTM, Op.UNIDIRECTIONAL_SEQUENCE_LSTM)
 INPUT_MATRICES, PEEPHOLES, BIASES = range(1, 5), range(9, 12), range(12, 16)
 PROJECTION, PROJECTION_BIAS, STATE, CELL, NORMS = 16, 17, 18, 19, range(20, 24)
 #: Before a projection the output is a product of a sigmoid and a tanh.
-UNPROJECTED = QParams(1 / 128, 0)
+_UNPROJECTED = QParams(1 / 128, 0)
+GATE = QParams(2.0**-12, 0, 16)  # what the kernel adds up each gate's products in
+ALL_BIASES = (*BIASES, PROJECTION_BIAS)
 _CELL_POWERS = (-15, -9)  # the scales at which the kernel's tanh is right
 _CELL_HEADROOM = 1.25
 
 
-def obstacle(node: Node, constants: Mapping[Tensor, Constant], target: Target) -> str:
+def obstacle(node: Node, constants: Mapping[Tensor, Constant]) -> str:
     operator = node.operator
     states = [operator.input(STATE), operator.input(CELL)]
     if operator.option("fused_activation_function") != Activation.TANH:
@@ -31,10 +33,8 @@ def obstacle(node: Node, constants: Mapping[Tensor, Constant], target: Target) -
         return "the integer LSTM cannot clip a projection or take diagonal weights"
     if any(tensor is not None and tensor not in constants for tensor in operator.inputs[1:STATE]):
         return "its weights are not constant"
-    if not all(state and state.is_variable and state.consumers == [operator] for state in states):
-        return "its state is shared"
-    is_plain = operator.input(1) is not None and not any(operator.input(at) for at in (*PEEPHOLES, PROJECTION))
-    return "" if is_plain or target.runtime != "micro" else "TFLite Micro runs only the plain LSTM"
+    is_own = all(state and state.is_variable and state.consumers == [operator] for state in states)
+    return "" if is_own else "its state is shared"
 
 
 def _cell_peak(graph: Graph, operator: Operator) -> float:
@@ -50,6 +50,17 @@ def objection(graph: Graph, operator: Operator) -> str:
 def output_qparams(graph: Graph, operator: Operator) -> QParams:
     """Every step's output is fed back, so all of them have to fit, whichever the next layer reads."""
     return graph.seen(operator.outputs[0]).qparams()
+
+
+def hidden_qparams(operator: Operator, result: QParams) -> QParams:
+    return _UNPROJECTED if operator.input(PROJECTION) else result
+
+
+def sums(operator: Operator, source: QParams, result: QParams) -> dict[int, tuple[int, Tensor, Sum]]:
+    """By the position of each matrix that has a bias: the bias's position, the bias, and the sum that it joins."""
+    found = {at: (bias, Sum(8, source.scale, GATE.scale)) for at, bias in zip(INPUT_MATRICES, BIASES, strict=True)}
+    found[PROJECTION] = PROJECTION_BIAS, Sum(8, hidden_qparams(operator, result).scale, result.scale)
+    return {matrix: (at, bias, total) for matrix, (at, total) in found.items() if (bias := operator.input(at))}
 
 
 def cell_qparams(graph: Graph, operator: Operator) -> QParams:

@@ -1,18 +1,18 @@
-"""Operators that cannot keep the width that was planned, for what the samples show or for their neighbours."""
+"""Operators that cannot keep the width that was chosen, because of the samples or of their neighbours."""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from quantizer.formats.tflite.operators import FLOAT, facts_for
 from quantizer.formats.tflite.passes.integer import lstm
 from quantizer.formats.tflite.passes.integer.graph import Graph, integer_facts, is_activation
 from quantizer.formats.tflite.passes.integer.masks import Masks, stray_mask_readers
 from quantizer.numerics.ranges import Distribution, QParams
+from quantizer.targets.tflite.operators import FLOAT, facts_for
 from tflite_schema.enums import Op
 from tflite_schema.graph import Operator, Tensor
 
-# An input of a concatenation is flattened if the shared grid is this much coarser than its own, and leaves it this
+# An input of a concatenation is flattened if the shared scale is this much coarser than its own, and leaves it this
 # share of its energy as noise, which is 20 dB.
 _COARSER, _NOISE = 16, 0.01
 _WORTH_A_MEAN = 2
@@ -143,6 +143,6 @@ def _follow_neighbours(graph: Graph, overrulings: Overrulings) -> None:
 
 
 def _has_int16(graph: Graph, mover: Operator) -> bool:
-    facts, target = integer_facts(mover), graph.target
-    is_there = target.runtime == "litert" or 16 in (facts_for(mover.code).micro or ())
-    return bool(facts.int16) and is_there and not target.runtime_version and mover.code != Op.AVERAGE_POOL_2D
+    if graph.target.runtime_version or mover.code == Op.AVERAGE_POOL_2D:
+        return False
+    return not graph.target.missing_kernel(graph.layers[mover], 16)

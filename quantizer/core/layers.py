@@ -11,6 +11,9 @@ from typing import Any
 from quantizer.core.encoding import UNCHANGED, Encoding
 from quantizer.numerics import Array
 
+#: A constant this large is listed as a weight even where its operator has no quantized form, to say why it stays.
+REPORTED_ELEMENTS = 1024
+
 
 @dataclass(frozen=True, slots=True)
 class CustomOperator:

@@ -131,7 +131,7 @@ def _define_values(graph: Graph) -> None:
 
 
 def _text(name: str | bytes) -> str:
-    if isinstance(name, bytes):  # protobuf's way of saying so
+    if isinstance(name, bytes):  # protobuf gives bytes for a string that is not UTF-8
         raise Damaged(f"it is damaged: the name {name[:60]!r} is not UTF-8")
     return name
 

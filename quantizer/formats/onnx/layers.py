@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quantizer.core.encoding import FLOAT16, UNCHANGED, Encoding, Scheme
-from quantizer.core.layers import Layer, Operand
-from quantizer.formats.onnx.coded import Coded, find_coded
-from quantizer.formats.onnx.constants import Constant, Constants, find_constants
+from quantizer.core.layers import REPORTED_ELEMENTS, Layer, Operand
 from quantizer.formats.onnx.file.protos import FLOATS, Type
 from quantizer.formats.onnx.graph import ADDED, ModelGraph, Node, Value
 from quantizer.formats.onnx.operators import BIAS, WEIGHTS, find_operand, is_depthwise
-from quantizer.formats.onnx.sites import REPORTED_ELEMENTS, Use, find_uses
+from quantizer.formats.onnx.weights.coded import Coded, find_coded
+from quantizer.formats.onnx.weights.constants import Constant, Constants, find_constants
+from quantizer.formats.onnx.weights.sites import Use, find_uses
 from quantizer.numerics import Array
 from quantizer.numerics.encoded import Encoded
 from quantizer.targets.onnxruntime import CONVOLUTIONS, is_dense
@@ -107,7 +107,7 @@ def _result(value: Value) -> Value:
 
 def _reads(nodes: list[Node], constants: Constants, helpers: Collection[Node]) -> Iterator[str]:
     seen = set(nodes)
-    for node in nodes:  # which grows
+    for node in nodes:  # the loop appends to this list
         for value in node.reads:
             maker = value.producer
             if value in constants or maker in seen:

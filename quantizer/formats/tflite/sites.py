@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from quantizer.core import layers
-from quantizer.core.layers import CustomOperator, Weight
+from quantizer.core.layers import REPORTED_ELEMENTS, CustomOperator, Weight
 from quantizer.formats.tflite.constants import Constant
 from quantizer.targets.tflite.operators import Weights, weight_facts
 from tflite_schema.enums import Op, TensorType
@@ -14,7 +14,6 @@ from tflite_schema.graph import FormatError, Model, Operator, Subgraph, Tensor
 #: Tensors can share bytes, but a model's weights may not come to more than this many times what it stores.
 MAX_WEIGHT_EXPANSION = 16
 _FLOATS = (TensorType.FLOAT32, TensorType.FLOAT16)
-_REPORTED_ELEMENTS = 1024
 _OPAQUE = (Op.CUSTOM, Op.WHILE, Op.IF, Op.STABLEHLO_COMPOSITE, Op.STABLEHLO_DOT_GENERAL, Op.STABLEHLO_CONVOLUTION)
 
 
@@ -91,7 +90,7 @@ def _uses_of(
         if tensor is None or tensor not in constants or not tensor.shape or tensor.size <= 0:
             continue
         is_real = tensor.type in _FLOATS or tensor.quantization or tensor.blocks
-        if is_real and (facts or (len(tensor.shape) > 1 and tensor.size >= _REPORTED_ELEMENTS)):
+        if is_real and (facts or (len(tensor.shape) > 1 and tensor.size >= REPORTED_ELEMENTS)):
             axis = _channel_axis(operator, facts) % len(tensor.shape)
             reading = operator.kind, position, tensor.shape, axis
             uses.append(Use(*reading, graph=graph, node=operator, tensor=tensor, constant=constants[tensor]))

@@ -26,7 +26,7 @@ _METHODS: dict[int, str] = {
 _ALIGNMENT = 16
 # The interpreter's own records, as measured on a 64-bit host. A 32-bit target needs less.
 _BASE_BYTES, _TENSOR_BYTES, _OPERATOR_BYTES, _CHANNEL_BYTES = 896, 24, 192, 8
-_PLANNING_BYTES = 64  # for each tensor, while the model is loaded, in the space that activations later take
+_PLANNING_BYTES = 64  # for each tensor during loading; activations reuse that space afterwards
 _TABLE_BYTES = 2 * 1040  # int16 SOFTMAX
 _PLANNED_EXACTLY = 2000  # tensors; the search below is quadratic
 

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from quantizer.formats.onnx.coded import INT8_ACTIVATIONS
 from quantizer.formats.onnx.file.protos import MICROSOFT, Type
 from quantizer.formats.onnx.operators import BIAS
 from quantizer.formats.onnx.passes.draft import Draft, Edit
 from quantizer.formats.onnx.passes.storage import MIDDLE, Plain, Rows
-from quantizer.formats.onnx.sites import Use
+from quantizer.formats.onnx.weights.coded import INT8_ACTIVATIONS
+from quantizer.formats.onnx.weights.sites import Use
 from quantizer.targets.onnxruntime import is_dense
 
 _AXES_INPUT_SINCE = 18
@@ -42,7 +42,7 @@ class Products:
         # Not by the product of the scales: the runtime would fuse that into a kernel that then misplaces the bias.
         result = after.add("Mul", after.add("Mul", after.cast(edit.divert(), Type.INT32, Type.FLOAT), scales), steps)
         if has_offset:
-            shared, ones = draft.shared, np.ones(use.weight.size // use.weight.channels, np.uint8)
+            shared, ones = draft.shared, np.ones(use.weight.columns, np.uint8)
             sums = shared.add("MatMulInteger", draft.constant(ones), *operands[1:])
             sums = shared.add("Mul", shared.cast(sums, Type.INT32, Type.FLOAT), scales)
             result = after.add("Add", result, edit.before.add("Mul", offsets, sums))

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from quantizer.formats.onnx.constants import NIBBLES
 from quantizer.formats.onnx.file.protos import Type
 from quantizer.formats.onnx.file.stored import Blob
 from quantizer.formats.onnx.passes.draft import Draft, Edit, Steps
-from quantizer.formats.onnx.sites import Order, Use
+from quantizer.formats.onnx.weights.constants import NIBBLES
+from quantizer.formats.onnx.weights.sites import Order, Use
 from quantizer.numerics import Array
 from quantizer.numerics.encoded import Encoded
 from quantizer.targets.onnxruntime import KERNEL_BLOCKS, padded_columns

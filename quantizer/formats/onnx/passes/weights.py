@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from quantizer.core.layers import Layer
 from quantizer.core.plan import Plan
 from quantizer.formats.float_passes import Schedule
-from quantizer.formats.onnx.constants import Constants
 from quantizer.formats.onnx.layers import Place
 from quantizer.formats.onnx.operators import BIAS
 from quantizer.formats.onnx.passes.draft import Draft
 from quantizer.formats.onnx.passes.headroom import rounded_again
 from quantizer.formats.onnx.passes.products import Products
 from quantizer.formats.onnx.passes.storage import Plain, Rows
-from quantizer.formats.onnx.sites import Site, Use
+from quantizer.formats.onnx.weights.constants import Constants
+from quantizer.formats.onnx.weights.sites import Site, Use
 from quantizer.targets.onnxruntime import takes_blocks
 
 

@@ -37,7 +37,7 @@ class Draft:
         return twin
 
     def name(self, kind: str) -> str:
-        """A short name for a new tensor, since names take up the file."""
+        """A short name for a new tensor, since names are stored in the file."""
         self._names += 1
         return f"{kind}:{self._names}"
 

@@ -1,1 +1,1 @@
-"""Full-integer models: choose widths, then ranges, then grids, and only then change the graph."""
+"""Full-integer models: choose widths, then ranges, then scales, and only then change the graph."""

@@ -92,7 +92,7 @@ class Emitter:
         if width == 16 and twin.code in _SHIFTING_OPTIONS:
             twin.options = (twin.options or Record(_SHIFTING_OPTIONS[twin.code])).replace(pot_scale_int16=False)
         elif twin.code == Op.DIV and operator.inputs[1] not in self._draft.constants and (divisor := twin.inputs[1]):
-            # The kernel stops the whole run on a divisor that rounds to zero.
+            # The kernel stops the whole run on a divisor that rounds to zero, so it is kept to one step or more.
             step, version = stored_qparams(divisor), integer_facts(Operator(Op.MAXIMUM, [], [])).version(width)
             twin.inputs[1] = self._forms.bound(divisor, Op.MAXIMUM, step.scale if step else 0, version)
 

@@ -120,7 +120,7 @@ def _gains_as_mean(graph: Graph, pool: Operator) -> bool:
 
 
 def _follow_neighbours(graph: Graph, overrulings: Overrulings) -> None:
-    """An operator that only moves values is no narrower than both of its sides, which spares two conversions."""
+    """An operator that only moves values between two wider ones is widened too, which spares two conversions."""
     movers = [o for o in graph.integer_operators() if graph.shares_qparams(o) and graph.sources(o)]
     supplied: dict[Operator | None, int] = {None: _PORT if graph.input_width == FLOAT else graph.input_width}
     needed: dict[Operator, int] = {}

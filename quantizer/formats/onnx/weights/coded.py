@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quantizer.core.encoding import Scheme
-from quantizer.formats.onnx.constants import Constant, Constants, derive, scaled
 from quantizer.formats.onnx.file.protos import MICROSOFT
 from quantizer.formats.onnx.graph import ADDED, Node, Value
+from quantizer.formats.onnx.weights.constants import Constant, Constants, derive, scaled
 from quantizer.numerics import Array
 from tflite_schema.values import unpack
 

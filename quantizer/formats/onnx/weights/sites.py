@@ -7,19 +7,18 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from quantizer.core import layers
-from quantizer.core.layers import Weight
-from quantizer.formats.onnx.coded import Coded
-from quantizer.formats.onnx.constants import Constant, Constants, Source
+from quantizer.core.layers import REPORTED_ELEMENTS, Weight
 from quantizer.formats.onnx.file.protos import FLOATS, Damaged, Type
 from quantizer.formats.onnx.graph import ModelGraph, Node
 from quantizer.formats.onnx.operators import WEIGHTS
+from quantizer.formats.onnx.weights.coded import Coded
+from quantizer.formats.onnx.weights.constants import Constant, Constants, Source
 from quantizer.numerics import Array
 from quantizer.targets.onnxruntime import CONVOLUTIONS
 from tflite_schema.pages import release
 
 Order = tuple[int, ...]
-REPORTED_ELEMENTS = 1024
-_RIVALS = 8  # weights with one fingerprint that a further one is compared with
+_RIVALS = 8  # a weight is compared with at most this many others that have its fingerprint
 _TILE = 512
 
 

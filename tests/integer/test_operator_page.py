@@ -20,7 +20,7 @@ def row(code):
     weights, integer = facts.weights, facts.integer
     stored = ["hybrid"] * bool(weights and weights.hybrid) + ["weight-only", "float16"] * bool(weights)
     forms = [OUTPUT_SCALES.get(integer.rule, "yes") if integer and integer.version(w) else "" for w in (8, 16)]
-    forms[0] += ", int4" * bool(integer and integer.int4)
+    forms[0] += ", int4" * bool(integer and 4 in integer.packed)
     widths = [w for w in facts.micro or () if w == FLOAT or (integer and integer.version(w))]
     micro = ", ".join({8: "int8", 16: "int16x8", FLOAT: "float" if integer else "as it is"}[w] for w in widths)
     name = code if isinstance(code, str) else Op(code).name

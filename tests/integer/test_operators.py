@@ -100,7 +100,7 @@ def check(case, scheme, bits, target):
 
 
 def forms_of(case):
-    return [form for form in FORMS if form[1] == 8 or facts_for(case.code).integer.int4]
+    return [form for form in FORMS if form[1] == 8 or (4 in facts_for(case.code).integer.packed)]
 
 
 def test_at_least_sixty_operators_have_an_integer_form_and_each_has_a_case():

@@ -8,7 +8,7 @@ from quantizer.core.encoding import UNCHANGED, Choice, Encoding
 from quantizer.core.errors import OptionError
 from quantizer.core.layers import Layer
 from quantizer.core.target import Target, Version
-from quantizer.targets.tflite import sizes, versions, weights
+from quantizer.targets.tflite import sizes, versions, weights, xnnpack
 from quantizer.targets.tflite.operators import facts_for
 from quantizer.targets.tflite.releases import spelled
 from tflite_schema.enums import Op
@@ -65,6 +65,10 @@ class LiteRT(Target):
         if not layer.weights or layer.fixed or not self.folds_constants:
             return Choice(UNCHANGED, reason)
         return Choice(self.choose(layer, replace(wanted, scheme="weight-only")).encoding, reason)
+
+    def off_fast_path(self, model: Model) -> list[Operator]:
+        """The operators of a finished model that run on slower kernels than the rest: here, outside XNNPACK."""
+        return xnnpack.left_behind(model)
 
     def review(self, model: Model, name: str, declared: Container[str]) -> tuple[list[str], list[str]]:
         """Warnings and notes on the finished model. Raises ModelError if the target cannot run it."""

@@ -57,3 +57,18 @@ def agreement(float_model, quantized_model, inputs=None):
     inputs = random_inputs(float_model) if inputs is None else inputs
     pairs = (zip(run(float_model, inputs, k), run(quantized_model, inputs, k), strict=True) for k in REQUIRED)
     return float(np.min([snr(expected, actual) for outputs in pairs for expected, actual in outputs]))
+
+
+def off_xnnpack(model):
+    """The names of the operators that XNNPACK did not take, in order."""
+    interpreter = load(model)
+    operators = interpreter._get_ops_details()
+    # The delegate's own nodes are listed last, so they hide the operators that they replaced.
+    producers = {int(tensor): operator for operator in operators for tensor in operator["outputs"]}
+    reached, pending = {}, [detail["index"] for detail in interpreter.get_output_details()]
+    while pending:
+        operator = producers.get(int(pending.pop()))
+        if operator and operator["index"] not in reached:
+            reached[operator["index"]] = operator["op_name"]
+            pending.extend(operator["inputs"])
+    return [name for _, name in sorted(reached.items()) if name != "DELEGATE"]

@@ -11,20 +11,13 @@ import numpy as np
 
 from quantizer.numerics import Array
 from quantizer.runtimes.interpreter.coding import decode, is_quantized, qparams, round_half_away
+from quantizer.targets.tflite import xnnpack
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Operator, Tensor
 from tflite_schema.values import real_values
 
 #: Takes a matrix, and gives it back with each row quantized by a scale of its own.
 InputRounding = Callable[[Array], Array]
-
-#: The types of weights that XNNPACK takes in a hybrid operator.
-_ON_XNNPACK: dict[int, tuple[int, ...]] = {
-    Op.FULLY_CONNECTED: (TensorType.INT8, TensorType.INT4, TensorType.INT2),
-    Op.CONV_2D: (TensorType.INT8,),
-    Op.TRANSPOSE_CONV: (TensorType.INT8,),
-    Op.BATCH_MATMUL: (TensorType.INT8,),
-}
 
 
 def exact(rows: Array) -> Array:
@@ -76,7 +69,7 @@ def rounding_of(operator: Operator) -> InputRounding:
         return exact
     weights = operator.input(1)
     kind = None if weights is None else weights.type
-    if kind in _ON_XNNPACK.get(operator.code, ()):
+    if kind in xnnpack.HYBRID.get(operator.code, ()):
         return asymmetric
     if operator.code == Op.CONV_2D and weights is not None and weights.quantization is not None:
         return asymmetric_built_in if np.ptp(weights.quantization.scale) else symmetric

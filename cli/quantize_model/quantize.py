@@ -38,6 +38,10 @@ def _choice(key: str, text: str) -> Callable[[Command], Command]:
 @click.option("--max-drop", type=float, metavar="POINTS", help="Find the smallest model that loses no more top-1.")
 @metric_options("Find the smallest model whose --metric is this or more, from 0 to 1.")
 @click.option("--max-size", metavar="SIZE", help="Find the most accurate model within a size, such as 4MB.")
+@click.option(
+    "--max-latency", type=float, metavar="RATIO", help="Keep within this share of the float model's time here."
+)
+@click.option("--max-arena", metavar="SIZE", help="Keep within this much working memory, on micro and ethos-u.")
 @_choice("target", "What has to load the file. micro makes int8 the default scheme.  [default: litert]")
 @click.option("--runtime-version", metavar="VERSION", help="Use only what this runtime has, such as 2.14.")
 @_choice("input_type", "For full-integer models.  [default: float32]")
@@ -99,7 +103,12 @@ def _save(result: Result, output: str, recipe: str | None, c_array: str | None) 
 
 def _summary(result: Result, model: str, output: str) -> list[str]:
     lines = [f"Wrote {output}: {summary.size_line(result.bytes_before, result.bytes_after)}"]
-    lines += [*summary.plan_lines(result.plan), *result.notes, f"Needs {result.runtime} or later."]
+    lines += [
+        *summary.plan_lines(result.plan),
+        *result.notes,
+        summary.latency_line(result.latency),
+        f"Needs {result.runtime} or later.",
+    ]
     if result.outputs:
         return lines + summary.measurement_lines(result.outputs, result.samples, result.is_held_out)
     if any(layer.encoding.scheme != "unchanged" for layer in result.plan):

@@ -54,6 +54,8 @@ def quantize(
     min_snr: float | None = None,
     max_drop: float | None = None,
     max_size: int | str | None = None,
+    max_latency: float | None = None,
+    max_arena: int | str | None = None,
     metric: str | Callable[[bytes], float] | None = None,
     min_metric: float | None = None,
     score_threshold: float | None = None,
@@ -78,7 +80,7 @@ def quantize(
     }  # fmt: skip
     wanted = load_recipe(recipe).with_options(options, [skip] if isinstance(skip, str) else skip or ())
     judging = Judging.checked(output_name, None if callable(metric) else metric, score_threshold)
-    budget = Budget.checked(min_snr, max_drop, max_size, judging.metric or metric, min_metric)
+    budget = Budget.checked(min_snr, max_drop, max_size, judging.metric or metric, min_metric, max_latency, max_arena)
     threads = min(usable_cores(), _MOST_THREADS) if threads is None else whole_number(threads, "--threads", 1)
     runtime = Runtime(checked("engine", engine, "--engine"), threads)
     original = open_model(model, wanted.custom_operators)

@@ -13,9 +13,11 @@ from quantizer.core.errors import OptionError, QuantizerError
 from quantizer.core.files import together, write_text
 from quantizer.core.ledger import current
 from quantizer.core.plan import LayerPlan
+from quantizer.core.timing import Latency
 from quantizer.evaluation.options import Judging
 from quantizer.formats.tflite.c_array import write_c_array
 from quantizer.pipeline.job import Job
+from quantizer.pipeline.latency import latency_of
 from quantizer.pipeline.replay import exact_recipe
 from quantizer.recipe.files import as_toml, recipe_content
 from quantizer.report.warnings import result_warnings
@@ -68,6 +70,7 @@ class Result:
             found.measurement,
         )
         self._original, self._held_out, self._signature = job.model, held_out, signature
+        self._target, self._timed_ratio = job.target, found.timed_ratio
         self._engine, self._progress = job.runtime.engine, job.progress
 
     @property
@@ -90,6 +93,11 @@ class Result:
         return min((output.snr_db for output in self.outputs), default=None)
 
     @cached_property
+    def latency(self) -> Latency:
+        """Its time over the float model's: measured under `max_latency`, and else estimated."""
+        return latency_of(self._original, self._model, self._target, self._timed_ratio)
+
+    @cached_property
     def report(self) -> Report:
         """The layer-by-layer comparison that `compare` gives, made when first asked for."""
         from quantizer.evaluation.comparison import compare_models
@@ -100,7 +108,14 @@ class Result:
                 self._original, self._model, self._held_out, Judging(), signature=self._signature,
                 engine=self._engine, measurement=self._measurement, progress=self._progress,
             )  # fmt: skip
-            return build_report(comparison, plan=self.plan, curve=self._curve, warnings=self.warnings, notes=self.notes)
+            return build_report(
+                comparison,
+                plan=self.plan,
+                curve=self._curve,
+                warnings=self.warnings,
+                notes=self.notes,
+                latency=self.latency,
+            )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model whole or not at all, and never over an input."""
@@ -137,6 +152,7 @@ class Result:
             "samples": self.samples,
             "outputs": [asdict(output) for output in self.outputs],
             "metrics": dict(self.metrics),
+            "latency": asdict(self.latency) | {"off_accelerator": list(self.latency.off_accelerator)},
             "layers": [_layer_content(layer) for layer in self.plan],
             "curve": self._curve and asdict(self._curve),
             "warnings": list(self.warnings),

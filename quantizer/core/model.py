@@ -11,6 +11,7 @@ from quantizer.core.encoding import Choice, Encoding
 from quantizer.core.layers import Layer
 from quantizer.core.plan import Plan
 from quantizer.core.target import Target
+from quantizer.core.timing import Pace, Work
 from quantizer.numerics.ranges import Distribution
 
 
@@ -73,6 +74,12 @@ class Model(Protocol):
         """The nearest encoding that is right on the target and that the rewrite can write. It only ever falls back:
         from fewer bits to more, from block to channel to tensor, from hybrid to weight-only, and from anything to
         float16 or unchanged."""
+
+    def work(self, layer: Layer) -> Work:
+        """In one run, on inputs of the shapes that its ports give."""
+
+    def pace(self, target: Target) -> Pace:
+        """How long it would take there, as it stands."""
 
     def activations(self) -> Collection[str]:
         """The labels whose distributions a full-integer plan needs."""

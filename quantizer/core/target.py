@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from quantizer.core.encoding import Choice, Encoding, Scheme
 from quantizer.core.layers import Layer
+from quantizer.core.timing import Rates, Work
 
 Version = tuple[int, ...]
 
@@ -23,6 +24,10 @@ class Target(ABC):
     default_scheme: ClassVar[Scheme | None] = None  # None leaves it to the recipe
     #: Whether it decodes constants once, as it loads. If not, that costs time and working memory in every run.
     folds_constants: ClassVar[bool] = True
+    rates: ClassVar[Rates]
+    fast_path: ClassVar[str]  # what messages call the kernels or the accelerator that make it fast
+    #: Whether this machine's processor and runtime can stand in for it, for `--max-latency`.
+    is_timed_here: ClassVar[bool] = False
 
     @property
     def has_integer_ends(self) -> bool:
@@ -44,11 +49,13 @@ class Target(ABC):
         """About how many bytes the layer's weights would take, with their scales and the operators added for them.
         For UNCHANGED, what they take now."""
 
-    def slowness(self, layer: Layer, encoding: Encoding) -> float:
-        """Its cost in time, as a rank among the layer's encodings: 0 for the fast forms and 1 for the others."""
-        # Hybrid is the fast form of a dense layer, and for a convolution only packed codes are slower than float.
-        is_dense = not any(weight.kernel_axes for weight in layer.weights)
-        return float(encoding.scheme != "hybrid" if is_dense else encoding.is_packed)
+    def is_slow(self, layer: Layer, encoding: Encoding) -> bool:
+        """Whether the encoding takes the layer off the fast path."""
+        return False
+
+    def time(self, layer: Layer, encoding: Encoding, work: Work) -> float:
+        """About how many nanoseconds the layer would take."""
+        return self.rates.nanoseconds(work, encoding, self.is_slow(layer, encoding))
 
 
 def step_down(wanted: Encoding, objection: Callable[[Encoding], Choice | None]) -> Choice:

@@ -14,10 +14,8 @@ from quantizer.recipe.rules import DEFAULT_MIN_ELEMENTS, Recipe, Rule, Settings
 Choices = dict[Layer, Choice]
 NO_GAIN = Choice(UNCHANGED, "would make the file larger")
 _SHARED = "shares a weight with a layer that cannot take it"
-#: Sizes this close count as equal, and the faster encoding wins.
-_SLOWNESS = 0.01
-#: In a full-integer model a raised layer costs time rather than bytes. These prices were not measured. They only order
-#: the choices: both exceed the 200 bytes of two conversions, and float costs more than 16 bits as it leaves an NPU.
+#: Raising a layer of a full-integer model adds conversions. These prices were not measured. They only order the
+#: choices: both exceed the 200 bytes of two conversions, and float costs more than 16 bits as it leaves an NPU.
 _RAISED_BYTES = {"int8": 0, "int16x8": 400, "other": 1000}
 
 
@@ -163,7 +161,7 @@ def ladder(settings: Settings, target: Target) -> Iterator[Encoding]:
 
 
 def price(target: Target, recipe: Recipe, layer: Layer, encoding: Encoding) -> float:
-    """What a budget search minimizes: the layer's bytes, with a surcharge for time."""
+    """The bytes that a search counts for a layer."""
     size = target.size(layer, encoding) if layer.weights else 0
     raised = _RAISED_BYTES.get(encoding.scheme, _RAISED_BYTES["other"]) * recipe.settings.encoding().is_full_integer
-    return size * (1 + _SLOWNESS * target.slowness(layer, encoding)) + raised * (1 + layer.elements / 10_000)
+    return size + raised * (1 + layer.elements / 10_000)

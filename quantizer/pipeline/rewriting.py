@@ -16,7 +16,7 @@ from quantizer.pipeline.planning import NO_GAIN, Choices
 _NOT_INTEGER = IntegerInputs()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Built:
     model: Model
     planned: Choices  # as asked, before the samples and each layer's neighbours had their say

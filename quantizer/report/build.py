@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from quantizer.core.layers import Layer, Weight
 from quantizer.core.plan import LayerPlan
+from quantizer.core.timing import Latency
 from quantizer.data.pictures import thumbnail
 from quantizer.data.samples import Samples
 from quantizer.evaluation.comparison import Comparison
@@ -33,6 +34,7 @@ def build_report(
     curve: Curve | None = None,
     warnings: Iterable[str] = (),
     notes: Iterable[str] = (),
+    latency: Latency | None = None,
 ) -> Report:
     layers, measurement, samples = _layers(found, plan), found.measurement, found.samples
     before, after = (1000 * seconds for seconds in found.seconds) if found.seconds else (None, None)
@@ -55,6 +57,7 @@ def build_report(
         metrics=task_metrics(measurement) if measurement else {},
         poor_metrics=tuple(dict.fromkeys(score.criterion.metric.name for _, score in poor)),
         notes=tuple(dict.fromkeys((*notes, *(samples.notes if samples else ()), *found.notes))),
+        latency=latency,
         metric=metric,
         min_metric=min_metric,
         pictures=tuple(_pictures(measurement, samples)) if measurement and samples else (),

@@ -104,6 +104,18 @@ def curve_chart(curve: Curve | None) -> CurveChart | None:
     return CurveChart(x, y, line, [point for point in curve.points if point.measured])
 
 
+def time_curve(curve: Curve | None) -> Curve | None:
+    """The same models, with their time in place of their accuracy."""
+
+    def timed(point: CurvePoint) -> CurvePoint:
+        return CurvePoint(point.bytes, point.latency or 0.0, point.is_timed)
+
+    if curve is None or curve.chosen is None or curve.chosen.latency is None:
+        return None
+    points = tuple(timed(point) for point in curve.points if point.latency is not None)
+    return Curve("Time over float", points, timed(curve.chosen), curve.max_latency, curve.max_bytes)
+
+
 @dataclass(frozen=True, slots=True)
 class HistogramChart:
     x: Axis

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from quantizer.core.timing import Latency
 from quantizer.evaluation.weights import WeightHistogram
 from quantizer.search.curve import Curve
 
@@ -116,6 +117,7 @@ class Findings:
     min_metric: float | None = None
     pictures: tuple[Picture, ...] = ()
     notes: tuple[str, ...] = ()
+    latency: Latency | None = None  # as `quantize` gave it
 
     @property
     def passed(self) -> bool | None:

@@ -25,6 +25,7 @@ def render_page(report: Findings) -> str:
         snr=words.snr_text,
         share=words.share_text,
         metric=words.metric_title,
+        ratio=words.ratio_text,
         time=words.time_text,
         shortened=words.shortened,
         printable=printable,
@@ -44,6 +45,8 @@ def render_page(report: Findings) -> str:
         rows_at_first=_ROWS_AT_FIRST,
         depth=charts.depth_chart(report.layers),
         curve=charts.curve_chart(report.curve),
+        times=charts.time_curve(report.curve),
+        time_chart=charts.curve_chart(charts.time_curve(report.curve)),
         histograms=[(layer, charts.histogram_chart(layer.histogram)) for layer in report.layers if layer.histogram],
     )
 

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING
 
 from quantizer.core.encoding import UNCHANGED
 from quantizer.core.plan import LayerPlan
+from quantizer.core.timing import Latency
 from quantizer.report.columns import columns, counted
 from quantizer.report.verdict import change
-from quantizer.report.words import metric_title, share_text, size_text, snr_text
+from quantizer.report.words import metric_title, ratio_text, share_text, shortened, size_text, snr_text
 
 if TYPE_CHECKING:
     from quantizer.report.findings import OutputReport
 
-_MOST_OUTPUTS = 6
+_MOST_OUTPUTS, _MOST_NAMES = 6, 3
 
 
 def size_line(before: int, after: int) -> str:
@@ -35,6 +36,15 @@ def plan_lines(plan: Sequence[LayerPlan]) -> list[str]:
         count, _, noun = counted(len(layers), "layer").partition(" ")
         rows.append((count, noun, encoding, sizes, reason))
     return columns(rows, "><<<<")
+
+
+def latency_line(latency: Latency) -> str:
+    how = "measured on this machine" if latency.measured else "by estimate"
+    line = f"Takes {ratio_text(latency)} the float model's time, {how}."
+    if names := latency.off_accelerator:
+        shown = ", ".join(shortened(name, 40) for name in names[:_MOST_NAMES]) + ", ..." * (len(names) > _MOST_NAMES)
+        line += f" Off {latency.fast_path}: {counted(len(names), 'layer')} ({shown})."
+    return line
 
 
 def measurement_lines(outputs: Sequence[OutputReport], samples: int, are_unseen: bool) -> list[str]:

@@ -1,5 +1,6 @@
 """Numbers and names as a person reads them."""
 
+from quantizer.core.timing import Latency
 from quantizer.numerics.snr import SNR_LIMIT_DB
 from tflite_schema.graph import printable
 
@@ -35,6 +36,11 @@ def share_text(share: float | None) -> str:
 
 def metric_title(name: str) -> str:
     return _METRIC_TITLES.get(name, printable(name))
+
+
+def ratio_text(latency: Latency) -> str:
+    """An estimate gets no more figures than it deserves."""
+    return f"{latency.ratio:.2f}x" if latency.measured else f"about {float(f'{latency.ratio:.2g}'):g}x"
 
 
 def time_text(milliseconds: float) -> str:

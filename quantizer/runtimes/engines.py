@@ -60,6 +60,11 @@ class Runtime:
         return Executor(open_signature)
 
 
+def real_runtime(model: Model) -> Runtime:
+    """The one whose times mean something. It gets one thread, since more make a small model's times erratic."""
+    return Runtime("litert" if model.format == "tflite" else "reference", 1)
+
+
 def open_runner(model: Any, entry: EntryPoint, engine: Engine = "reference", threads: int | None = None) -> Runner:
     if model.format == "onnx":
         from quantizer.runtimes.onnxruntime.runner import OnnxRunner

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantizer.core.errors import OptionError
+from quantizer.core.target import Target
 from quantizer.evaluation.options import least_share
 from quantizer.recipe.rules import byte_count, finite_number
 
@@ -17,9 +18,20 @@ class Budget:
     max_size: int | None = None
     #: The user's own measure of a model's bytes, and its least value.
     own: tuple[Callable[[bytes], float], float] | None = None
+    max_latency: float | None = None
+    max_arena: int | None = None
 
     @classmethod
-    def checked(cls, min_snr: Any, max_drop: Any, max_size: Any, metric: Any, min_metric: Any) -> "Budget":
+    def checked(
+        cls,
+        min_snr: Any,
+        max_drop: Any,
+        max_size: Any,
+        metric: Any,
+        min_metric: Any,
+        max_latency: Any = None,
+        max_arena: Any = None,
+    ) -> "Budget":
         """`metric` is a function, or a name that has been checked."""
         floors = {} if min_snr is None else {"snr": finite_number(min_snr, "--min-snr")}
         if (metric is None and min_metric is not None) or (callable(metric) and min_metric is None):
@@ -30,7 +42,18 @@ class Budget:
         if not 0 <= (max_drop or 0) <= 100:
             raise OptionError(f"--max-drop is in points of top-1 accuracy, from 0 to 100, not {max_drop:g}")
         own = (metric, finite_number(min_metric, "min_metric")) if callable(metric) else None
-        return cls(floors, max_drop, None if max_size is None else byte_count(max_size, "--max-size"), own)
+        max_latency = None if max_latency is None else finite_number(max_latency, "--max-latency")
+        if max_latency is not None and max_latency <= 0:
+            raise OptionError(f"--max-latency is a ratio to the float model's time, such as 1.1, not {max_latency:g}")
+        size = None if max_size is None else byte_count(max_size, "--max-size")
+        return cls(
+            floors,
+            max_drop,
+            size,
+            own,
+            max_latency,
+            None if max_arena is None else byte_count(max_arena, "--max-arena"),
+        )
 
     @property
     def min_snr(self) -> float | None:
@@ -51,4 +74,17 @@ class Budget:
 
     @property
     def is_given(self) -> bool:
+        return self.trades_accuracy or self.max_latency is not None or self.max_arena is not None
+
+    @property
+    def trades_accuracy(self) -> bool:
+        """Whether it says how far accuracy may be given up for size. A limit on time or memory alone does not."""
         return self.judges_accuracy or self.max_size is not None
+
+    def check(self, target: Target) -> None:
+        if self.max_latency is not None and not target.is_timed_here:
+            raise OptionError(
+                "--max-latency times the model on this machine's CPU, which says nothing of that --target"
+            )
+        if self.max_arena is not None and target.folds_constants:
+            raise OptionError("--max-arena is for --target micro and ethos-u, which run in a fixed arena")

@@ -27,10 +27,16 @@ class Candidates:
     choices: list[list[Choices]]
     options: list[Options]
     unseen: int  # layers that never ran
+    plans: Sequence[Choices] = ()  # that the choices come from: every layer on one rung of the ladder
 
 
-def find_candidates(job: Job, criteria: Sequence[Criterion], spares_unjudged: bool = True) -> Candidates:
-    """Sensitivities come from the calibration samples, so that those held out have no part in the choice."""
+def find_candidates(
+    job: Job, criteria: Sequence[Criterion], spares_unjudged: bool = True, may_lower: bool = True
+) -> Candidates:
+    """Sensitivities come from the calibration samples, so that those held out have no part in the choice.
+
+    No layer goes below its default unless `may_lower`, nor, with `spares_unjudged`, one that no criterion feels.
+    """
     model, recipe = job.model, job.recipe
     rungs = planning.ladder(recipe.settings, job.target)
     plans = [planning.plan(model, _wanted(job, rung), job.target) for rung in rungs]
@@ -43,7 +49,8 @@ def find_candidates(job: Job, criteria: Sequence[Criterion], spares_unjudged: bo
         idle = [layer for layer in group if not any(layer in noise for noise in noises)]
         idle = [layer for layer in idle if layer.weights and default[layer].encoding != UNCHANGED]
         is_silent = not any(noise[layer].any() for noise in noises for layer in group if layer in noise)
-        has_floor = bool(idle) or (is_silent and spares_unjudged) or not job.guarded.isdisjoint(group)
+        is_spared = (is_silent and spares_unjudged) or not job.guarded.isdisjoint(group)
+        has_floor = bool(idle) or is_spared or not may_lower
         found: dict[tuple[Encoding, ...], tuple[Choices, Array]] = {}
         for rung, (plan, noise) in enumerate(zip(plans, noises, strict=True)):
             if has_floor and any(_fidelity(plan[x].encoding) < _fidelity(default[x].encoding) for x in group):
@@ -64,7 +71,7 @@ def find_candidates(job: Job, criteria: Sequence[Criterion], spares_unjudged: bo
             sum(planning.price(job.target, recipe, x, c.encoding) for x, c in each.items()) for each in all_choices[-1]
         ]
         all_options.append(Options(np.array(costs), np.array([noise for _, noise in found.values()])))
-    return Candidates(all_choices, all_options, unseen)
+    return Candidates(all_choices, all_options, unseen, plans)
 
 
 def _fidelity(encoding: Encoding) -> tuple[int, int]:

@@ -8,6 +8,8 @@ class CurvePoint:
     bytes: int
     value: float
     measured: bool = False
+    latency: float | None = None  # over the float model's
+    is_timed: bool = False  # whether `latency` was measured
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,3 +21,4 @@ class Curve:
     chosen: CurvePoint | None = None
     min_value: float | None = None
     max_bytes: int | None = None
+    max_latency: float | None = None

@@ -20,3 +20,4 @@ class Found:
     miss: str = ""  # how the budget is missed, if it is
     notes: tuple[str, ...] = ()
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # that tensors were clipped to
+    timed_ratio: float | None = None  # its time over the float model's, if that was measured

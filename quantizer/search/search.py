@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import ExitStack
 
 from quantizer.evaluation.measure import Baseline, Measurement
 from quantizer.evaluation.metrics.base import Share
 from quantizer.evaluation.outputs import Criterion
 from quantizer.numerics.snr import decibels
 from quantizer.pipeline.job import Job
-from quantizer.search.allocation import Allocator, Picks
+from quantizer.search.allocation import Picks
 from quantizer.search.bracket import CLOSE_DB, Bracket
 from quantizer.search.budget import Budget
-from quantizer.search.candidates import find_candidates
+from quantizer.search.candidates import Candidates, find_candidates
 from quantizer.search.curve import Curve, CurvePoint
 from quantizer.search.found import Found
+from quantizer.search.limits import Limits
+from quantizer.search.stopwatch import Stopwatch
 from quantizer.search.trials import Trial, Trials
 
 _TRIALS = 8
@@ -26,25 +29,54 @@ _FEW_SAMPLES = 16
 
 def search(job: Job, budget: Budget, baseline: Baseline | None, spares_unjudged: bool = True) -> Found:
     """With `spares_unjudged`, a layer that has no effect on what is judged does not go below its default."""
-    return _Search(job, budget, baseline, spares_unjudged).run()
+    budget.check(job.target)
+    with ExitStack() as stack:
+        stopwatch = None
+        if budget.max_latency is not None:
+            samples = job.calibrator.samples if job.calibrator else baseline.samples if baseline else None
+            stopwatch = stack.enter_context(Stopwatch(job, samples))
+        candidates = find_candidates(job, _criteria(budget, baseline), spares_unjudged, budget.trades_accuracy)
+        return _Search(job, budget, baseline, candidates, Limits(job, budget, candidates, stopwatch)).run()
 
 
 class _Search:
-    def __init__(self, job: Job, budget: Budget, baseline: Baseline | None, spares_unjudged: bool) -> None:
+    def __init__(
+        self, job: Job, budget: Budget, baseline: Baseline | None, candidates: Candidates, limits: Limits
+    ) -> None:
         self._job, self._budget, self._baseline = job, budget, baseline
-        self._candidates = find_candidates(job, _criteria(budget, baseline), spares_unjudged)
-        self._allocator = Allocator(self._candidates.options)
-        self._trials = Trials(job, budget, baseline, self._candidates)
+        self._candidates, self._limits, self._allocator = candidates, limits, limits.allocator()
+        self._trials = Trials(job, budget, baseline, candidates)
+        self._aim = _START_DB if budget.min_snr is None else budget.min_snr
 
     def run(self) -> Found:
-        trial, miss = self._best()
+        trial, miss = self._within_limits()
         if not miss:
             trial = self._improved(trial)
-        return Found(trial.built, trial.measurement, self._curve(trial), tuple(self._warnings(trial.measurement)), miss)
+        warnings, ratio = tuple(self._warnings(trial.measurement)), self._limits.ratio(trial.built)
+        return Found(trial.built, trial.measurement, self._curve(trial), warnings, miss, timed_ratio=ratio)
+
+    def _within_limits(self) -> tuple[Trial, str]:
+        """The best model at the present prices, which rise until it keeps to the limits on time and memory."""
+        trial, miss = self._best()
+        while not miss and (excess := self._limits.excess(trial.built)):
+            noise = self._allocator.noise(trial.picks) if self._budget.trades_accuracy else math.inf
+            if not self._limits.tighten(trial.picks, trial.built, noise):
+                subject = (
+                    "the best model that meets the rest of it" if self._budget.trades_accuracy else "the best model"
+                )
+                return trial, f"the budget cannot be met: {subject} has {excess}"
+            self._allocator, self._aim, before = self._limits.allocator(), self._predicted(trial.picks), trial
+            trial, miss = self._best()
+            miss = (
+                miss and f"{miss}; the model that meets the rest of the budget has {self._limits.excess(before.built)}"
+            )
+        return trial, miss
 
     def _best(self) -> tuple[Trial, str]:
         """And how it misses the budget, if it does."""
         limit = self._budget.max_size
+        if not self._budget.trades_accuracy:
+            return self._trials.run(self._allocator.within_noise(math.inf)), ""
         accurate = self._smallest_accurate() if self._budget.judges_accuracy else None
         if accurate and (shortfall := accurate.verdict.shortfall):
             return accurate, f"the budget cannot be met: the best that the options allow has {shortfall}"
@@ -71,8 +103,8 @@ class _Search:
     def _smallest_accurate(self) -> Trial:
         trials, bracket = self._trials, Bracket()
         smallest, quietest = self._allocator.within_noise(math.inf), self._allocator.within_noise(0)
-        aim = _START_DB if self._budget.min_snr is None else self._budget.min_snr
-        while len(trials.plain) < _TRIALS or bracket.passing == math.inf:
+        aim, most = self._aim, len(trials.plain) + _TRIALS
+        while len(trials.plain) < most or bracket.passing == math.inf:
             trial = trials.run(self._at(aim))
             bracket.record(aim, self._predicted(trial.picks), trial.verdict)
             if trial.picks == (quietest if trial.verdict.shortfall else smallest) or bracket.is_settled(trial.verdict):
@@ -97,7 +129,8 @@ class _Search:
         return self._trials.run(fitting)
 
     def _holds(self, trial: Trial) -> bool:
-        return not trial.verdict.shortfall and trial.size <= (self._budget.max_size or math.inf)
+        fits = trial.size <= (self._budget.max_size or math.inf)
+        return fits and not trial.verdict.shortfall and not self._limits.excess(trial.built)
 
     def _improved(self, best: Trial) -> Trial:
         """Sequential calibration is too slow for every candidate. Try it on the winner, and spend what it gains."""
@@ -110,7 +143,7 @@ class _Search:
             if trial is None or trial.verdict.spare_db is None:
                 break
             picks = self._at(self._predicted(trial.picks) - trial.verdict.spare_db + CLOSE_DB)
-            if self._allocator.cost(picks) > _WORTH_A_TRY * self._allocator.cost(best.picks):
+            if self._limits.size(picks) > _WORTH_A_TRY * self._limits.size(best.picks):
                 break
             trial = self._trials.run_sequentially(picks)
             best = trial if trial and self._holds(trial) else best
@@ -122,17 +155,25 @@ class _Search:
     def _curve(self, chosen: Trial) -> Curve | None:
         if not chosen.measurement:
             return None
-        allocator, budget = self._allocator, self._budget
+        budget, limits = self._budget, self._limits
+
+        def measured(trial: Trial, measurement: Measurement) -> CurvePoint:
+            timed = limits.timed(trial.built)
+            return CurvePoint(
+                trial.size, self._value(measurement), True, timed or limits.time(trial.picks), bool(timed)
+            )
+
         trials = [*self._trials.plain.values(), *self._trials.sequential]
-        points = [CurvePoint(t.size, self._value(t.measurement), True) for t in trials if t.measurement]
-        if not budget.task:  # only SNR can be predicted
-            offset = chosen.size - allocator.cost(chosen.picks)
-            untried = (picks for picks in allocator.frontier(_CURVE_POINTS) if picks not in self._trials.plain)
-            points[:0] = [CurvePoint(round(allocator.cost(each) + offset), self._predicted(each)) for each in untried]
+        points = [measured(trial, trial.measurement) for trial in trials if trial.measurement]
+        offset = chosen.size - limits.size(chosen.picks)
+        for picks in () if budget.task else self._allocator.frontier(_CURVE_POINTS):  # only SNR can be predicted
+            if picks not in self._trials.plain:
+                points.append(
+                    CurvePoint(round(limits.size(picks) + offset), self._predicted(picks), False, limits.time(picks))
+                )
         points.sort(key=lambda point: point.bytes)
-        marked = CurvePoint(chosen.size, self._value(chosen.measurement), True)
-        least = budget.floors.get(budget.task or "snr")
-        return Curve(budget.task or "SNR (dB)", tuple(points), marked, least, budget.max_size)
+        least, marked = budget.floors.get(budget.task or "snr"), measured(chosen, chosen.measurement)
+        return Curve(budget.task or "SNR (dB)", tuple(points), marked, least, budget.max_size, budget.max_latency)
 
     def _warnings(self, measurement: Measurement | None) -> Iterator[str]:
         budget, unseen = self._budget, self._candidates.unseen
@@ -142,7 +183,7 @@ class _Search:
             )
             yield f"the samples do not reach {unseen} layer(s), so the budget does not cover them{advice}"
         if not measurement:
-            if not budget.own:
+            if budget.max_size is not None and not budget.own:
                 ranking = (
                     ""
                     if self._job.calibrator

@@ -9,6 +9,8 @@ from quantizer.core.errors import OptionError
 from quantizer.core.layers import Layer
 from quantizer.core.target import Target, Version
 from quantizer.targets.tflite import sizes, versions, weights, xnnpack
+from quantizer.core.timing import Rates
+from quantizer.targets.rates import LITERT
 from quantizer.targets.tflite.operators import facts_for
 from quantizer.targets.tflite.releases import spelled
 from tflite_schema.enums import Op
@@ -20,6 +22,9 @@ _BLOCK_BITS, _BLOCK_UNIT = 4, 32
 
 class LiteRT(Target):
     format: ClassVar[str] = "tflite"
+    rates: ClassVar[Rates] = LITERT
+    fast_path: ClassVar[str] = "XNNPACK"
+    is_timed_here: ClassVar[bool] = True
 
     @property
     def release(self) -> Version | None:
@@ -49,6 +54,10 @@ class LiteRT(Target):
         if encoding.is_packed and not is_delegated and code not in (Op.GATHER, Op.EMBEDDING_LOOKUP):
             return Choice(encoding, "; ".join(filter(None, [choice.reason, "runs outside XNNPACK, so it is slower"])))
         return choice
+
+    def is_slow(self, layer: Layer, encoding: Encoding) -> bool:
+        is_delegated = encoding.scheme in ("hybrid", "int8") and layer.node.code == Op.FULLY_CONNECTED
+        return (encoding.is_packed and not is_delegated) or (encoding.scheme == "hybrid" and layer.is_depthwise)
 
     def size(self, layer: Layer, encoding: Encoding) -> int:
         return sizes.size(layer, encoding)

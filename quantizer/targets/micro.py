@@ -25,6 +25,7 @@ _BESIDE_FLOAT = Encoding("weight-only", 8, "tensor")
 class Micro(LiteRT):
     default_scheme = "int8"
     folds_constants = False
+    is_timed_here = False
     release = None  # it has no numbered releases
 
     def check(self, wanted: Collection[Encoding]) -> None:

@@ -7,6 +7,7 @@ from quantizer.core.encoding import FLOAT16, UNCHANGED, Choice, Encoding
 from quantizer.core.errors import OptionError
 from quantizer.core.layers import Layer, Use
 from quantizer.core.target import Target
+from quantizer.targets.rates import ONNX_RUNTIME
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 PRODUCTS = ("MatMul", "Gemm")
@@ -21,6 +22,9 @@ _TENSOR_BYTES = 20
 
 class OnnxRuntime(Target):
     format = "onnx"
+    rates = ONNX_RUNTIME
+    fast_path = "ONNX Runtime's fast kernels"
+    is_timed_here = True
 
     def check(self, wanted: Collection[Encoding]) -> None:
         refused = {
@@ -45,6 +49,9 @@ class OnnxRuntime(Target):
             return Choice(replace(per_channel, bits=8), "full-integer kernels take 8 bits, without blocks")
         reason = None if encoding.scheme == "weight-only" else _why_float(layer, encoding)
         return None if reason is None else Choice(replace(encoding, scheme="weight-only"), reason)
+
+    def is_slow(self, layer: Layer, encoding: Encoding) -> bool:
+        return any(takes_blocks(use, encoding) for use in layer.uses)
 
     def size(self, layer: Layer, encoding: Encoding) -> int:
         if encoding == UNCHANGED:

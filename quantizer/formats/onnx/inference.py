@@ -14,8 +14,13 @@ def with_inferred_types(stored: Stored) -> Stored:
         return stored
 
 
-def ranks(stored: Stored) -> dict[str, int]:
-    """Those that are known, of the main graph's tensors, by name."""
+def shapes(stored: Stored, free_length: int) -> dict[str, tuple[int, ...]]:
+    """Of the main graph's tensors whose rank is known, by name. An unknown length is 1 on the first axis, which is
+    usually the batch, and `free_length` on any other."""
     graph = with_inferred_types(stored).proto.graph
     tensors = ((info.name, info.type.tensor_type) for info in (*graph.input, *graph.value_info, *graph.output))
-    return {name: len(tensor.shape.dim) for name, tensor in tensors if tensor.HasField("shape")}
+    return {
+        name: tuple(max(dim.dim_value, 0) or (free_length if axis else 1) for axis, dim in enumerate(tensor.shape.dim))
+        for name, tensor in tensors
+        if tensor.HasField("shape")
+    }

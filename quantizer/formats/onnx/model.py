@@ -16,6 +16,7 @@ from quantizer.core.layers import CustomOperator, Layer
 from quantizer.core.model import EntryPoint, Port, Rewritten
 from quantizer.core.plan import Plan, Step
 from quantizer.core.target import Target, step_down
+from quantizer.core.timing import Pace, Work
 from quantizer.formats.onnx import inference
 from quantizer.formats.onnx.file import writer
 from quantizer.formats.onnx.file.protos import DTYPES, Damaged, Type, opset_of, pb
@@ -27,6 +28,7 @@ from quantizer.formats.onnx.passes import qdq, rewriting
 from quantizer.formats.onnx.passes.float import inlining
 from quantizer.formats.onnx.passes.float.opset import NAME as UPGRADE
 from quantizer.formats.onnx.passes.float.opset import upgraded
+from quantizer.formats.onnx.work import work_of
 from quantizer.numerics.ranges import Distribution
 from quantizer.targets.onnxruntime import OnnxRuntime, needed_opset
 
@@ -61,6 +63,7 @@ class OnnxModel:
         self.stored = stored
         self.name = name
         self._source = source
+        self._origin: tuple[OnnxModel, dict[Layer, Encoding]] | None = None  # what a rewrite made it from
         self._upgrades: dict[int, tuple[Layers, dict[Layer, Place]] | None] = {}
 
     @cached_property
@@ -122,7 +125,7 @@ class OnnxModel:
             return Choice(UNCHANGED, "already 16 bits")
         reason = qdq.obstacle(place) if encoding.is_full_integer else None
         is_on_the_left = encoding.scheme == "hybrid" and node.operator == "MatMul" and use.position == 0
-        if is_on_the_left and (self._rank(node.reads[1]) or 0) < 2:
+        if is_on_the_left and self._rank(node.reads[1]) < 2:
             reason = "multiplies what may be a vector"
         if reason is None and self._at_opset(opset := needed_opset(encoding)) is None:
             reason = f"the model cannot be upgraded to opset {opset}"
@@ -161,7 +164,9 @@ class OnnxModel:
             notes.append(f"upgraded from opset {self.graph.opset} to {opset}, which its integer operators need")
         if self.stored.proto.functions:
             notes.append("its local functions were inlined, so that each call has its own layers")
-        return Rewritten(OnnxModel(stored, f"the quantized {self.name}"), (*self._warnings, *warnings), tuple(notes))
+        result = OnnxModel(stored, f"the quantized {self.name}")
+        result._origin = self, dict(plan.changed())
+        return Rewritten(result, (*self._warnings, *warnings), tuple(notes))
 
     @cached_property
     def _warnings(self) -> tuple[str, ...]:
@@ -181,11 +186,21 @@ class OnnxModel:
         return self._upgrades[opset]
 
     @cached_property
-    def _ranks(self) -> dict[str, int]:
-        return inference.ranks(self.graph.stored)
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return inference.shapes(self.graph.stored, _TRIAL_LENGTH)
 
-    def _rank(self, value: Value) -> int | None:
-        return self._ranks.get(value.name) if value.graph is self.graph.main else None
+    def _rank(self, value: Value) -> int:
+        """0 if it is unknown."""
+        return len(self._shapes.get(value.name, ())) if value.graph is self.graph.main else 0
+
+    def work(self, layer: Layer) -> Work:
+        return work_of(layer, self._shapes, _TRIAL_LENGTH)
+
+    def pace(self, target: Target) -> Pace:
+        """A quantized model is estimated from its plan, since shape inference stops at the runtime's own operators."""
+        original, changed = self._origin or (self, {})
+        layers = original.layers
+        return Pace(sum(target.time(x, changed.get(x, x.encoding), original.work(x)) for x in layers))
 
     @property
     def _whole_file(self) -> writer.Chunks | None:

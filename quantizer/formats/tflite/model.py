@@ -15,6 +15,7 @@ from quantizer.core.layers import CustomOperator, Layer
 from quantizer.core.model import EntryPoint, Port, Rewritten
 from quantizer.core.plan import Plan
 from quantizer.core.target import Target
+from quantizer.core.timing import Pace, Work
 from quantizer.formats.float_passes import FloatPass, Schedule, smoothing_steps
 from quantizer.formats.tflite.constants import Constant, find_constants
 from quantizer.formats.tflite.layers import Node, find_layers
@@ -28,6 +29,7 @@ from quantizer.formats.tflite.passes.float import (
 )
 from quantizer.formats.tflite.passes.ports import describe_ports
 from quantizer.formats.tflite.passes.weights import WeightsPass
+from quantizer.formats.tflite.work import arithmetic_of, work_of
 from quantizer.numerics.ranges import Distribution
 from quantizer.targets.litert import LiteRT
 from quantizer.targets.tflite import versions
@@ -116,6 +118,18 @@ class TfliteModel:
         if wanted.is_full_integer:
             return self._choose_integer(self.nodes[layer], layer, wanted, target)
         return target.choose(layer, wanted)
+
+    def work(self, layer: Layer) -> Work:
+        return work_of(layer.node, self.constants)
+
+    def pace(self, target: Target) -> Pace:
+        """By its operators rather than its layers, so that whatever a rewrite added counts too."""
+        assert isinstance(target, LiteRT)
+        constants, slow = self.constants, set(target.off_fast_path(self.graph))
+        running = [each for each in self.graph.operators() if not (each.outputs and each.outputs[0] in constants)]
+        time = sum(target.rates.nanoseconds(work_of(o, constants), arithmetic_of(o), o in slow) for o in running)
+        names = (layer.name for layer in self.layers if layer.node in slow) if slow.intersection(running) else ()
+        return Pace(time, tuple(names))
 
     def activations(self) -> Collection[str]:
         from quantizer.formats.tflite.passes.integer.deciding import activation_labels

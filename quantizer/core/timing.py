@@ -1,0 +1,59 @@
+"""A fixed model of how long layers take. It knows no clock, so that the same input always gives the same bytes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from quantizer.core.encoding import Encoding
+
+
+class Work(NamedTuple):
+    """What a layer does in one run."""
+
+    products: int = 0  # multiply-adds
+    elements: int = 0  # activations that it reads and writes
+    weights: int = 0  # that it reads
+    is_depthwise: bool = False
+
+
+class Rate(NamedTuple):
+    """Nanoseconds for each."""
+
+    product: float
+    depthwise_product: float
+    element: float
+
+
+@dataclass(frozen=True)
+class Rates:
+    """By arithmetic: "float", "hybrid", "int8" or "int16x8"."""
+
+    fast: Mapping[str, Rate]
+    slow: Mapping[str, Rate]  # off the target's fast path
+    weight_byte: float = 0.0  # a layer with few rows waits for its weights to arrive from memory
+    operator: float = 0.0
+
+    def nanoseconds(self, work: Work, encoding: Encoding, is_slow: bool = False) -> float:
+        # Weight-only and float16 weights are decoded once, and are float from then on.
+        is_float = encoding.scheme in ("unchanged", "float16", "weight-only")
+        rate = (self.slow if is_slow else self.fast)["float" if is_float else encoding.scheme]
+        computing = work.products * (rate.depthwise_product if work.is_depthwise else rate.product)
+        waiting = work.weights * (4 if is_float else encoding.bits / 8) * self.weight_byte
+        return self.operator + max(computing, waiting) + work.elements * rate.element
+
+
+class Pace(NamedTuple):
+    """An estimate for a whole model."""
+
+    nanoseconds: float
+    off_fast_path: tuple[str, ...] = ()  # layers' names
+
+
+@dataclass(frozen=True, slots=True)
+class Latency:
+    """The quantized model's time over the float model's."""
+
+    ratio: float
+    measured: bool  # on this machine's real runtime; otherwise estimated
+    off_accelerator: tuple[str, ...] = ()  # the layers that quantizing took off the target's fast path
+    fast_path: str = ""  # what that is called

@@ -1,0 +1,33 @@
+"""How fast the CPU runtimes are, rounded from benchmarks/rates.py on one core of an AVX2 processor.
+
+Integer products vary most between processors: from a third of float's time where there are dot-product instructions
+(VNNI, or Arm's SDOT) to 1.4 times it where there are none. The rates here lie between the two.
+"""
+
+from quantizer.core.timing import Rate, Rates
+
+_INT16 = Rate(0.75, 3.5, 1.3)  # XNNPACK has no such kernels
+LITERT = Rates(
+    fast={
+        "float": Rate(0.025, 0.045, 0.04),
+        "hybrid": Rate(0.017, 0.45, 0.4),
+        "int8": Rate(0.017, 0.07, 0.08),
+        "int16x8": _INT16,
+    },
+    slow={
+        "float": Rate(0.08, 0.3, 0.06),
+        "hybrid": Rate(0.075, 0.45, 0.6),
+        "int8": Rate(0.08, 0.8, 2.0),
+        "int16x8": _INT16,
+    },
+    weight_byte=0.045,
+    operator=300,
+)
+_ONNX_KERNELS = {"float": Rate(0.025, 0.045, 0.07), "hybrid": Rate(0.012, 0.045, 0.7), "int8": Rate(0.014, 0.1, 0.1)}
+#: Its slow path is MatMulNBits, which unpacks the weights as it goes.
+ONNX_RUNTIME = Rates(
+    fast=_ONNX_KERNELS | {"int16x8": _INT16},
+    slow=dict.fromkeys((*_ONNX_KERNELS, "int16x8"), Rate(0.035, 0.1, 0.1)),
+    weight_byte=0.045,
+    operator=1000,
+)

@@ -24,6 +24,7 @@ class Built:
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
     is_sequential: bool = False
+    arena_bytes: int | None = None  # on a target that has an arena
 
 
 def rewrite(

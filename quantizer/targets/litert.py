@@ -8,9 +8,9 @@ from quantizer.core.encoding import UNCHANGED, Choice, Encoding
 from quantizer.core.errors import OptionError
 from quantizer.core.layers import Layer
 from quantizer.core.target import Target, Version
-from quantizer.targets.tflite import sizes, versions, weights, xnnpack
 from quantizer.core.timing import Rates
 from quantizer.targets.rates import LITERT
+from quantizer.targets.tflite import sizes, versions, weights, xnnpack
 from quantizer.targets.tflite.operators import facts_for
 from quantizer.targets.tflite.releases import spelled
 from tflite_schema.enums import Op

@@ -1,13 +1,13 @@
-"""Types and ranks, as the `onnx` package infers them. It is slow to import, so that waits until they are needed."""
+"""Types and ranks, as the `onnx` package infers them."""
+
+from onnx.checker import ValidationError
+from onnx.shape_inference import InferenceError, infer_shapes
 
 from quantizer.formats.onnx.file.stored import Stored
 
 
 def with_inferred_types(stored: Stored) -> Stored:
     """With `value_info` for each tensor whose type and shape can be worked out."""
-    from onnx.checker import ValidationError
-    from onnx.shape_inference import InferenceError, infer_shapes
-
     try:
         return Stored(infer_shapes(stored.proto), stored.blobs)
     except (InferenceError, ValidationError, ValueError):

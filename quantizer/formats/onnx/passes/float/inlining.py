@@ -4,6 +4,8 @@ import functools
 from collections import Counter
 from collections.abc import Sequence
 
+from onnx.inliner import inline_local_functions
+
 from quantizer.formats.onnx.file.protos import Damaged, all_nodes, pb
 from quantizer.formats.onnx.file.stored import Stored, blob_index, is_reference
 
@@ -12,8 +14,6 @@ MAX_INLINED_NODES = 2_000_000
 
 
 def inlined(stored: Stored) -> Stored:
-    from onnx.inliner import inline_local_functions
-
     _refuse_expansion(stored.proto)
     try:
         proto = inline_local_functions(stored.proto)

@@ -1,5 +1,7 @@
 """Upgrading a model to a later opset. It gives a new graph, so it runs before the draft is begun."""
 
+from onnx.version_converter import convert_version
+
 from quantizer.formats.onnx.file.protos import all_nodes, attribute, pb, set_attributes
 from quantizer.formats.onnx.file.stored import Stored
 from quantizer.formats.onnx.file.wire import copied_without
@@ -12,8 +14,6 @@ _RESIZE_MODES_SINCE = 11
 
 def upgraded(model: ModelGraph, opset: int) -> Stored | None:
     """The same model in a later opset. None if the converter cannot keep its meaning."""
-    from onnx.version_converter import convert_version
-
     stored, original = model.stored, model.stored.proto
     if original.functions or any(_would_change(node, model, opset) for node in model.nodes):
         return None

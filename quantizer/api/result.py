@@ -62,6 +62,8 @@ class Result:
         self.samples = len(held_out or ())
         self.is_held_out = not (held_out and held_out.repeats_calibration)
         self.bytes_before = job.model.size
+        #: The working memory that it needs on the targets "micro" and "ethos-u"; None on the others.
+        self.arena_bytes = found.built.arena_bytes
         self._model, self._curve, self._ledger = found.built.model, found.curve, current()
         # Both read the model's file, so they are taken while it is known to be whole.
         self._size, self._runtime = self._model.size, self._model.runtime
@@ -147,6 +149,7 @@ class Result:
             "format": self.format,
             "bytes_before": self.bytes_before,
             "bytes_after": self.bytes_after,
+            "arena_bytes": self.arena_bytes,
             "runtime": self.runtime,
             "snr_db": self.snr_db,
             "samples": self.samples,

@@ -39,6 +39,7 @@ class Rewritten:
     model: "Model"
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # what else the user should know, such as an upgraded opset
+    arena_bytes: int | None = None  # its working memory, on a target that sets that aside in advance
 
 
 class Model(Protocol):

@@ -23,8 +23,8 @@ class Built:
     plan: tuple[LayerPlan, ...]
     warnings: tuple[str, ...]
     notes: tuple[str, ...]
+    arena_bytes: int | None = None  # by the target's own rules, so that a search never depends on what is installed
     is_sequential: bool = False
-    arena_bytes: int | None = None  # on a target that has an arena
 
 
 def rewrite(
@@ -45,7 +45,8 @@ def rewrite(
     smoothed = sum(step.name == SMOOTHING for step in plan.passes)
     notes = [f"{smoothed} layer(s) now scale down their input's outliers first, and their weights make up for it."]
     warnings = *plan.warnings, *rewritten.warnings
-    return Built(rewritten.model, choices, _layer_plans(plan), warnings, (*notes[: bool(smoothed)], *rewritten.notes))
+    notes = [*notes[: bool(smoothed)], *rewritten.notes]
+    return Built(rewritten.model, choices, _layer_plans(plan), warnings, tuple(notes), rewritten.arena_bytes)
 
 
 def preview(model: Model, target: Target, choices: Choices, weights: Mapping[Weight, Encoded]) -> Model:

@@ -85,6 +85,10 @@ class LiteRT(Target):
             return [f"the model already needs runtime {spelled(needed)}, not {spelled(self.release)}"], []
         return [], []
 
+    def arena_bytes(self, model: Model) -> int | None:
+        """The working memory to set aside for the finished model. None if the runtime finds its own."""
+        return None
+
     def _within_release(self, layer: Layer, wanted: Encoding, choice: Choice) -> Choice:
         best = choice.encoding
         reason = f"{best} needs runtime {spelled(versions.integer_release(layer.node, best))}"

@@ -8,7 +8,7 @@ from quantizer.core.encoding import FLOAT16, UNCHANGED, Choice, Encoding
 from quantizer.core.errors import ModelError, OptionError
 from quantizer.core.layers import Layer
 from quantizer.targets.litert import LiteRT
-from quantizer.targets.tflite import firmware
+from quantizer.targets.tflite import arena, firmware
 from quantizer.targets.tflite.operators import FLOAT, facts_for
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import BITS, Model, Operator
@@ -59,6 +59,9 @@ class Micro(LiteRT):
     def review(self, model: Model, name: str, declared: Container[str]) -> tuple[list[str], list[str]]:
         _refuse_obstacles(model, name, declared)
         return [], firmware.notes(model)
+
+    def arena_bytes(self, model: Model) -> int:
+        return arena.arena_bytes(model)
 
 
 def _is_plain_lstm(operator: Operator) -> bool:

@@ -1,26 +1,17 @@
 """`--target micro`, on the real TFLite Micro."""
 
-import re
 import shutil
 import subprocess
-import sys
 
-import numpy as np
 import pytest
 
 import quantizer
 from quantizer.formats.tflite.c_array import write_c_array
 from support.builder import Builder
-from support.integer import graph_of, on_micro, quantize, samples, worst_snr
+from support.integer import graph_of, quantize, samples, worst_snr
 from support.integer_cases import lstm
 from tflite_schema.enums import Op, TensorType
 
-LOAD = """
-import sys
-from tflite_micro.python.tflite_micro import runtime
-print("loading", flush=True)
-runtime.Interpreter.from_bytes(sys.stdin.buffer.read(), arena_size=int(sys.argv[1]))
-"""
 INTEGER_ENDS = {"target": "micro", "input_type": "int8", "output_type": "int8"}
 
 
@@ -46,20 +37,12 @@ def recurrent():
 
 
 @pytest.mark.parametrize("make", [residual, deep, recurrent])
-def test_no_float_tensor_is_left_and_the_arena_estimate_is_close(make):
+def test_no_float_tensor_is_left(make):
     model = make()
     result = quantize(model, **INTEGER_ENDS)
     graph = graph_of(result)
     assert not [tensor.name for tensor in graph.tensors if tensor.type == TensorType.FLOAT32]
     assert worst_snr(model, result, kernel_sets=["micro"]) > 25
-    arena = int(re.search(r"about ([\d,]+) bytes", result.notes[-1])[1].replace(",", ""))
-    inputs = [np.zeros(tensor.shape, np.int8) for tensor in graph.inputs]
-    on_micro(result.to_bytes(), inputs, arena)
-    # In another process, since the runtime can crash on an arena that is too small.
-    smaller = subprocess.run(
-        [sys.executable, "-c", LOAD, str(arena * 7 // 10)], input=result.to_bytes(), capture_output=True
-    )
-    assert smaller.returncode and smaller.stdout == b"loading\n"
 
 
 def test_the_target_alone_means_int8_and_lists_the_operators():

@@ -156,7 +156,8 @@ class TfliteModel:
             result = TfliteModel(draft.finish(), f"the quantized {self.name}", self._declared)
         ports = describe_ports(self, result, result.graph, target) if target.has_integer_ends else ([], [])
         warnings, notes = target.review(result.graph, self.name, self._declared)
-        return Rewritten(result, (*draft.warnings, *ports[0], *warnings), (*ports[1], *notes))
+        arena = target.arena_bytes(result.graph)
+        return Rewritten(result, (*draft.warnings, *ports[0], *warnings), (*ports[1], *notes), arena)
 
     def _run_passes(self, draft: Draft, plan: Plan) -> None:
         schedule, weights = Schedule(_FLOAT_PASSES, plan, draft, self.nodes), WeightsPass(draft, plan)

@@ -1,0 +1,145 @@
+"""Time in the summary and in a budget search. Where a test depends on times, the clock is replaced by known ones."""
+
+import json
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import quantizer
+from quantize_model.main import cli
+from quantizer.core.encoding import UNCHANGED, Encoding
+from quantizer.core.timing import Work
+from quantizer.evaluation.timing import time_in_turns
+from quantizer.formats.opening import open_model
+from quantizer.runtimes.engines import real_runtime
+from quantizer.search.stopwatch import Stopwatch
+from quantizer.targets.registry import TARGETS
+from support import networks, onnx_graphs
+from support.builder import Builder
+from support.networks import FASHION_MODEL, FASHION_SAMPLES
+from support.onnx_graphs import node, normal
+from tflite_schema.enums import Op
+
+MODEL, DATA = networks.perceptron(), networks.vectors(96)
+#: What each layer adds to the float model's time as int4. As int8 it saves 0.1.
+INT4_TIMES = {"first": 0.9, "second": 0.3, "third": -0.1}
+
+
+@pytest.fixture
+def known_times(monkeypatch):
+    """Layers timed alone read half as slow as they are in the model, so only timing the whole can tell."""
+
+    def added(layer, encoding):
+        return 0 if encoding.scheme != "hybrid" else INT4_TIMES[layer.name] if encoding.bits == 4 else -0.1
+
+    def layer_times(self, plans):
+        return {(x, c.encoding): added(x, c.encoding) / 2 for plan in plans for x, c in plan.items()}
+
+    monkeypatch.setattr(Stopwatch, "layer_times", layer_times)
+    monkeypatch.setattr(Stopwatch, "ratio", lambda self, model: 1 + sum(added(x, x.encoding) for x in model.layers))
+
+
+def narrow(result):
+    return {layer.name for layer in result.plan if layer.encoding.bits == 4}
+
+
+@pytest.mark.parametrize(
+    ("limit", "names"), [(3, {"first", "second", "third"}), (1.3, {"second", "third"}), (1, {"third"})]
+)
+def test_the_smallest_model_within_both_budgets_is_found(limit, names, known_times):
+    result = quantizer.quantize(MODEL, data=DATA, min_snr=10, max_latency=limit)
+    assert narrow(result) == names and result.snr_db >= 10
+    assert result.latency.measured and result.latency.ratio <= limit
+    assert result.to_dict()["curve"]["chosen"]["latency"] == pytest.approx(result.latency.ratio)
+    assert "Time over float" in result.to_html()
+
+
+def test_a_limit_on_time_combines_with_one_on_size(known_times):
+    size = quantizer.quantize(MODEL).bytes_after - 1000
+    result = quantizer.quantize(MODEL, data=DATA, max_size=size, max_latency=0.9)
+    assert narrow(result) == {"third"} and result.bytes_after <= size
+
+
+def test_a_limit_on_time_alone_gives_up_no_accuracy(known_times):
+    assert quantizer.quantize(MODEL, max_latency=5).to_bytes() == quantizer.quantize(MODEL).to_bytes()
+    assert narrow(quantizer.quantize(MODEL, bits=4, max_latency=1)) == {"third"}
+
+
+def test_a_time_that_cannot_be_met_says_what_can(known_times):
+    with pytest.raises(quantizer.BudgetError, match=r"0\.70 times the float model's time") as missed:
+        quantizer.quantize(MODEL, data=DATA, min_snr=10, max_latency=0.5)
+    assert missed.value.best.latency.ratio == pytest.approx(0.7)
+
+
+@pytest.mark.parametrize("kind", ["tflite", "onnx"])
+def test_models_and_their_layers_are_timed_on_the_real_runtime(kind, monkeypatch):
+    timed, layer_times = [], Stopwatch.layer_times
+    monkeypatch.setattr(Stopwatch, "layer_times", lambda *args: timed.append(layer_times(*args)) or timed[0])
+    model = MODEL if kind == "tflite" else onnx_graphs.dense()[0]
+    result = quantizer.quantize(model, max_latency=1e6)
+    assert result.latency.measured and 0 < result.latency.ratio < 1e6
+    assert {layer.name for layer, encoding in timed[0] if encoding.scheme == "hybrid"} == {x.name for x in result.plan}
+
+
+def test_a_piece_that_needs_more_than_it_is_given_is_not_timed():
+    model = open_model(MODEL)
+    with real_runtime(model).load(model) as executor:
+        assert executor["main"].piece_latency("third", {"first": DATA[0]}, 1e-4) > 0
+        assert executor["main"].piece_latency("first", {"second": DATA[0]}, 1e-4) is None
+
+
+def test_a_busy_spell_does_not_change_the_ratio():
+    slowdowns = iter([1] * 5 + [7] * 8 + [1] * 1000)
+
+    class Clock:
+        def __init__(self, seconds):
+            self.latency, self.piece_latency = lambda feeds, duration: seconds * next(slowdowns), lambda: None
+
+    assert time_in_turns(Clock(0.002), {}, Clock(0.001), {}) == pytest.approx((0.002, 0.001))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_latency": 0}, "a ratio to the float model's time"),
+        ({"max_latency": 1, "target": "micro", "data": DATA}, "says nothing of that --target"),
+        ({"max_arena": "20kB"}, "--target micro"),
+    ],
+)
+def test_a_limit_that_cannot_apply_is_refused(options, message):
+    with pytest.raises(quantizer.OptionError, match=message):
+        quantizer.quantize(MODEL, **options)
+
+
+def test_work_is_counted_alike_in_both_formats():
+    b = Builder()
+    x = b.depthwise(b.conv(b.input((1, 8, 8, 4)), 6, stride=2))
+    tflite = b.build(b.dense(b.op(Op.RESHAPE, [x, [16, 6]], (16, 6)), 5))
+    nodes = [
+        node("Conv", ["x", "a"], ["p"], pads=[1] * 4, strides=[2, 2]),
+        node("Conv", ["p", "b"], ["q"], pads=[1] * 4, group=6),
+        node("Reshape", ["q", "shape"], ["r"]),
+        node("MatMul", ["r", "c"], ["y"]),
+    ]
+    weights = {"a": normal(6, 4, 3, 3), "b": normal(6, 1, 3, 3), "c": normal(6, 5), "shape": np.int64([16, 6])}
+    expected = [Work(16 * 216, 256 + 96, 216), Work(16 * 54, 192, 54, True), Work(), Work(16 * 30, 96 + 80, 30)]
+    for model in map(open_model, (tflite, onnx_graphs.model(nodes, {"x": normal(1, 4, 8, 8)}, **weights))):
+        assert list(map(model.work, model.layers)) == expected
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_every_target_has_a_time_for_every_encoding(name):
+    model, target = open_model(MODEL), TARGETS[name]()
+    layer = model.layers[0]
+    for encoding in (UNCHANGED, *map(Encoding, ("hybrid", "weight-only", "float16", "int8", "int16x8"))):
+        assert 0 < target.time(layer, encoding, model.work(layer)) < np.inf
+
+
+def test_the_summary_gives_the_time_and_names_what_leaves_xnnpack(tmp_path):
+    words = [str(FASHION_MODEL), "-o", str(tmp_path / "small.tflite"), "--json", str(tmp_path / "plan.json")]
+    result = CliRunner().invoke(cli, [*words, "--scheme", "int16x8", "--data", str(FASHION_SAMPLES)])
+    latency = json.loads((tmp_path / "plan.json").read_text())["latency"]
+    assert latency["ratio"] > 5 and not latency["measured"] and "fashion/re_lu_1/Relu" in latency["off_accelerator"]
+    assert "the float model's time, by estimate. Off XNNPACK: " in result.stdout
+    assert quantizer.quantize(FASHION_MODEL, scheme="weight-only").latency.ratio == 1

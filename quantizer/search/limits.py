@@ -24,6 +24,7 @@ _TIMING_NOISE = 0.03
 #: The dearest that time gets, in model sizes for the float model's time. Beyond it, bytes no longer count.
 _HIGHEST_PRICE = 1e3
 _BISECTIONS = 12
+_WORTH_A_TRY = 0.99  # of the size
 _BANNED = 1e12
 _ACTIVATION_BYTES = {"int8": 1, "int16x8": 2}
 
@@ -41,7 +42,8 @@ class Limits:
         self._highest = _HIGHEST_PRICE * (1 + sum(each.costs.min() for each in candidates.options))
         self._widest = np.inf  # the largest footprint that is allowed, for a group that can do with less
         self._ratios: dict[Built, float] = {}
-        self._rounds = 0
+        self._predictions = {1.0: 1.0}  # by the ratio that was measured; the float model's is known
+        self._too_low, self._misses = 0.0, 0
 
     def allocator(self, price: float | None = None) -> Allocator:
         options = []
@@ -82,21 +84,33 @@ class Limits:
             raised = [each[pick] for each, pick in chosen if each[pick] > each.min()]
             self._widest = max(raised, default=0) - 1
             return bool(raised)
-        ratio, limit = self.ratio(built), self._budget.max_latency
-        assert ratio is not None and limit is not None
         if self._price >= self._highest:
             return False
-        # The prediction is corrected by as much as it was off, and each further round aims lower.
-        self._rounds += 1
-        wanted = limit * (1 - _TIMING_NOISE * self._rounds**2) - (ratio - self.time(picks))
-        low, high = max(self._price, 1e-7 * self._highest), self._highest
+        self._too_low, self._misses = self._price, self._misses + 1
+        self._price = self._fitting_price(picks, built, noise)
+        return True
+
+    def relax(self, picks: Picks, built: Built, noise: float) -> bool:
+        """Lower the price again if a model with time to spare shows that it rose too far. False if it did not."""
+        if not self._misses:
+            return False
+        self._price = self._fitting_price(picks, built, noise)
+        return self.size(self.allocator().within_noise(noise)) < _WORTH_A_TRY * self.size(picks)
+
+    def _fitting_price(self, picks: Picks, built: Built, noise: float) -> float:
+        """The lowest at which a model within `noise` should be quick enough, going by the models timed so far."""
+        ratio, limit = self.ratio(built), self._budget.max_latency
+        assert ratio is not None and limit is not None
+        self._predictions[ratio] = self.time(picks)
+        aim = limit * (1 - _TIMING_NOISE * self._misses**2)  # each further miss aims lower
+        measured = sorted(self._predictions)
+        wanted = aim + np.interp(aim, measured, [self._predictions[each] - each for each in measured])
+        low, high = max(self._too_low, 1e-7 * self._highest), self._highest
         for _ in range(_BISECTIONS):
             middle = (low * high) ** 0.5
-            low, high = (
-                (low, middle) if self.time(self.allocator(middle).within_noise(noise)) <= wanted else (middle, high)
-            )
-        self._price = high
-        return True
+            fits = self.time(self.allocator(middle).within_noise(noise)) <= wanted
+            low, high = (low, middle) if fits else (middle, high)
+        return float(high)
 
     def _needs_too_much_memory(self, built: Built) -> bool:
         return self._budget.max_arena is not None and (built.arena_bytes or 0) > self._budget.max_arena

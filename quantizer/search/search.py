@@ -59,18 +59,26 @@ class _Search:
         """The best model at the present prices, which rise until it keeps to the limits on time and memory."""
         trial, miss = self._best()
         while not miss and (excess := self._limits.excess(trial.built)):
-            noise = self._allocator.noise(trial.picks) if self._budget.trades_accuracy else math.inf
-            if not self._limits.tighten(trial.picks, trial.built, noise):
+            if not self._limits.tighten(trial.picks, trial.built, self._noise(trial)):
                 subject = (
                     "the best model that meets the rest of it" if self._budget.trades_accuracy else "the best model"
                 )
                 return trial, f"the budget cannot be met: {subject} has {excess}"
-            self._allocator, self._aim, before = self._limits.allocator(), self._predicted(trial.picks), trial
-            trial, miss = self._best()
-            miss = (
-                miss and f"{miss}; the model that meets the rest of the budget has {self._limits.excess(before.built)}"
-            )
+            trial, miss = self._best_at_new_prices(trial)
+            miss = miss and f"{miss}; the model that meets the rest of the budget has {excess}"
+        if not miss and self._limits.relax(trial.picks, trial.built, self._noise(trial)):
+            other, _ = self._best_at_new_prices(trial)
+            is_better = other.size < trial.size and (self._budget.judges_accuracy or not self._budget.max_size)
+            trial = other if is_better and self._holds(other) else trial
         return trial, miss
+
+    def _noise(self, trial: Trial) -> float:
+        """What a model like it may have."""
+        return self._allocator.noise(trial.picks) if self._budget.trades_accuracy else math.inf
+
+    def _best_at_new_prices(self, last: Trial) -> tuple[Trial, str]:
+        self._allocator, self._aim = self._limits.allocator(), self._predicted(last.picks)
+        return self._best()
 
     def _best(self) -> tuple[Trial, str]:
         """And how it misses the budget, if it does."""

@@ -21,7 +21,7 @@ from support.networks import FASHION_MODEL, FASHION_SAMPLES
 from support.onnx_graphs import node, normal
 from tflite_schema.enums import Op
 
-MODEL, DATA = networks.perceptron(), networks.vectors(96)
+MODEL, DATA = networks.perceptron(), networks.vectors(32)
 #: What each layer adds to the float model's time as int4. As int8 it saves 0.1.
 INT4_TIMES = {"first": 0.9, "second": 0.3, "third": -0.1}
 
@@ -52,13 +52,13 @@ def test_the_smallest_model_within_both_budgets_is_found(limit, names, known_tim
     assert narrow(result) == names and result.snr_db >= 10
     assert result.latency.measured and result.latency.ratio <= limit
     assert result.to_dict()["curve"]["chosen"]["latency"] == pytest.approx(result.latency.ratio)
-    assert "Time over float" in result.to_html()
 
 
 def test_a_limit_on_time_combines_with_one_on_size(known_times):
     size = quantizer.quantize(MODEL).bytes_after - 1000
     result = quantizer.quantize(MODEL, data=DATA, max_size=size, max_latency=0.9)
     assert narrow(result) == {"third"} and result.bytes_after <= size
+    assert "Time over float" in result.to_html()
 
 
 def test_a_limit_on_time_alone_gives_up_no_accuracy(known_times):
@@ -138,7 +138,8 @@ def test_every_target_has_a_time_for_every_encoding(name):
 
 def test_the_summary_gives_the_time_and_names_what_leaves_xnnpack(tmp_path):
     words = [str(FASHION_MODEL), "-o", str(tmp_path / "small.tflite"), "--json", str(tmp_path / "plan.json")]
-    result = CliRunner().invoke(cli, [*words, "--scheme", "int16x8", "--data", str(FASHION_SAMPLES)])
+    np.save(tmp_path / "few.npy", np.load(FASHION_SAMPLES)["image"][:4])
+    result = CliRunner().invoke(cli, [*words, "--scheme", "int16x8", "--data", str(tmp_path / "few.npy")])
     latency = json.loads((tmp_path / "plan.json").read_text())["latency"]
     assert latency["ratio"] > 5 and not latency["measured"] and "fashion/re_lu_1/Relu" in latency["off_accelerator"]
     assert "the float model's time, by estimate. Off XNNPACK: " in result.stdout

@@ -12,7 +12,8 @@ from ai_edge_litert.interpreter import Interpreter
 from threadpoolctl import threadpool_limits
 
 from quantizer.core.errors import QuantizerError
-from quantizer.data.generators.uniform import random_samples
+from quantizer.data.generators.roles import Role
+from quantizer.data.generators.source import Source
 from quantizer.formats.opening import entry_point, open_model
 from quantizer.runtimes.engines import open_runner
 
@@ -34,7 +35,7 @@ def measure(path, threads):
     document = open_model(path)
     entry = entry_point(document)
     runner = open_runner(document, entry)
-    feeds = next(iter(random_samples(entry.inputs))).feeds
+    feeds = next(iter(Source([Role(port, "uniform") for port in entry.inputs], None).samples(range(1)))).feeds
     litert = Interpreter(model_path=str(path), num_threads=threads)
     litert.allocate_tensors()
     for detail, port in zip(litert.get_input_details(), entry.inputs, strict=True):

@@ -37,7 +37,7 @@ def command(
 ) -> None:
     """Measure how much QUANTIZED lost against FLOAT, and which layers lost it. Any tool may have quantized it.
 
-    Without --data the inputs are random, which only catches a broken file.
+    Without --data the inputs are generated, which shows a ruined model but not a small loss.
     """
     wanted = ((json_path, Report.to_json), (html_path, Report.to_html), (explorer_path, Report.to_model_explorer))
     paths = [path for path, _ in wanted if path]
@@ -53,7 +53,8 @@ def command(
         click.echo(f"{title}\n{rest}")
     elif report.passed is False:
         click.echo(title, err=True)
-    for warning in (*report.warnings, *[RANDOM_INPUTS] * (options["data"] is None)):
+    generated = [RANDOM_INPUTS.format(report.samples.source)] if report.samples and report.samples.is_random else []
+    for warning in (*report.warnings, *generated):
         warn(warning)
     if report.passed is False:
         raise SystemExit(1)

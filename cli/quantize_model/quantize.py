@@ -14,6 +14,7 @@ from quantizer.api.quantize import quantize
 from quantizer.api.result import BudgetError, Result
 from quantizer.recipe.rules import CHOICES, flag
 from quantizer.report import summary
+from quantizer.report.verdict import check_line
 
 
 def _choice(key: str, text: str) -> Callable[[Command], Command]:
@@ -24,7 +25,7 @@ def _choice(key: str, text: str) -> Callable[[Command], Command]:
 @click.command("quantize", short_help="Write a smaller model. This is the default command.")
 @click.argument("model")
 @click.option("-o", "--output", metavar="OUT", help="Where to write it.  [default: NAME.quantized.EXT]")
-@_choice("scheme", "How weights are stored and used. int8 and int16x8 need --data.  [default: hybrid]")
+@_choice("scheme", "How weights are stored and used. int8 and int16x8 need samples.  [default: hybrid]")
 @click.option("--bits", type=int, metavar="[8|4]", help="The width of integer weights.  [default: 8]")
 @_choice("granularity", "What gets a scale of its own.  [default: channel]")
 @click.option("--block-size", type=int, metavar="N", help="Elements in a block.  [default: 32]")
@@ -34,6 +35,8 @@ def _choice(key: str, text: str) -> Callable[[Command], Command]:
 @click.option("--recipe", metavar="FILE_OR_NAME", help="Per-layer rules, or a litert-quantizer recipe.")
 @data_option("--data", "Samples to calibrate on: {kinds}.")
 @data_option("--eval-data", "Samples to measure on.  [default: a quarter of --data]")
+@click.option("--synthetic", is_flag=True, help="Calibrate, measure and search on generated samples, without --data.")
+@click.option("--no-check", is_flag=True, help="Without samples, skip the check on generated ones and its repair.")
 @click.option("--min-snr", type=float, metavar="DB", help="Find the smallest model with this SNR or more.")
 @click.option("--max-drop", type=float, metavar="POINTS", help="Find the smallest model that loses no more top-1.")
 @metric_options("Find the smallest model whose --metric is this or more, from 0 to 1.")
@@ -111,7 +114,9 @@ def _summary(result: Result, model: str, output: str) -> list[str]:
     ]
     if result.outputs:
         return lines + summary.measurement_lines(result.outputs, result.samples, result.is_held_out)
-    if any(layer.encoding.scheme != "unchanged" for layer in result.plan):
-        check = shlex.join(["quantize-model", "diff", model, output, "--data", "SAMPLES"])
-        lines += ["Accuracy was not measured, and plain quantization ruins some models. Check it with:", f"  {check}"]
+    diff = "  " + shlex.join(["quantize-model", "diff", model, output, "--data", "SAMPLES"])
+    if result.check:
+        lines += [check_line(result.check), "Accuracy was not measured on real samples. Do so with:", diff]
+    elif any(layer.encoding.scheme != "unchanged" for layer in result.plan):
+        lines += ["Accuracy was not measured, and plain quantization ruins some models. Check it with:", diff]
     return lines

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from quantizer.core.ledger import recording
 from quantizer.core.progress import Progress, silent
 from quantizer.core.runner import Engine
-from quantizer.data.generators.uniform import random_samples
+from quantizer.data.generators.source import open_source
 from quantizer.data.loading import load_samples
 from quantizer.data.options import Data, Labels, Preprocess, SampleOptions, State
 from quantizer.evaluation.comparison import compare_models
@@ -15,8 +15,11 @@ from quantizer.recipe.rules import checked
 from quantizer.report.build import build_report
 from quantizer.report.outputs import measurement_warnings
 from quantizer.report.report import Report
+from quantizer.runtimes.engines import Runtime
 from quantizer.search.budget import Budget
 from quantizer.search.judge import refuse_empty
+
+_GENERATED = 16
 
 
 @recording()
@@ -45,8 +48,8 @@ def compare(
 ) -> Report:
     """Measure how much a quantized model lost against its float original, and in which layers.
 
-    Any tool may have quantized it. Without `data` the inputs are seeded random values, which only catch a broken
-    file. With `min_snr` or `min_metric`, `Report.passed` says whether it was reached; missing it raises nothing.
+    Any tool may have quantized it. Without `data` the inputs are generated, which shows a ruined model but not a
+    small loss. With `min_snr` or `min_metric`, `Report.passed` says whether it was reached; missing it raises nothing.
     """
     engine = checked("engine", engine, "--engine")
     options = SampleOptions(
@@ -56,8 +59,8 @@ def compare(
     budget = Budget.checked(min_snr, None, None, judging.metric, min_metric)
     original, quantized = open_model(float_model), open_model(quantized_model)
     if data is None:
-        entry = entry_point(original, signature)
-        samples = random_samples(entry.inputs, stateful=stateful, signature=entry.signature)
+        source = open_source(original, entry_point(original, signature), options, Runtime(engine))
+        samples = source.samples(range(_GENERATED))
     else:
         samples = load_samples(data, original, options)
     found = compare_models(original, quantized, samples, judging, engine=engine, progress=progress or silent)

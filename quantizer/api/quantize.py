@@ -1,8 +1,10 @@
 """`quantizer.quantize`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from quantizer.api.result import BudgetError, Result
+from quantizer.api.without_data import WithoutData
 from quantizer.core.encoding import Granularity, Rounding, Scheme
 from quantizer.core.errors import OptionError
 from quantizer.core.ledger import recording
@@ -51,6 +53,9 @@ def quantize(
     output_name: str | Sequence[str] | None = None,
     stateful: bool = False,
     state: State | None = None,
+    synthetic: bool = False,
+    check: bool = True,
+    no_check: bool = False,
     min_snr: float | None = None,
     max_drop: float | None = None,
     max_size: int | str | None = None,
@@ -69,6 +74,7 @@ def quantize(
     The arguments mirror the command's options (docs/commands.md), and None stands for the recipe's value or else the
     default. `metric` is a name, or a function that is called with a candidate model's bytes and must return
     `min_metric` or more. `progress` is called with a task's name, how much of it is done and how much there is.
+    `check=False` is `--no-check`.
 
     Raises a QuantizerError: BudgetError, which carries the best result, if a budget is missed or `strict` meets a
     warning.
@@ -86,30 +92,41 @@ def quantize(
     original = open_model(model, wanted.custom_operators)
     entry = entry_point(original, signature)
 
+    reading = SampleOptions(
+        image_range, image_mean, image_std, signature, stateful, state, image_fit, image_channels, labels, preprocess
+    )
+    generated = WithoutData(entry, reading)
     calibration = evaluation = None
+    if synthetic and data is not None:
+        raise OptionError("--synthetic takes the place of --data; to measure on real samples, give --eval-data")
     if data is not None or eval_data is not None:
         from quantizer.data.loading import load_samples
         from quantizer.data.splitting import calibration_and_evaluation
 
-        reading = SampleOptions(
-            image_range, image_mean, image_std, signature, stateful, state,
-            image_fit, image_channels, labels, preprocess,
-        )  # fmt: skip
         given, own = (None if each is None else load_samples(each, original, reading) for each in (data, eval_data))
         calibration, evaluation = calibration_and_evaluation(given, own, for_budget=budget.needs_samples)
-    if budget.needs_samples and not evaluation:
+    if data is not None:
+        wanted = replace(wanted, generated=None)
+    elif synthetic or wanted.generated:
+        wanted, calibration = generated.calibration(original, wanted, runtime)
+    if budget.needs_samples and not evaluation and not synthetic:
         few = "--data has only one distinct sample, which calibrates; give more, or --eval-data"
-        raise OptionError(f"accuracy budgets need samples to measure on: {few if calibration else 'give --data'}")
+        advice = "give --data or --synthetic" if data is None else few
+        raise OptionError(f"accuracy budgets need samples to measure on: {advice}")
     if (output_name or judging.metric) and not calibration and not evaluation:
         raise OptionError("--output-name and --metric choose what is measured, so each needs --data")
 
     with open_job(original, wanted, calibration, runtime, progress or silent) as job:
-        if calibration or evaluation or budget.is_given:
+        if synthetic and budget.is_given and not evaluation:
+            found = generated.search(job, budget, judging)
+        elif calibration or evaluation or budget.is_given:
             from quantizer.search.measured import find_model
 
-            found = find_model(job, budget, evaluation, judging, continues=eval_data is None)
+            found = find_model(job, budget, evaluation, judging, continues=data is not None and eval_data is None)
         else:
             found = Found(build(job, default_choices(job)))
+        if check and not no_check and data is None and eval_data is None:
+            job, found = generated.check(job, found, judging, may_repair=recipe is None and not budget.is_given)
     result = Result(job, budget, found, evaluation, entry.signature)
     if found.miss or (strict and result.warnings):
         raise BudgetError(found.miss or f"--strict does not allow warnings: {'; '.join(result.warnings)}", result)

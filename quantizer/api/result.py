@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from quantizer.core.check import Check
 from quantizer.core.errors import OptionError, QuantizerError
 from quantizer.core.files import together, write_text
 from quantizer.core.ledger import current
@@ -61,6 +62,8 @@ class Result:
             self.outputs, self.metrics = output_reports(found.measurement), task_metrics(found.measurement)
         self.samples = len(held_out or ())
         self.is_held_out = not (held_out and held_out.repeats_calibration)
+        #: How it measured on generated samples, where none were given. None if it was not checked.
+        self.check: Check | None = found.check
         self.bytes_before = job.model.size
         #: The working memory that it needs on the targets "micro" and "ethos-u"; None on the others.
         self.arena_bytes = found.built.arena_bytes
@@ -117,6 +120,7 @@ class Result:
                 warnings=self.warnings,
                 notes=self.notes,
                 latency=self.latency,
+                check=self.check,
             )
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -156,6 +160,7 @@ class Result:
             "outputs": [asdict(output) for output in self.outputs],
             "metrics": dict(self.metrics),
             "latency": asdict(self.latency) | {"off_accelerator": list(self.latency.off_accelerator)},
+            "check": self.check and asdict(self.check),
             "layers": [_layer_content(layer) for layer in self.plan],
             "curve": self._curve and asdict(self._curve),
             "warnings": list(self.warnings),

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from quantizer.calibration.headroom import with_headroom
 from quantizer.calibration.hessians import gather_hessians, operands_by_weight
 from quantizer.calibration.ranges import collect_distributions, without_outliers
 from quantizer.core.layers import Operand, Weight
@@ -32,7 +33,8 @@ class Calibrator:
 
     @cached_property
     def distributions(self) -> Mapping[str, Distribution]:
-        return collect_distributions(self.executor, self.samples, self.model.activations(), self.progress)
+        found = collect_distributions(self.executor, self.samples, self.model.activations(), self.progress)
+        return with_headroom(found, self.model.layers, len(self.samples)) if self.samples.is_random else found
 
     def within(self, ranges: Mapping[str, tuple[float, float]]) -> Mapping[str, Distribution]:
         """The distributions, with those that have a range clipped to it."""

@@ -7,6 +7,7 @@ import numpy as np
 from quantizer.numerics import Array
 
 SNR_LIMIT_DB = 200.0  # stands for infinity, which JSON cannot hold
+POOR_DB = 20.0  # an error of a tenth of the signal; a result below it is called poor
 _PIECE = 1 << 16  # values that stay in the processor's cache
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from quantizer.core.encoding import UNCHANGED
@@ -51,13 +51,18 @@ def open_job(
     if not samples and any(request.rounding == "calibrated" for request in requests.values()):
         raise OptionError("--rounding calibrated needs --data")
     with runtime.load(model) as reference:
-        calibrator = None
-        if samples:
-            from quantizer.calibration.calibrator import Calibrator
+        encoder = WeightEncoder(runtime.threads or 1, None, progress)
+        job = Job(model, recipe, target, requests, runtime, reference, None, encoder, progress)
+        yield calibrated_on(job, samples) if samples else job
 
-            calibrator = Calibrator(model, reference, samples, progress)
-        encoder = WeightEncoder(runtime.threads or 1, calibrator.hessians if calibrator else None, progress)
-        yield Job(model, recipe, target, requests, runtime, reference, calibrator, encoder, progress)
+
+def calibrated_on(job: Job, samples: Samples) -> Job:
+    from quantizer.calibration.calibrator import Calibrator
+
+    calibrator = Calibrator(job.model, job.reference, samples, job.progress)
+    return replace(
+        job, calibrator=calibrator, encoder=WeightEncoder(job.runtime.threads or 1, calibrator.hessians, job.progress)
+    )
 
 
 def _check(model: Model, recipe: Recipe, target: Target, has_samples: bool) -> None:
@@ -66,7 +71,7 @@ def _check(model: Model, recipe: Recipe, target: Target, has_samples: bool) -> N
     model.check()
     integer = next((encoding.scheme for encoding in wanted if encoding.is_full_integer), None)
     if integer and not has_samples:
-        raise OptionError(f"--scheme {integer} needs --data: samples from which to take the activations' ranges")
+        raise OptionError(f"--scheme {integer} needs --data or --synthetic: samples for the activations' ranges")
     if not integer and target.has_integer_ends:
         raise OptionError("--input-type and --output-type need --scheme int8 or int16x8")
     tensors = {label for layer in model.layers for label in (*layer.inputs, *layer.outputs)} if recipe.ranges else ()

@@ -8,6 +8,7 @@ from quantizer.core.encoding import FLOAT16, UNCHANGED, Choice, Encoding, Roundi
 from quantizer.core.layers import Layer, Weight
 from quantizer.core.model import Model
 from quantizer.core.target import Target
+from quantizer.pipeline.transforms import precise_choices
 from quantizer.recipe.matching import match_rules
 from quantizer.recipe.rules import DEFAULT_MIN_ELEMENTS, Recipe, Rule, Settings
 
@@ -44,6 +45,8 @@ def requests(model: Model, recipe: Recipe) -> dict[Layer, Request]:
         settings, encoding = resolved(rule and rule.settings)
         if layer.weights or is_integer or encoding.is_full_integer:
             result[layer] = _request(layer, rule, settings, encoding)
+    precise = precise_choices({layer: request.choice.encoding for layer, request in result.items() if request.is_open})
+    result |= {layer: Request(choice, result[layer].rounding, False) for layer, choice in precise.items()}
     return result
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from quantizer.core.errors import OptionError
 from quantizer.core.layers import CustomOperator
 from quantizer.core.ledger import current
-from quantizer.recipe import litert_quantizer
+from quantizer.recipe import generated, litert_quantizer
 from quantizer.recipe.rules import (
     SETTINGS,
     TARGET_KEYS,
@@ -79,9 +79,8 @@ def _recipe(content: Any, where: str) -> Recipe:
     )
     if stated and (version := whole_number(stated[0], f"{where}: version", 1)) > VERSION:
         raise OptionError(f"{where} has format version {version}; upgrade quantize-model, which reads up to {VERSION}")
-    entries = table(
-        content, ("version", *SETTINGS, *TARGET_KEYS, "statistics", "rules", "custom_operators", "ranges"), where
-    )
+    keys = ("version", *SETTINGS, *TARGET_KEYS, "statistics", "rules", "custom_operators", "ranges", *generated.KEYS)
+    entries = table(content, keys, where)
     rules, customs = (enumerate(listed(entries.get(key, [])), 1) for key in ("rules", "custom_operators"))
     return Recipe(
         _settings(entries, where),
@@ -92,6 +91,7 @@ def _recipe(content: Any, where: str) -> Recipe:
         dict(
             _range(each, f"{where}, range {number}") for number, each in enumerate(listed(entries.get("ranges", [])), 1)
         ),
+        generated.read(entries, where),
     )
 
 
@@ -145,6 +145,7 @@ def recipe_content(recipe: Recipe) -> dict[str, Any]:
     tables = {
         key: value for key, value in (("custom_operators", customs), ("ranges", ranges), ("rules", rules)) if value
     }
+    tables |= generated.content(recipe.generated)
     return {"version": VERSION, **recipe.settings.given(), **targeting, "statistics": recipe.statistics, **tables}
 
 

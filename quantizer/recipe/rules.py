@@ -73,6 +73,15 @@ class Rule:
 
 
 @dataclass(frozen=True, slots=True)
+class Generated:
+    """The generated samples to calibrate on, where none are given."""
+
+    samples: int
+    black: tuple[float, ...] = ()  # for pictures: one value, or one for each channel
+    white: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Recipe:
     settings: Settings = Settings()
     rules: tuple[Rule, ...] = ()
@@ -81,6 +90,7 @@ class Recipe:
     statistics: str | None = None  # what int4 weights are calibrated on; by default "sequential" for convolutions
     #: By tensor, the lowest and highest values that its full-integer range has to hold.
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    generated: Generated | None = None
 
     def with_options(self, options: Mapping[str, Any], skip: Iterable[str]) -> "Recipe":
         """Options take the place of the recipe's own defaults, and `--skip` comes after its rules."""

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from quantizer.core.check import Check
 from quantizer.core.layers import Layer, Weight
 from quantizer.core.plan import LayerPlan
 from quantizer.core.timing import Latency
@@ -35,6 +36,7 @@ def build_report(
     warnings: Iterable[str] = (),
     notes: Iterable[str] = (),
     latency: Latency | None = None,
+    check: Check | None = None,
 ) -> Report:
     layers, measurement, samples = _layers(found, plan), found.measurement, found.samples
     before, after = (1000 * seconds for seconds in found.seconds) if found.seconds else (None, None)
@@ -61,6 +63,7 @@ def build_report(
         metric=metric,
         min_metric=min_metric,
         pictures=tuple(_pictures(measurement, samples)) if measurement and samples else (),
+        check=check,
     )
 
 

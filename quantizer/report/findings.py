@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from quantizer.core.check import Check
 from quantizer.core.timing import Latency
 from quantizer.evaluation.weights import WeightHistogram
 from quantizer.search.curve import Curve
@@ -118,6 +119,7 @@ class Findings:
     pictures: tuple[Picture, ...] = ()
     notes: tuple[str, ...] = ()
     latency: Latency | None = None  # as `quantize` gave it
+    check: Check | None = None  # on generated samples, where `snr_db` is None
 
     @property
     def passed(self) -> bool | None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from quantizer.core.check import Check
+from quantizer.numerics.snr import POOR_DB as POOR_DB
 from quantizer.numerics.snr import SNR_LIMIT_DB
 from quantizer.report.columns import counted
 from quantizer.report.words import metric_title
@@ -13,10 +15,9 @@ if TYPE_CHECKING:
     from quantizer.report.findings import Findings, OutputReport
 
 GOOD_DB = 30.0
-POOR_DB = 20.0
 
 RANDOM_INPUTS = (
-    "Measured on RANDOM inputs. That catches a broken file, but the figures can be far from those on real inputs, "
+    "Measured on RANDOM inputs: {}. They show a ruined model, but the figures can be far from those on real inputs, "
     "either way. Give real samples with --data before trusting them."
 )
 
@@ -31,6 +32,10 @@ class Verdict:
 
 
 def verdict(report: Findings) -> Verdict:
+    if report.snr_db is None and (check := report.check):
+        is_poor = check.snr_db < POOR_DB
+        title = f"{'Far from the float model' if is_poor else 'Checked only'} on generated samples"
+        return Verdict("poor" if is_poor else "unknown", title, f"{check_line(check)} Real samples can differ.")
     if report.snr_db is None or report.samples is None:
         return Verdict("unknown", "Accuracy not measured", "No samples were given, so only the weights were compared.")
     worst = min(report.outputs, key=lambda output: output.snr_db)
@@ -49,6 +54,12 @@ def verdict(report: Findings) -> Verdict:
     if report.samples.is_random:
         return Verdict("poor" if grade == "poor" else "unknown", f"{title}, on random inputs", detail)
     return Verdict(grade, title, detail)
+
+
+def check_line(check: Check) -> str:
+    figure = "no difference" if check.snr_db == SNR_LIMIT_DB else f"{check.snr_db:.1f} dB SNR"
+    repair = "" if check.snr_db_before is None else f", repaired from {check.snr_db_before:.1f} dB"
+    return f"Checked on {check.samples} {check.inputs}: {figure}{repair}."
 
 
 def _against_threshold(report: Findings) -> str:

@@ -1,9 +1,10 @@
 """What a run came to. Kept apart from the search, which a run without samples does not import."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from quantizer.core.check import Check
 from quantizer.pipeline.rewriting import Built
 
 if TYPE_CHECKING:
@@ -21,3 +22,7 @@ class Found:
     notes: tuple[str, ...] = ()
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # that tensors were clipped to
     timed_ratio: float | None = None  # its time over the float model's, if that was measured
+    check: Check | None = None  # in place of `measurement`, where the samples were generated
+
+    def with_note(self, note: str) -> "Found":
+        return replace(self, notes=(*self.notes, note))

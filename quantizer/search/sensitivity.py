@@ -10,6 +10,7 @@ from quantizer.core.encoding import UNCHANGED, Encoding
 from quantizer.core.layers import Layer, Weight
 from quantizer.core.model import Model
 from quantizer.data.running import single_steps
+from quantizer.data.samples import Samples
 from quantizer.evaluation.outputs import Criterion
 from quantizer.evaluation.probes import affordable_count
 from quantizer.evaluation.sensitivity import Candidate, layer_sensitivities
@@ -32,9 +33,13 @@ _ACTIVATION_NOISE = 5e-5
 Noises = tuple[list[Choices], list[dict[Layer, Array]]]
 
 
-def measured_noise(job: Job, plans: Sequence[Choices], criteria: Sequence[Criterion]) -> Noises:
-    """On the calibration samples. A layer that has the same encoding in several plans is measured in the first."""
-    assert job.calibrator
+def measured_noise(
+    job: Job, plans: Sequence[Choices], criteria: Sequence[Criterion], samples: Samples | None = None, runs: int = _RUNS
+) -> Noises:
+    """By default on the calibration samples. A layer with one encoding in several plans is measured in the first."""
+    if samples is None:
+        assert job.calibrator
+        samples = job.calibrator.typical_samples
     owners: dict[tuple[Layer, Encoding], int] = {}
     settled, models = [], list[Model]()
     for plan in plans:
@@ -44,28 +49,32 @@ def measured_noise(job: Job, plans: Sequence[Choices], criteria: Sequence[Criter
         if built:
             owners |= {(layer, built.planned[layer].encoding): len(models) for layer in fresh}
             models.append(built.model)
-    known = stream_noise(job, settled, criteria) or _probed(job, models, owners, criteria)
+    known = stream_noise(job, settled, criteria, samples) or _probed(job, models, owners, criteria, samples, runs)
     known = {key: np.minimum(noise, _LOUDEST) for key, noise in known.items()}
     return settled, [{x: known[x, c.encoding] for x, c in plan.items() if (x, c.encoding) in known} for plan in settled]
 
 
 def _probed(
-    job: Job, models: Sequence[Model], owners: Mapping[tuple[Layer, Encoding], int], criteria: Sequence[Criterion]
+    job: Job,
+    models: Sequence[Model],
+    owners: Mapping[tuple[Layer, Encoding], int],
+    criteria: Sequence[Criterion],
+    given: Samples,
+    runs: int,
 ) -> dict[tuple[Layer, Encoding], Array]:
     """`owners` gives the model in which each layer has each encoding."""
-    assert job.calibrator
     layers, known = job.model.layers, dict[tuple[Layer, Encoding], Array]()
     names = [[layer.name for (layer, _), owner in owners.items() if owner == n] for n in range(len(models))]
     with ExitStack() as stack:
         executors = [stack.enter_context(job.runtime.load(model)) for model in models]
-        for signature, samples in job.calibrator.typical_samples.by_signature().items():
+        for signature, samples in given.by_signature().items():
             reference, own = job.reference[signature], [each for each in criteria if each.signature == signature]
             count = max(_SAMPLES, affordable_count(reference, layers, next(iter(samples)).feeds))
             found = layer_sensitivities(
                 reference, entry_point(job.model, signature), layers,
                 [Candidate(executor[signature], each) for executor, each in zip(executors, names, strict=True)],
                 single_steps(job.reference, samples, count), own,
-                cumulative=False, count=count, runs=_RUNS, progress=job.progress,
+                cumulative=False, count=count, runs=runs, progress=job.progress,
             )  # fmt: skip
             for key, owner in owners.items():
                 if (each := found[owner].get(key[0].name)) and each.outputs:

@@ -7,6 +7,7 @@ import numpy as np
 from quantizer.core.encoding import UNCHANGED, Encoding
 from quantizer.core.layers import Layer
 from quantizer.data.running import run_samples
+from quantizer.data.samples import Samples
 from quantizer.data.spool import Spool
 from quantizer.evaluation.outputs import Criterion
 from quantizer.evaluation.probes import SMALL_WORK, run_work
@@ -24,14 +25,12 @@ _FEWEST_STEPS, _MOST_STEPS = 32, 512
 
 
 def stream_noise(
-    job: Job, plans: Sequence[Choices], criteria: Sequence[Criterion]
+    job: Job, plans: Sequence[Choices], criteria: Sequence[Criterion], samples: Samples
 ) -> dict[tuple[Layer, Encoding], Array]:
     """From running the stream with one group of layers quantized at a time.
 
     Empty if the samples are no stream, or if that is too much work. Single steps then have to do.
     """
-    assert job.calibrator
-    samples = job.calibrator.samples
     if not samples.stateful:
         return {}
     groups = planning.sharing_groups(job.requests)

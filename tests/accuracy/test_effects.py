@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from quantizer.data.generators.uniform import random_samples
 from quantizer.evaluation import probes
 from quantizer.evaluation.outputs import Output
 from quantizer.evaluation.sensitivity import Candidate, layer_sensitivities
@@ -10,6 +9,7 @@ from quantizer.numerics.snr import decibels
 from quantizer.runtimes.engines import open_runner
 from support import litert
 from support.builder import Builder
+from support.samples import random_samples
 
 
 def chain(noises, last=None):

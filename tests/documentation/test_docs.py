@@ -45,7 +45,7 @@ def readers_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(SAMPLE_MODELS, "sample_models")
     shutil.copy(FASHION_MODEL, "model.tflite")
-    quantizer.quantize(FASHION_MODEL).save("model.quantized.tflite")
+    quantizer.quantize(FASHION_MODEL, check=False).save("model.quantized.tflite")
     images = np.load(FASHION_SAMPLES)["image"][:24]
     for folder in ("samples", "photos"):
         Path(folder).mkdir()

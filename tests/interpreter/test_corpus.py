@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from quantizer.api.interpreter import Interpreter
-from quantizer.data.generators.uniform import random_samples
 from quantizer.formats.opening import entry_point, open_model
 from quantizer.runtimes.engines import open_runner
 from quantizer.runtimes.interpreter.program import find_kernel
 from support import litert
 from support.corpus import CORPUS, models, needs_corpus
+from support.samples import random_samples
 from tflite_schema.enums import Op
 from tflite_schema.reader import read_model
 

@@ -47,7 +47,7 @@ def test_a_path_bytes_a_proto_and_external_data_give_the_same_model(tmp_path):
     untouched = original.SerializeToString()
     (tmp_path / "whole").write_bytes(untouched)
     sources = original, untouched, tmp_path / "whole", saved_apart(tmp_path)
-    assert len({quantizer.quantize(source).to_bytes() for source in sources}) == 1
+    assert len({quantizer.quantize(source, check=False).to_bytes() for source in sources}) == 1
     assert original.SerializeToString() == untouched
 
 
@@ -152,7 +152,7 @@ def test_a_damaged_byte_gives_a_model_or_a_named_error(data):
     content = bytearray(_SOUND)
     content[data.draw(st.sampled_from(_STRUCTURE))] = data.draw(st.integers(0, 255))
     try:
-        assert quantizer.quantize(content, threads=1).to_bytes()
+        assert quantizer.quantize(content, threads=1, check=False).to_bytes()
     except QuantizerError as error:
         assert str(error).isprintable()
 

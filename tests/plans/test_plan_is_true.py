@@ -40,7 +40,9 @@ def test_planned_bytes_are_those_of_the_file(name):
     data = integer.samples(model, 2)
     for options in OPTIONS:
         samples = {"data": data, "eval_data": data[:1]} if options.get("scheme", "").startswith("int") else {}
-        assert_sizes_are_true(quantizer.quantize(model, min_elements=0, rounding="nearest", **options, **samples))
+        assert_sizes_are_true(
+            quantizer.quantize(model, min_elements=0, check=False, rounding="nearest", **options, **samples)
+        )
 
 
 @pytest.mark.parametrize("options", OPTIONS[:-1], ids=str)

@@ -36,7 +36,7 @@ def by_onnx_runtime(source, target):
 
 
 def by_us(**options):
-    return lambda source, target: quantizer.quantize(source, **options).save(target)
+    return lambda source, target: quantizer.quantize(source, check=False, **options).save(target)
 
 
 TOOLS = {

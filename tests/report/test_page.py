@@ -117,7 +117,7 @@ def test_any_curve_can_be_drawn(values):
 
 def test_without_samples_it_shows_the_plan_and_claims_nothing():
     b = Builder()
-    result = quantizer.quantize(b.build(b.dense(b.dense(b.input((1, 64)), 64), 2)))
+    result = quantizer.quantize(b.build(b.dense(b.dense(b.input((1, 64)), 64), 2)), check=False)
     page = result.to_html()
     assert "<h1>Accuracy not measured</h1>" in page
     assert result.plan[1].reason

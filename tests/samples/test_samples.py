@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from quantizer.core.errors import DataError
 from quantizer.core.model import Port
-from quantizer.data.generators.uniform import random_samples
-from support.samples import samples_for, stacked
+from support.samples import random_samples, samples_for, stacked
 
 
 def port(name="x", shape=(1, 4), dtype="float32", quantization=None):

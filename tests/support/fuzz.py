@@ -55,7 +55,8 @@ def quantize_model(data):
         if options not in WEIGHT_OPTIONS:
             samples = samples_for(described["inputs"])
             options = options | {"data": samples, "eval_data": samples}
-        result = quantizer.quantize(data, min_elements=0, threads=1, **options)
+        check = not options and described["format"] == "tflite"  # for ONNX it starts a process, which is slow
+        result = quantizer.quantize(data, min_elements=0, threads=1, check=check, **options)
         written = result.to_bytes()
     except quantizer.QuantizerError:
         return set()
@@ -100,7 +101,7 @@ def tflite_seeds():
     with zipfile.ZipFile(zipped, "a", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("labels.txt", "cat\n" * 9)
     models = [tied, *(layer_model(name) for name in LAYERS if "with" not in name and "bidirectional" not in name)]
-    quantized = [quantizer.quantize(model, bits=4, granularity="block").to_bytes() for model in models]
+    quantized = [quantizer.quantize(model, bits=4, granularity="block", check=False).to_bytes() for model in models]
     return [*models, *quantized, zipped.getvalue(), lay_out(read_model(tied), max_inline_bytes=0).to_bytes()]
 
 
@@ -124,7 +125,7 @@ def onnx_seeds():
         model(lookup, {"ids": np.zeros((1, 3), np.int64)}, table=normal(4, 32), w=normal(32, 8)),
     ]
     models = [each.SerializeToString() for each in models]
-    return [*models, quantizer.quantize(models[-1], min_elements=0).to_bytes()]
+    return [*models, quantizer.quantize(models[-1], min_elements=0, check=False).to_bytes()]
 
 
 def recipe_seeds():

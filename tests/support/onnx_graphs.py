@@ -68,7 +68,7 @@ def worst_snr(first, second, feeds):
 
 def quantized(source, **options):
     """The result and its model, which has passed the checker."""
-    result = quantizer.quantize(source, threads=1, **options)
+    result = quantizer.quantize(source, threads=1, check=False, **options)
     written = onnx.load_from_string(result.to_bytes())
     onnx.checker.check_model(written, full_check=True)
     assert result.bytes_after == len(result.to_bytes())

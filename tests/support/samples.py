@@ -6,6 +6,8 @@ import numpy as np
 from PIL import Image
 
 from quantizer.core.model import EntryPoint
+from quantizer.data.generators.roles import Role
+from quantizer.data.generators.source import Source
 from quantizer.data.loading import load_samples
 from quantizer.data.options import SampleOptions
 from quantizer.formats.opening import open_model
@@ -30,3 +32,8 @@ def stacked(samples, name="x"):
 def paint(path, pixels):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(np.asarray(pixels)).save(path)
+
+
+def random_samples(inputs, count=16):
+    """Floats from 0 to 1, and 0 or 1 for integers."""
+    return Source([Role(port, "uniform") for port in inputs], None).samples(range(count))

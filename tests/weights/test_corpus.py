@@ -76,7 +76,7 @@ def least_saving(model, scheme):
 @pytest.mark.parametrize("path", corpus.models("conformance", "real"))
 def test_a_model_shrinks_and_keeps_its_interface_and_its_answers(path, scheme):
     before = path.read_bytes()
-    after = quantizer.quantize(path, scheme=scheme, min_elements=16).to_bytes()
+    after = quantizer.quantize(path, scheme=scheme, min_elements=16, check=False).to_bytes()
     assert len(before) - len(after) >= least_saving(before, scheme)
     if after == before:
         return

@@ -26,7 +26,7 @@ ENCODINGS = {
 
 
 def quantized(model, **options):
-    return quantizer.quantize(model, **options).to_bytes()
+    return quantizer.quantize(model, check=False, **options).to_bytes()
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
@@ -34,7 +34,7 @@ def quantized(model, **options):
 def test_the_result_is_smaller_and_right(layer, encoding):
     options, least_db = ENCODINGS[encoding]
     model = layer_model(layer)
-    result = quantizer.quantize(model, min_elements=0, **options)
+    result = quantizer.quantize(model, min_elements=0, check=False, **options)
     assert result.plan[0].encoding.scheme != "unchanged"
     assert result.bytes_after == len(result.to_bytes()) < len(model)
     if layer == "gather with batch dims" and encoding in ("hybrid", "weight-only"):
@@ -45,7 +45,7 @@ def test_the_result_is_smaller_and_right(layer, encoding):
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_the_result_is_described_as_planned_and_is_not_quantized_twice(layer):
-    result = quantizer.quantize(layer_model(layer), min_elements=0)
+    result = quantizer.quantize(layer_model(layer), min_elements=0, check=False)
     (found,) = quantizer.inspect(result.to_bytes())["layers"]
     assert (found["name"], found["stored_as"]) == (result.plan[0].name, str(result.plan[0].encoding))
     assert quantized(result.to_bytes(), min_elements=0) == result.to_bytes()
@@ -146,7 +146,7 @@ def test_blocks_keep_a_fused_activation():
     ],
 )
 def test_the_plan_says_what_four_bits_came_to(layer, options, encoding, reason):
-    (step,) = quantizer.quantize(layer_model(layer), bits=4, **options).plan
+    (step,) = quantizer.quantize(layer_model(layer), bits=4, check=False, **options).plan
     assert str(step.encoding) == encoding
     assert reason in step.reason
 
@@ -158,7 +158,7 @@ def test_an_older_runtime_gets_only_what_it_has(runtime):
 
     for layer in ("dense", "conv", "depthwise", "transpose conv", "batch matmul", "embedding", "gather", "svdf"):
         model = layer_model(layer)
-        result = quantizer.quantize(model, runtime_version=runtime, min_elements=0)
+        result = quantizer.quantize(model, runtime_version=runtime, min_elements=0, check=False)
         assert release(result.runtime) <= max(release(runtime), release(quantizer.inspect(model)["runtime"]))
         assert result.plan[0].encoding.has_integer_weights
         assert litert.agreement(model, result.to_bytes()) > 26

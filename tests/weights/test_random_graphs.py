@@ -153,15 +153,15 @@ def test_an_activation_beyond_the_calibrated_range_is_what_costs_full_integer_it
     """One value a third past any that calibration saw saturates, and that alone outweighs all the rounding."""
     model, options, unseen = random_job(OVERSHOOTING)
     assert overshoot(model, options["data"])(unseen[0]) > 1.3
-    assert 15 < litert.agreement(model, quantizer.quantize(model, **options).to_bytes(), unseen[:1]) < 20
+    assert 15 < litert.agreement(model, quantizer.quantize(model, check=False, **options).to_bytes(), unseen[:1]) < 20
     wider = options | {"data": np.stack([*options["data"], unseen[0]])}
-    assert litert.agreement(model, quantizer.quantize(model, **wider).to_bytes(), unseen[:1]) > 30
+    assert litert.agreement(model, quantizer.quantize(model, check=False, **wider).to_bytes(), unseen[:1]) > 30
 
 
 @pytest.mark.parametrize("seed", [*range(200), OVERSHOOTING])
 def test_the_result_loads_and_agrees_with_the_interpreter(seed):
     model, options, unseen = random_job(seed)
-    quantized = quantizer.quantize(model, **options)
+    quantized = quantizer.quantize(model, check=False, **options)
     left = {layer.reason for layer in quantized.plan if layer.elements and layer.encoding.scheme == "unchanged"}
     assert left <= REASONS_TO_LEAVE
     if options.get("scheme") in FULL_INTEGER:

@@ -1,0 +1,160 @@
+"""What each of a model's inputs is for, from its shape, its type, its name and the layers that read it."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from quantizer.core.errors import DataError
+from quantizer.core.layers import Layer
+from quantizer.core.metadata import InputMetadata, Metadata
+from quantizer.core.model import EntryPoint, Port
+from quantizer.numerics import transforms
+
+Kind = Literal[
+    "picture", "waveform", "spectrogram", "tokens", "mask", "causal mask", "positions", "length", "sample rate",
+    "zeros", "state", "noise", "uniform",
+]  # fmt: skip
+
+_PICTURE = {"image", "images", "img", "pixel", "pixels", "picture", "photo", "rgb"}
+_WAVEFORM = {"audio", "wav", "wave", "waveform", "pcm", "speech", "sound"}
+_SPECTROGRAM = {"mel", "logmel", "melspectrogram", "spectrogram", "spec", "mfcc", "fbank", "stft"}
+_STATE = {"state", "states", "cache", "past", "kv", "memory", "h", "c", "hx", "cx"}
+_INTEGERS: tuple[tuple[set[str], Kind], ...] = (
+    ({"mask"}, "mask"),
+    ({"type", "segment", "segments"}, "zeros"),
+    ({"pos", "position", "positions"}, "positions"),
+    ({"len", "lens", "length", "lengths"}, "length"),
+    ({"sr", "rate"}, "sample rate"),
+)
+# Operators are compared in lower case without underscores, so that one word serves both formats.
+_LOOKUPS = {"gather", "embeddinglookup"}
+_FOURIER = {"rfft2d", "stft", "dft", "audiospectrogram", "audiomicrofrontend"}
+_READS_NO_VALUES = {"shape", "size", "rank"}
+_CHANNELS = (1, 3, 4)
+_SMALLEST_SIDE = 8
+_SHORTEST_WAVEFORM = 4000  # a quarter of a second; a shorter vector may hold anything
+_MOST_STEPS = 256  # layers followed from one input
+
+
+@dataclass(frozen=True, slots=True)
+class Role:
+    port: Port  # with the shape to feed
+    kind: Kind
+    channel_axis: int | None = None  # of a picture that has one
+    vocabulary: int = 0
+
+    @property
+    def channels(self) -> int:
+        return 1 if self.channel_axis is None else self.port.shape[self.channel_axis]
+
+
+@dataclass(frozen=True, slots=True)
+class Lengths:
+    """What to give the axes that may have any length."""
+
+    side: int
+    samples: int
+    sequence: int
+
+
+def find_roles(layers: Sequence[Layer], entry: EntryPoint, metadata: Metadata) -> list[Role]:
+    readers: dict[str, list[Layer]] = defaultdict(list)
+    for layer in layers:
+        for label in layer.inputs:
+            readers[label].append(layer)
+    return [_role(port, _first_readers(port, readers), metadata.of(port)) for port in entry.inputs]
+
+
+def sized(role: Role, lengths: Lengths) -> Role:
+    port = role.port
+    length = {"picture": lengths.side, "waveform": lengths.samples}.get(role.kind, lengths.sequence)
+    if role.kind == "state":  # an attention cache starts empty, and a recurrent state's free axis is its batch
+        length = 0 if len(port.shape) >= 4 else 1
+    free = _free_axes(port)
+    if role.kind == "waveform":
+        free = free[-1:]
+    elif role.kind in ("length", "sample rate"):
+        free = []
+    shape = tuple(length if axis in free else 1 if port.dynamic[axis] else n for axis, n in enumerate(port.shape))
+    return replace(role, port=replace(port, shape=shape))
+
+
+def _free_axes(port: Port) -> list[int]:
+    """All but a batch."""
+    return [axis for axis, is_free in enumerate(port.dynamic) if is_free and (axis or len(port.shape) == 1)]
+
+
+def _role(port: Port, reached: Sequence[Layer], stated: InputMetadata) -> Role:
+    if port.dtype.kind not in "biufc":
+        raise DataError(f"input {port.name!r} takes text, which cannot be made up; give samples with --data")
+    words = set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", port.name).lower()))
+    tables = [x.weights[0].channels for x in reached if x.weights and _operator(x) in _LOOKUPS]
+    is_real = port.dtype.kind == "f" or port.quantization is not None
+    if not is_real and (named := next((kind for names, kind in _INTEGERS if words & names), None)):
+        return Role(port, named)
+    if tables and len(port.shape) <= 3:
+        return Role(port, "tokens", vocabulary=min(tables))
+    if is_real and words & _STATE:
+        return Role(port, "state")
+    picture = _as_picture(port) if is_real or port.dtype.itemsize == 1 or words & _PICTURE else None
+    if picture and (stated.normalization or words & _PICTURE):
+        return picture
+    if is_real and "mask" in words:
+        return Role(port, "causal mask" if len(port.shape) == 4 and not picture and not port.quantization else "mask")
+    long_axes = [n for axis, n in enumerate(port.shape) if n > 1 or axis in _free_axes(port)]
+    if (is_real or port.dtype == "int16") and (stated.sample_rate or _is_waveform(port, long_axes, words, reached)):
+        return Role(port, "waveform")
+    if is_real and len(long_axes) == 2 and (words & _SPECTROGRAM or (picture and _is_oblong_and_grey(picture))):
+        return Role(port, "spectrogram" if len(port.shape) == 4 or words & _SPECTROGRAM else "noise")
+    return picture or Role(port, "noise" if port.dtype.kind == "f" else "uniform")
+
+
+def _operator(layer: Layer) -> str:
+    return layer.operator.lower().replace("_", "")
+
+
+def _first_readers(port: Port, readers: Mapping[str, list[Layer]]) -> list[Layer]:
+    """The layers that the input's values pass through, up to the first with weights on each path."""
+    reached = dict.fromkeys(readers.get(port.label, ()))
+    pending = list(reached)
+    for layer in pending:
+        if not layer.weights and _operator(layer) not in _READS_NO_VALUES and len(pending) < _MOST_STEPS:
+            fresh = dict.fromkeys(x for label in layer.outputs for x in readers.get(label, ()) if x not in reached)
+            reached |= fresh
+            pending += fresh
+    return pending
+
+
+def _as_picture(port: Port) -> Role | None:
+    """Channels last or first, or none for a grey picture. Any further axes count pictures or frames."""
+    rank = len(port.shape)
+    is_side = [free or n >= _SMALLEST_SIDE for n, free in zip(port.shape, port.dynamic, strict=True)]
+    for axis in (rank - 1, rank - 3, 1) if 3 <= rank <= 5 and port.dtype.kind != "b" else ():
+        sides = [each for each in range(rank) if each != axis][-2:]
+        is_batch = sides[0] == 0 and port.dynamic[0] and not port.dynamic[1]  # of sequences with three channels
+        if port.shape[axis] in _CHANNELS and not (port.dynamic[axis] or is_batch) and all(is_side[n] for n in sides):
+            return Role(port, "picture", axis)
+    is_grey = rank == 3 and port.dynamic[0] and port.shape[1] == port.shape[2] and all(is_side)
+    return Role(port, "picture") if is_grey and port.dtype.kind != "b" else None
+
+
+def _is_oblong_and_grey(picture: Role) -> bool:
+    """Most such inputs are spectrograms, or with three axes, sequences of vectors."""
+    port = picture.port
+    sides = [axis for axis in range(len(port.shape)) if axis != picture.channel_axis][-2:]
+    return len({None if port.dynamic[axis] else port.shape[axis] for axis in sides}) > 1
+
+
+def _is_waveform(port: Port, long_axes: Sequence[int], words: set[str], reached: Sequence[Layer]) -> bool:
+    if any(_operator(layer) in _FOURIER for layer in reached) and len(port.shape) <= 3:
+        return True
+    if len([n for n in long_axes if n != 2]) != 1:  # an axis of 2 is stereo
+        return False
+    first = [layer.weights[0] for layer in reached if layer.weights][:4]
+    is_long = math.prod(port.shape) >= _SHORTEST_WAVEFORM or bool(_free_axes(port))
+    if words & _WAVEFORM or (is_long and any(weight.kernel_axes for weight in first)):
+        return True
+    return any(transforms.find_kind(weight.load()) == transforms.FOURIER for weight in first)

@@ -1,0 +1,30 @@
+"""The keys of a recipe that say which generated samples calibrate it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from quantizer.core.errors import OptionError
+from quantizer.recipe.rules import Generated, finite_number, whole_number
+from quantizer.recipe.table import listed
+
+KEYS = ("generated_samples", "generated_black", "generated_white")
+MAX_SAMPLES = 4096
+
+
+def read(entries: Mapping[str, Any], where: str) -> Generated | None:
+    if entries.keys().isdisjoint(KEYS):
+        return None
+    count = whole_number(entries.get(KEYS[0]), f"{where}: {KEYS[0]}", 1)
+    if count > MAX_SAMPLES:
+        raise OptionError(f"{where}: {KEYS[0]} is over the limit of {MAX_SAMPLES:,}")
+    black, white = (
+        tuple(finite_number(x, f"{where}: {key}") for x in listed(entries.get(key, []))) for key in KEYS[1:]
+    )
+    if len(black) != len(white) or (black and black == white):
+        raise OptionError(f"{where}: {KEYS[1]} and {KEYS[2]} must differ, and have as many values as each other")
+    return Generated(count, black, white)
+
+
+def content(generated: Generated | None) -> dict[str, Any]:
+    values = (generated.samples, generated.black, generated.white) if generated else ()
+    return {key: value for key, value in zip(KEYS, values, strict=False) if value}

@@ -1,0 +1,78 @@
+"""Generated samples in place of the user's: for `--synthetic`, for a repair, and for a recipe saved from either."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from quantizer.core.check import Check
+from quantizer.core.errors import OptionError
+from quantizer.core.model import EntryPoint, Model
+from quantizer.data.generators.pixel_range import PixelRange
+from quantizer.data.generators.source import Source, open_source
+from quantizer.data.options import SampleOptions
+from quantizer.data.samples import Samples
+from quantizer.evaluation.options import Judging
+from quantizer.pipeline.job import Job
+from quantizer.recipe.rules import Generated
+from quantizer.runtimes.engines import Runtime
+from quantizer.search.budget import Budget
+from quantizer.search.found import Found
+from quantizer.search.measured import find_model
+
+_CALIBRATING, _HELD_OUT = 96, 64
+#: Calibration fits the model to generated samples, which therefore flatter it. docs/no-data.md shows by how much.
+MARGIN_DB = 6.0
+_CALIBRATION_SEED = 1000  # after the seeds that measure
+
+
+def source_and_plan(
+    model: Model, entry: EntryPoint, options: SampleOptions, runtime: Runtime, stored: Generated | None
+) -> tuple[Source, Generated]:
+    """The image options take the place of a recipe's `stored` ranges."""
+    source = open_source(model, entry, options, runtime)
+    if stored is None or options.scales_pixels or not (stored.black and source.origin):
+        return source, calibration_plan(source, stored.samples if stored else _CALIBRATING)
+    for role in source.roles:
+        if role.kind == "picture" and len(stored.black) not in (1, role.channels):
+            raise OptionError(f"the recipe has pixel values for {len(stored.black)} channels, not {role.channels}")
+    return replace(source, ranges=[PixelRange(stored.black, stored.white)], origin="by the recipe"), stored
+
+
+def calibration_plan(source: Source, count: int) -> Generated:
+    """At the likeliest range alone. A few pictures at a wrong one can outweigh the rest in every statistic."""
+    return Generated(count, source.ranges[0].black, source.ranges[0].white) if source.origin else Generated(count)
+
+
+def calibration_samples(source: Source, plan: Generated) -> Samples:
+    return source.samples(range(_CALIBRATION_SEED, _CALIBRATION_SEED + plan.samples))
+
+
+def search_on(source: Source, job: Job, budget: Budget, judging: Judging) -> Found:
+    """A budget search with a margin, whose figures are moved to where they are called generated."""
+    share = 10 ** (-MARGIN_DB / 20)  # of the error that the budget allows
+    floors = {name: x + MARGIN_DB if name == "snr" else 1 - (1 - x) * share for name, x in budget.floors.items()}
+    widened = replace(budget, floors=floors, max_drop=budget.max_drop and budget.max_drop * share)
+    found = find_model(job, widened, source.samples(range(_HELD_OUT)), judging)
+    measured = found.measurement
+    assert measured is not None
+    if budget.needs_samples:
+        found = found.with_note(f"Generated samples can flatter, so the budget was given {MARGIN_DB:g} dB of margin.")
+    margin = f" and with {MARGIN_DB:g} dB of margin" * budget.needs_samples
+    return replace(
+        found,
+        measurement=None,
+        check=Check(measured.snr_db, _HELD_OUT, False, source.description),
+        curve=found.curve and replace(found.curve, measure=f"{found.curve.measure} on generated samples"),
+        miss=found.miss and f"on generated samples{margin}, {found.miss}",
+    )
+
+
+def doubts(source: Source) -> Iterator[str]:
+    """What had to be guessed, where a wrong guess would spoil the calibration."""
+    if len(source.ranges) > 1:
+        yield f"calibrated on {source.description}; give --image-range to be sure"
+    for role in source.roles:
+        if role.kind in ("spectrogram", "noise", "uniform") and role.port.dtype.kind == "f":
+            yield (
+                f"nothing says what values input '{role.port.name}' takes, so values of about 1 were generated. "
+                "If real ones are unlike them, the model will be wrong; give --data"
+            )

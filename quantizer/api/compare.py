@@ -8,6 +8,7 @@ from quantizer.core.runner import Engine
 from quantizer.data.generators.source import open_source
 from quantizer.data.loading import load_samples
 from quantizer.data.options import Data, Labels, Preprocess, SampleOptions, State
+from quantizer.data.splitting import with_duplicates_named
 from quantizer.evaluation.comparison import compare_models
 from quantizer.evaluation.options import Judging
 from quantizer.formats.opening import ModelSource, entry_point, open_model
@@ -62,7 +63,7 @@ def compare(
         source = open_source(original, entry_point(original, signature), options, Runtime(engine))
         samples = source.samples(range(_GENERATED))
     else:
-        samples = load_samples(data, original, options)
+        samples = with_duplicates_named(load_samples(data, original, options))
     found = compare_models(original, quantized, samples, judging, engine=engine, progress=progress or silent)
     assert found.measurement
     refuse_empty(budget, found.measurement)

@@ -51,7 +51,7 @@ class Result:
         #: Each layer: what was done, or why not.
         self.plan: tuple[LayerPlan, ...] = found.built.plan
         self.warnings = tuple(dict.fromkeys(result_warnings(job, found, budget, held_out)))
-        self.notes = (*found.built.notes, *found.notes)
+        self.notes = (*found.notes, *found.built.notes)
         #: The measurements of each judged output, on `samples` samples that did not calibrate.
         self.outputs: tuple[OutputReport, ...] = ()
         #: The task's own measures that apply, by name, each for its worst output.

@@ -47,7 +47,9 @@ def gather_hessians(
     for batch in _batches(operands):
         accumulators = _accumulate(executor, samples, batch, progress)
         for weight, readers in batch.items():
-            yield weight, accumulators.pop(weight).finish(), len(readers) == 1 and readers[0].corrects_bias
+            with np.errstate(all="ignore"):
+                hessian = accumulators.pop(weight).finish()
+            yield weight, hessian, len(readers) == 1 and readers[0].corrects_bias
 
 
 def _batches(operands: Mapping[Weight, list[Operand]]) -> Iterator[dict[Weight, list[Operand]]]:

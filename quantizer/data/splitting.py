@@ -19,7 +19,7 @@ def calibration_and_evaluation(
     """
     if data and eval_data:
         data, eval_data = _without_repeats(data, eval_data, for_budget)
-    data, eval_data = (each.with_warnings(*_many_duplicates(each)) if each else None for each in (data, eval_data))
+    data, eval_data = (with_duplicates_named(each) if each else None for each in (data, eval_data))
     if not data:
         return None, eval_data
     measured = eval_data.signature_positions() if eval_data else {}
@@ -65,14 +65,14 @@ def _without_repeats(data: Samples, eval_data: Samples, for_budget: bool) -> tup
     return data, fresh.with_warnings(f"{found}, and were left out") if count else fresh
 
 
-def _many_duplicates(samples: Samples) -> list[str]:
+def with_duplicates_named(samples: Samples) -> Samples:
     groups = samples.groups()
     distinct = int(groups.max()) + 1
     if distinct > (1 - _MANY_DUPLICATES) * len(samples):
-        return []
+        return samples
     pair = np.flatnonzero(groups == np.bincount(groups).argmax())[:2].tolist()
     first, second = (sample.name for sample in samples.select(pair))
-    return [
+    return samples.with_warnings(
         f"only {distinct} of the {len(samples)} samples in {samples.source} are distinct: the rest are duplicates or "
         f"near-duplicates, as {second!r} is of {first!r}. Each group counts once; give more varied samples"
-    ]
+    )

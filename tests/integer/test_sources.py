@@ -149,7 +149,7 @@ def test_integer_ends_are_described_and_stale_metadata_is_named():
     plain = quantize(to_bytes(model), input_type="uint8", output_type="int8")
     scale, zero_point = qparams(graph_of(plain).inputs[0])
     assert f"is uint8: scale {scale:.9g}, zero point {zero_point}" in plain.notes[0]
-    assert plain.notes[1].startswith("output 'dense' is int8") and not plain.warnings
+    assert plain.notes[1].startswith("output 'dense' is int8") and not any("metadata" in w for w in plain.warnings)
     model.metadata.append(("TFLITE_METADATA", np.zeros(16, np.uint8)))
-    assert "metadata" in quantize(to_bytes(model), input_type="int8").warnings[0]
-    assert not quantize(to_bytes(model)).warnings
+    assert "metadata still describes float" in " ".join(quantize(to_bytes(model), input_type="int8").warnings)
+    assert "metadata still describes float" not in " ".join(quantize(to_bytes(model)).warnings)

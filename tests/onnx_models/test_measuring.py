@@ -91,10 +91,12 @@ def test_random_operators_draw_the_same_noise_in_both_models(operator):
 
 def test_a_large_model_reaches_the_runtime_in_files(monkeypatch):
     expected = quantizer.quantize(
-        sequence_model(), data=[FEEDS, {name: values[::-1] for name, values in FEEDS.items()}]
+        sequence_model(), data=[FEEDS, {name: np.roll(values, values.size // 2) for name, values in FEEDS.items()}]
     ).snr_db
     monkeypatch.setattr("quantizer.runtimes.onnxruntime.session._IN_MEMORY_BYTES", 0)
-    result = quantizer.quantize(sequence_model(), data=[FEEDS, {name: values[::-1] for name, values in FEEDS.items()}])
+    result = quantizer.quantize(
+        sequence_model(), data=[FEEDS, {name: np.roll(values, values.size // 2) for name, values in FEEDS.items()}]
+    )
     assert result.snr_db == pytest.approx(expected, abs=0.01)
     assert all(row.local_snr_db for row in result.report.layers)
 

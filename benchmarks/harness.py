@@ -59,10 +59,10 @@ class Workshop:
         self.folder = folder.resolve()
         self.folder.mkdir(parents=True, exist_ok=True)
         self.out = self.folder / "out.tflite"
-        self.ours = self._install("ours", "--reinstall-package", "quantize-model", f"{HERE.parent}[litert]")
-        self.peer = self._install("peer", *PEER)
+        self.ours = self.install("ours", "--reinstall-package", "quantize-model", f"{HERE.parent}[litert]")
+        self.peer = self.install("peer", *PEER)
 
-    def _install(self, name: str, *packages: str) -> Path:
+    def install(self, name: str, *packages: str) -> Path:
         home = self.folder / name
         subprocess.run(["uv", "venv", "-q", "--allow-existing", "--python", sys.executable, home], check=True)
         subprocess.run(["uv", "pip", "install", "-q", "--compile-bytecode", "--python", home, *packages], check=True)

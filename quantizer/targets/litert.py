@@ -10,7 +10,7 @@ from quantizer.core.layers import Layer
 from quantizer.core.target import Target, Version
 from quantizer.core.timing import Rates
 from quantizer.targets.rates import LITERT
-from quantizer.targets.tflite import sizes, versions, weights, xnnpack
+from quantizer.targets.tflite import gpu_faults, sizes, versions, weights, xnnpack
 from quantizer.targets.tflite.operators import facts_for
 from quantizer.targets.tflite.releases import spelled
 from tflite_schema.enums import Op
@@ -25,6 +25,8 @@ class LiteRT(Target):
     rates: ClassVar[Rates] = LITERT
     fast_path: ClassVar[str] = "XNNPACK"
     is_timed_here: ClassVar[bool] = True
+    #: Whether the file may meet LiteRT's GPU accelerator, and so gets the forms that it needs and that the CPU allows.
+    may_meet_gpu: ClassVar[bool] = True
 
     @property
     def release(self) -> Version | None:
@@ -60,7 +62,11 @@ class LiteRT(Target):
         return (encoding.is_packed and not is_delegated) or (encoding.scheme == "hybrid" and layer.is_depthwise)
 
     def size(self, layer: Layer, encoding: Encoding) -> int:
-        return sizes.size(layer, encoding)
+        return sizes.size(layer, encoding) + (sizes.gpu_guard(layer) if self.guards_gpu(encoding) else 0)
+
+    def guards_gpu(self, encoding: Encoding) -> bool:
+        """Whether a layer in this encoding gets its input in a shape that the GPU's quantized kernels read right."""
+        return self.may_meet_gpu and encoding.scheme in ("hybrid", "int8")
 
     def missing_kernel(self, layer: Layer, width: int) -> str:
         """Why the layer cannot compute on integers of that width, if so."""
@@ -81,9 +87,15 @@ class LiteRT(Target):
 
     def review(self, model: Model, name: str, declared: Container[str]) -> tuple[list[str], list[str]]:
         """Warnings and notes on the finished model. Raises ModelError if the target cannot run it."""
+        warnings, notes = self.review_for_gpu(model, name)
         if self.release and (needed := versions.needed_release(model)) > self.release:
-            return [f"the model already needs runtime {spelled(needed)}, not {spelled(self.release)}"], []
-        return [], []
+            warnings.append(f"the model already needs runtime {spelled(needed)}, not {spelled(self.release)}")
+        return warnings, notes
+
+    def review_for_gpu(self, model: Model, name: str) -> tuple[list[str], list[str]]:
+        found = self.may_meet_gpu and gpu_faults.listed(model, gpu_faults.quantized_fault)
+        note = f"Run this file on a CPU, or use --target gpu: LiteRT's GPU accelerator is wrong or fails on {found}."
+        return [], [note] if found else []
 
     def arena_bytes(self, model: Model) -> int | None:
         """The working memory to set aside for the finished model. None if the runtime finds its own."""

@@ -26,6 +26,7 @@ class Micro(LiteRT):
     default_scheme = "int8"
     folds_constants = False
     is_timed_here = False
+    may_meet_gpu = False
     release = None  # it has no numbered releases
 
     def check(self, wanted: Collection[Encoding]) -> None:

@@ -5,12 +5,13 @@ from typing import Any
 
 from quantizer.core.errors import OptionError
 from quantizer.core.target import Target
+from quantizer.targets.gpu import Gpu
 from quantizer.targets.litert import LiteRT
 from quantizer.targets.micro import Micro
 from quantizer.targets.onnxruntime import OnnxRuntime
 
 #: What `--target` takes.
-TARGETS: dict[str, type[Target]] = {"litert": LiteRT, "micro": Micro}
+TARGETS: dict[str, type[Target]] = {"litert": LiteRT, "gpu": Gpu, "micro": Micro}
 _DEFAULTS: dict[str, type[Target]] = {kind.format: kind for kind in (LiteRT, OnnxRuntime)}
 
 

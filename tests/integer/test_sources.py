@@ -25,7 +25,8 @@ from tflite_schema.writer import to_bytes
 
 def small_network():
     b = Builder()
-    return b.build(b.dense(b.conv(b.input((1, 8, 8, 16)), 16, name="conv"), 8, name="dense"))
+    inputs = [b.conv(b.input((1, 8, 8, 16)), 16, name="conv"), b.random((8, 16), 0.25), b.random((8,), 0.1)]
+    return b.build(b.op(Op.FULLY_CONNECTED, inputs, (1, 8, 8, 8), "FullyConnected", name="dense", keep_num_dims=True))
 
 
 @pytest.mark.parametrize("target", ["litert", "micro"])

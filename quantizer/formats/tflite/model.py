@@ -21,10 +21,12 @@ from quantizer.formats.tflite.constants import Constant, find_constants
 from quantizer.formats.tflite.layers import Node, find_layers
 from quantizer.formats.tflite.passes.draft import Draft
 from quantizer.formats.tflite.passes.float import (
+    merge_rows,
     plain_constants,
     pool_to_mean,
     smoothing,
     square_to_mul,
+    subsample,
     unfuse_activation,
 )
 from quantizer.formats.tflite.passes.ports import describe_ports
@@ -42,7 +44,15 @@ from tflite_schema.writer import Image, lay_out
 if TYPE_CHECKING:
     from quantizer.formats.tflite.passes.integer.choices import Chooser
 
-_FLOAT_PASSES: tuple[FloatPass, ...] = (smoothing, unfuse_activation, square_to_mul, pool_to_mean, plain_constants)
+_FLOAT_PASSES: tuple[FloatPass, ...] = (
+    subsample,
+    merge_rows,
+    smoothing,
+    unfuse_activation,
+    square_to_mul,
+    pool_to_mean,
+    plain_constants,
+)
 
 
 @contextmanager
@@ -142,7 +152,15 @@ class TfliteModel:
 
             with _reading(self.name):
                 plan = decide(self.graph, self.nodes, self.constants, plan, distributions)
-        finders = smoothing_steps, unfuse_activation.find, square_to_mul.find, plain_constants.find
+        # Reshaping comes first, so that smoothing's MUL stays right before its layer.
+        finders = (
+            subsample.find,
+            merge_rows.find,
+            smoothing_steps,
+            unfuse_activation.find,
+            square_to_mul.find,
+            plain_constants.find,
+        )
         return plan.with_steps(*(step for find in finders for step in find(plan)))
 
     def rewrite(self, plan: Plan) -> Rewritten:

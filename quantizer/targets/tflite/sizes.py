@@ -2,6 +2,7 @@
 
 from quantizer.core.encoding import FLOAT16, UNCHANGED, Encoding
 from quantizer.core.layers import Layer, Use
+from quantizer.targets.tflite import gpu_faults
 from quantizer.targets.tflite.operators import weight_facts
 from quantizer.targets.tflite.weights import gathers_rows, halves_bias
 from tflite_schema.enums import Op, TensorType
@@ -33,6 +34,13 @@ def size(layer: Layer, encoding: Encoding) -> int:
     elif widened_bias:
         total += 2 * channels
     return round(total)
+
+
+def gpu_guard(layer: Layer) -> int:
+    """The operator that subsamples or reshapes the layer's input, if the GPU needs one."""
+    if layer.uses and gpu_faults.is_strided_pointwise(layer.node):
+        return _OPERATOR_BYTES + 2 * (_CONSTANT_BYTES + 4 * layer.uses[0].shape[3])
+    return _OPERATOR_BYTES + _CONSTANT_BYTES if gpu_faults.merges_rows(layer.node) else 0
 
 
 def _in_integers(layer: Layer, use: Use, encoding: Encoding, takes_bias: bool) -> float:

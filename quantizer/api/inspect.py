@@ -18,8 +18,9 @@ JSON_VERSION = 1
 def inspect(model: ModelSource) -> dict[str, Any]:
     """A model's inputs, outputs, signatures and layers, and what `quantize` would do by default, as plain data."""
     opened = open_model(model)
-    wanted = {layer: request.choice for layer, request in planning.requests(opened, Recipe()).items()}
-    choices = planning.plan(opened, wanted, find_target(opened.format, {}))
+    target = find_target(opened.format, {})
+    wanted = {layer: request.choice for layer, request in planning.requests(opened, Recipe(), target).items()}
+    choices = planning.plan(opened, wanted, target)
     entries = [
         {"name": entry.signature, "inputs": list(map(_port, entry.inputs)), "outputs": list(map(_port, entry.outputs))}
         for entry in opened.entry_points

@@ -44,6 +44,10 @@ class Target(ABC):
     def choose(self, layer: Layer, wanted: Encoding) -> Choice:
         return step_down(wanted, lambda encoding: self.objection(layer, encoding))
 
+    def faster(self, layer: Layer, wanted: Encoding) -> Choice:
+        """What to ask for in place of an encoding that would be right but slow, unless a rule insists on it."""
+        return Choice(wanted)
+
     @abstractmethod
     def size(self, layer: Layer, encoding: Encoding) -> int:
         """About how many bytes the layer's weights would take, with their scales and the operators added for them.

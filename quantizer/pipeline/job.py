@@ -45,8 +45,8 @@ def open_job(
     model: Model, recipe: Recipe, samples: Samples | None, runtime: Runtime, progress: Progress
 ) -> Iterator[Job]:
     """`samples` are those to calibrate on."""
-    requests = planning.requests(model, recipe)
     target = find_target(model.format, recipe.targeting)
+    requests = planning.requests(model, recipe, target)
     _check(model, recipe, target, bool(samples))
     if not samples and any(request.rounding == "calibrated" for request in requests.values()):
         raise OptionError("--rounding calibrated needs --data")

@@ -29,7 +29,7 @@ class Request:
     is_open: bool  # whether a budget may give it another encoding
 
 
-def requests(model: Model, recipe: Recipe) -> dict[Layer, Request]:
+def requests(model: Model, recipe: Recipe, target: Target) -> dict[Layer, Request]:
     """For the layers with weights and, where arithmetic is to be in integers, for the others too."""
     rules = match_rules(recipe.rules, model.layers)
 
@@ -44,13 +44,13 @@ def requests(model: Model, recipe: Recipe) -> dict[Layer, Request]:
         rule = rules.get(layer)
         settings, encoding = resolved(rule and rule.settings)
         if layer.weights or is_integer or encoding.is_full_integer:
-            result[layer] = _request(layer, rule, settings, encoding)
+            result[layer] = _request(layer, rule, settings, encoding, target)
     precise = precise_choices({layer: request.choice.encoding for layer, request in result.items() if request.is_open})
     result |= {layer: Request(choice, result[layer].rounding, False) for layer, choice in precise.items()}
     return result
 
 
-def _request(layer: Layer, rule: Rule | None, settings: Settings, encoding: Encoding) -> Request:
+def _request(layer: Layer, rule: Rule | None, settings: Settings, encoding: Encoding, target: Target) -> Request:
     rounding = settings.rounding or "auto"
     least = DEFAULT_MIN_ELEMENTS if settings.min_elements is None else settings.min_elements
     if encoding == UNCHANGED:
@@ -58,9 +58,15 @@ def _request(layer: Layer, rule: Rule | None, settings: Settings, encoding: Enco
         return Request(Choice(UNCHANGED, f"left alone by {reason}"), rounding, False)
     if not encoding.is_full_integer and layer.weights and not layer.fixed and layer.elements < least:
         return Request(Choice(UNCHANGED, f"fewer than {least:,} elements (--min-elements)"), rounding, False)
-    if not (rule and rule.settings.scheme):
-        encoding = usual_for(layer, encoding)
-    return Request(Choice(encoding), rounding, not (rule and (rule.settings.scheme or rule.settings.bits)))
+    if not (rule and (rule.settings.scheme or rule.settings.bits)):
+        return Request(open_choice(layer, encoding, target), rounding, True)
+    return Request(Choice(encoding if rule.settings.scheme else usual_for(layer, encoding)), rounding, False)
+
+
+def open_choice(layer: Layer, encoding: Encoding, target: Target) -> Choice:
+    """What an encoding means for a layer whose scheme and bits no rule sets."""
+    fast = target.faster(layer, encoding)
+    return Choice(usual_for(layer, fast.encoding), fast.reason)
 
 
 def usual_for(layer: Layer, encoding: Encoding) -> Encoding:

@@ -81,7 +81,7 @@ def _fidelity(encoding: Encoding) -> tuple[int, int]:
 
 def _wanted(job: Job, rung: Encoding) -> Choices:
     return {
-        layer: Choice(planning.usual_for(layer, rung)) if request.is_open else request.choice
+        layer: planning.open_choice(layer, rung, job.target) if request.is_open else request.choice
         for layer, request in job.requests.items()
     }
 

@@ -11,6 +11,7 @@ from quantizer.core.target import Target, Version
 from quantizer.core.timing import Rates
 from quantizer.targets.rates import LITERT
 from quantizer.targets.tflite import gpu_faults, sizes, versions, weights, xnnpack
+from quantizer.targets.tflite.convolutions import Patches, find_patches
 from quantizer.targets.tflite.operators import facts_for
 from quantizer.targets.tflite.releases import spelled
 from tflite_schema.enums import Op
@@ -27,6 +28,11 @@ class LiteRT(Target):
     is_timed_here: ClassVar[bool] = True
     #: Whether the file may meet LiteRT's GPU accelerator, and so gets the forms that it needs and that the CPU allows.
     may_meet_gpu: ClassVar[bool] = True
+
+    @property
+    def has_xnnpack(self) -> bool:
+        """If so, layers are kept to the forms that XNNPACK takes."""
+        return self.fast_path == "XNNPACK"
 
     @property
     def release(self) -> Version | None:
@@ -49,19 +55,49 @@ class LiteRT(Target):
         if wanted.is_full_integer and (reason := self.missing_kernel(layer, versions.width_of(wanted))):
             return self.in_float(layer, wanted, reason)
         choice = super().choose(layer, wanted)
-        encoding, code = choice.encoding, layer.node.code
-        if encoding.is_full_integer:
-            return self._within_release(layer, wanted, choice) if self.release else choice
-        is_delegated = encoding.scheme == "hybrid" and code == Op.FULLY_CONNECTED
-        if encoding.is_packed and not is_delegated and code not in (Op.GATHER, Op.EMBEDDING_LOOKUP):
-            return Choice(encoding, "; ".join(filter(None, [choice.reason, "runs outside XNNPACK, so it is slower"])))
+        if choice.encoding.is_full_integer and self.release:
+            choice = self._within_release(layer, wanted, choice)
+        if self._packing_is_slow(layer, choice.encoding):
+            reasons = choice.reason, "runs outside XNNPACK, so it is slower"
+            return Choice(choice.encoding, "; ".join(filter(None, reasons)))
         return choice
 
     def is_slow(self, layer: Layer, encoding: Encoding) -> bool:
-        is_delegated = encoding.scheme in ("hybrid", "int8") and layer.node.code == Op.FULLY_CONNECTED
-        return (encoding.is_packed and not is_delegated) or (encoding.scheme == "hybrid" and layer.is_depthwise)
+        if encoding.scheme == "int8" and layer.node.code in xnnpack.NO_INT8_FORM:
+            return self.has_xnnpack and self.has_integer_ends  # otherwise it stays float
+        return self._packing_is_slow(layer, encoding) or (encoding.scheme == "hybrid" and layer.is_depthwise)
+
+    def faster(self, layer: Layer, wanted: Encoding) -> Choice:
+        """int8 in place of packed codes that would leave XNNPACK. They always do under weight-only, so whoever asks
+        for that gets it."""
+        if self.has_xnnpack and wanted.is_packed and wanted.scheme in ("hybrid", "int8") and layer.weights:
+            may_change = wanted.is_full_integer or not layer.fixed
+            if may_change and (layer.is_depthwise or self._packing_is_slow(layer, self.choose(layer, wanted).encoding)):
+                wide = Encoding(wanted.scheme, 8, "tensor" if wanted.granularity == "tensor" else "channel")
+                return Choice(wide, f"int{wanted.bits} would run outside XNNPACK, which is slower")
+        return Choice(wanted)
+
+    def patches(self, layer: Layer, encoding: Encoding) -> Patches | None:
+        """How a convolution's input is cut up, if the layer is to be written as a FULLY_CONNECTED."""
+        if not (self.has_xnnpack and encoding.is_packed and encoding.scheme in ("hybrid", "int8")):
+            return None
+        # A hybrid int4 layer needs the same release in either form, but a full-integer one needs a later when dense.
+        if encoding.is_full_integer and self.release and self.release < versions.PER_CHANNEL_DENSE_SINCE[8, 4]:
+            return None
+        # In ai-edge-litert 1.2 to 2.1.0, XNNPACK fails on int4 dense weights that have a single scale.
+        has_one_scale = encoding.granularity == "tensor" or any(weight.channels == 1 for weight in layer.weights)
+        return None if has_one_scale else find_patches(layer.node, encoding.bits)
+
+    def _packing_is_slow(self, layer: Layer, encoding: Encoding) -> bool:
+        """Whether packed codes take the layer off XNNPACK."""
+        if not (self.has_xnnpack and encoding.is_packed and layer.node.code in xnnpack.PRODUCTS):
+            return False
+        is_dense = layer.node.code == Op.FULLY_CONNECTED and encoding.scheme != "weight-only"
+        return not is_dense and not self.patches(layer, encoding)
 
     def size(self, layer: Layer, encoding: Encoding) -> int:
+        if patches := self.patches(layer, encoding):
+            return sizes.size(layer, encoding) + patches.added_bytes
         return sizes.size(layer, encoding) + (sizes.gpu_guard(layer) if self.guards_gpu(encoding) else 0)
 
     def guards_gpu(self, encoding: Encoding) -> bool:

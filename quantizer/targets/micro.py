@@ -27,6 +27,7 @@ class Micro(LiteRT):
     folds_constants = False
     is_timed_here = False
     may_meet_gpu = False
+    has_xnnpack = False
     release = None  # it has no numbered releases
 
     def check(self, wanted: Collection[Encoding]) -> None:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from quantizer import QuantizerError
+from quantizer.targets.tflite import xnnpack
 from quantizer.targets.tflite.operators import OPERATORS, facts_for
 from support import litert
 from support.integer import graph_of, only, qparams, quantize, worst_snr
@@ -13,6 +14,7 @@ from tflite_schema.enums import Op, TensorType
 REAL = [c for c in CASES if any(getattr(x, "array", np.zeros(0, int)).dtype == np.float32 for x in c.inputs)]
 INTEGER = [case for case in REAL if facts_for(case.code).integer]
 TYPES = {"int8": TensorType.INT8, "int16x8": TensorType.INT16}
+FLOAT_IF_FREE = {*xnnpack.NO_INT8_FORM, Op.BATCH_MATMUL}
 FORMS = [("int8", 8), ("int16x8", 8), ("int8", 4)]
 
 
@@ -84,7 +86,11 @@ def micro_lacks(case, scheme):
 
 def check(case, scheme, bits, target):
     model, data = built(case), [case.feeds]
-    result = quantize(model, data, scheme=scheme, bits=bits, rounding="nearest", target=target)
+    # A rule and an integer output keep to the forms that XNNPACK does not take, which would otherwise be avoided.
+    options = {"recipe": {"rules": [{"match": "*", "bits": bits}]}, "rounding": "nearest", "target": target}
+    if (scheme, target) == ("int8", "litert") and becomes_integer(case, scheme, target) and case.code in FLOAT_IF_FREE:
+        options["output_type"] = "int8"
+    result = quantize(model, data, scheme=scheme, **options)
     snr = worst_snr(model, result, data, ["micro"] if target == "micro" else litert.REQUIRED)
     (layer,) = result.plan
     if not becomes_integer(case, scheme, target):
@@ -137,7 +143,7 @@ def test_micro_is_right_or_the_operator_is_named(case):
 )
 def test_fixed_outputs_follow_the_specification(code, expected):
     case = next(case for case in INTEGER if case.code == code)
-    assert qparams(only(quantize(built(case), [case.feeds]), code).outputs[0]) == expected
+    assert qparams(only(quantize(built(case), [case.feeds], output_type="int8"), code).outputs[0]) == expected
 
 
 @pytest.mark.parametrize(("scheme", "bias_type"), [("int8", TensorType.INT32), ("int16x8", TensorType.INT64)])

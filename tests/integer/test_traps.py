@@ -133,9 +133,11 @@ MASKS += [(style, depth) for style in ("select", "constant", "input") for depth 
 @pytest.mark.parametrize(("style", "depth"), MASKS)
 def test_a_mask_does_not_flatten_the_scores(style, depth, scheme):
     model, data = attention(style, depth)
-    result = quantize(model, data, scheme=scheme)
+    result = quantize(model, data, scheme=scheme, output_type="int8" if scheme == "int8" else None)
     assert only(result, Op.SOFTMAX).inputs[0].type != TensorType.FLOAT32
     assert worst_snr(model, result, data[:4]) > 28
+    if scheme == "int8":  # with a float output, the SOFTMAX is float too
+        assert worst_snr(model, quantize(model, data), data[:4]) > 28
 
 
 @pytest.mark.parametrize("skip", ["mask", "masked", "weights"])
@@ -230,9 +232,9 @@ def test_indices_that_arrive_as_floats_are_not_rounded():
 def test_a_divisor_that_rounds_to_zero_later_does_not_stop_the_run():
     b = Builder()
     model = b.build(b.op(Op.DIV, [b.input((8,)), b.input((8,))], (8,), "Div"))
-    result = quantize(model, [[x, np.abs(y) + 1] for x, y in samples(model)])
+    result = quantize(model, [[x, np.abs(y) + 1] for x, y in samples(model)], output_type="int8")
     assert only(result, Op.DIV).outputs[0].type == TensorType.INT8
-    assert (litert.run(result.to_bytes(), [np.ones(8, F32), np.full(8, 1e-6, F32)], "builtin")[0] > 1).all()
+    assert (run_real(result.to_bytes(), [np.ones(8, F32), np.full(8, 1e-6, F32)], "builtin")[0] > 1).all()
 
 
 def test_a_comparison_of_large_values_stays_float_since_its_kernel_would_abort():

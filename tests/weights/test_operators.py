@@ -20,6 +20,7 @@ ENCODINGS = {
     "weight-only per tensor": ({"scheme": "weight-only", "granularity": "tensor"}, 26),
     "float16": ({"scheme": "float16"}, 60),
     "int4": ({"bits": 4}, 12),
+    "int4 by a rule": ({"bits": 4, "recipe": ALL_HYBRID}, 12),
     "int4 weight-only": ({"bits": 4, "scheme": "weight-only"}, 11),
     "int4 in blocks": ({"bits": 4, "granularity": "block"}, 12),
 }
@@ -138,7 +139,8 @@ def test_blocks_keep_a_fused_activation():
 @pytest.mark.parametrize(
     ("layer", "options", "encoding", "reason"),
     [
-        ("conv", {}, "int4 hybrid", "outside XNNPACK"),
+        ("conv", {}, "int8 hybrid", "outside XNNPACK"),
+        ("conv", {"recipe": ALL_HYBRID}, "int4 hybrid", "outside XNNPACK"),
         ("batch matmul", {}, "int8 hybrid", "no int4 hybrid kernel"),
         ("embedding with odd rows", {}, "int8 hybrid", "even length"),
         ("dense", {"granularity": "block", "block_size": 128}, "int4 hybrid", "divides"),

@@ -21,6 +21,8 @@ from quantizer.formats.tflite.constants import Constant, find_constants
 from quantizer.formats.tflite.layers import Node, find_layers
 from quantizer.formats.tflite.passes.draft import Draft
 from quantizer.formats.tflite.passes.float import (
+    clamp_to_add,
+    convolution_to_dense,
     merge_rows,
     plain_constants,
     pool_to_mean,
@@ -51,6 +53,8 @@ _FLOAT_PASSES: tuple[FloatPass, ...] = (
     unfuse_activation,
     square_to_mul,
     pool_to_mean,
+    clamp_to_add,
+    convolution_to_dense,
     plain_constants,
 )
 
@@ -159,6 +163,8 @@ class TfliteModel:
             smoothing_steps,
             unfuse_activation.find,
             square_to_mul.find,
+            clamp_to_add.find,
+            convolution_to_dense.find,
             plain_constants.find,
         )
         return plan.with_steps(*(step for find in finders for step in find(plan)))

@@ -25,7 +25,16 @@ _FLOAT_OR_INT8 = _codes(
     SLICE SPACE_TO_DEPTH SPLIT STRIDED_SLICE SUB SUM TANH TRANSPOSE TRANSPOSE_CONV"""
 )
 _MEDIAPIPE = ("Convolution2DTransposeBias", "MaxPoolingWithArgmax2D", "MaxUnpooling2D")
-_CLAMPS = (Activation.NONE, Activation.RELU, Activation.RELU_N1_TO_1, Activation.RELU6)
+#: The activations that it fuses, by the operator that does the same.
+CLAMPS: dict[int, int] = {
+    Op.RELU: Activation.RELU,
+    Op.RELU6: Activation.RELU6,
+    Op.RELU_N1_TO_1: Activation.RELU_N1_TO_1,
+}
+#: The operators that it takes in float, and that no pass writes as an int8 one that it takes.
+NO_INT8_FORM = _FLOAT_ONLY - {*CLAMPS, Op.SQUARE}
+#: The operators whose int8 kernels take only some ratios of scales.
+LIMITED_GAIN = (Op.ADD, Op.SUB, Op.MUL, Op.LEAKY_RELU)
 _BYTES = (TensorType.INT8, TensorType.UINT8)
 _INDICES = (TensorType.INT32, TensorType.INT64)
 _MAX_RANK, _MAX_PARTS = 6, 4
@@ -37,6 +46,7 @@ HYBRID: dict[int, tuple[int, ...]] = {
     Op.TRANSPOSE_CONV: (TensorType.INT8,),
     Op.BATCH_MATMUL: (TensorType.INT8,),
 }
+PRODUCTS = frozenset({*HYBRID, Op.DEPTHWISE_CONV_2D})
 
 
 def left_behind(model: Model) -> list[Operator]:
@@ -101,7 +111,7 @@ def _has_kernel(operator: Operator, stored: Container[Tensor]) -> bool:
     code, inputs = operator.code, [tensor for tensor in operator.inputs if tensor is not None]
     if (code not in _FLOAT_ONLY and code not in _FLOAT_OR_INT8) or not operator.outputs:
         return False
-    if all(tensor.type in _INDICES for tensor in inputs) or operator.option("fused_activation_function") not in _CLAMPS:
+    if operator.option("fused_activation_function") not in (Activation.NONE, *CLAMPS.values()):
         return False
     if any(len(tensor.shape) > _MAX_RANK or (tensor.type in _INDICES and tensor not in stored) for tensor in inputs):
         return False
@@ -116,6 +126,8 @@ def _has_kernel(operator: Operator, stored: Container[Tensor]) -> bool:
             return 2 <= len(inputs) <= MAX_JOINED
         case Op.SPLIT:
             return 2 <= len(operator.outputs) <= _MAX_PARTS
+        case Op.LEAKY_RELU:
+            return bool(operator.option("alpha"))
         case Op.SOFTMAX:
             return bool(operator.option("beta") == 1)
         case Op.MAX_POOL_2D | Op.AVERAGE_POOL_2D:
@@ -152,4 +164,4 @@ def takes_only_in_float(operator: Operator, constants: Container[Tensor]) -> boo
     """Whether quantizing a float operator to int8 would take it off XNNPACK, whatever its scales."""
     # The second matrix of a product must have no zero point, and an activation has one.
     has_shifted_matrix = operator.code == Op.BATCH_MATMUL and not any(t in constants for t in operator.inputs)
-    return (operator.code in _FLOAT_ONLY or has_shifted_matrix) and _has_kernel(operator, constants)
+    return (operator.code in NO_INT8_FORM or has_shifted_matrix) and _has_kernel(operator, constants)

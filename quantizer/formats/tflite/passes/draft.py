@@ -30,6 +30,7 @@ class Draft:
         self._before: dict[Operator | Subgraph, list[Operator]] = defaultdict(list)
         self._after: dict[Operator, list[Operator]] = defaultdict(list)
         self._successors: dict[Tensor, list[Tensor]] = defaultdict(list)
+        self._shared: dict[object, Tensor] = {}
         self._names = 0
 
     def twin(self, original: Part) -> Part:
@@ -47,6 +48,13 @@ class Draft:
 
     def constant(self, graph: Subgraph, kind: str, values: Array) -> Tensor:
         return self.twin(graph).add(Tensor.constant(self.name(kind), values))
+
+    def shared_constant(self, graph: Subgraph, kind: str, values: Array) -> Tensor:
+        """A small constant that no one changes afterwards, so that equal ones are one tensor."""
+        key = graph, values.dtype.name, values.shape, values.tobytes()
+        if key not in self._shared:
+            self._shared[key] = self.constant(graph, kind, values)
+        return self._shared[key]
 
     def succeed(self, old: Tensor, new: Tensor) -> Tensor:
         """Add `new` where `old` stands, so that it takes over the index if `old` is no longer read."""

@@ -23,7 +23,8 @@ NAME = "subsample"
 def find(plan: Plan) -> Iterator[Step]:
     assert isinstance(plan.target, LiteRT)
     for layer, encoding in plan.changed():
-        if plan.target.guards_gpu(encoding) and gpu_faults.is_strided_pointwise(layer.node):
+        stays_convolution = not plan.target.patches(layer, encoding)
+        if stays_convolution and plan.target.guards_gpu(encoding) and gpu_faults.is_strided_pointwise(layer.node):
             yield Step(NAME, layer)
 
 

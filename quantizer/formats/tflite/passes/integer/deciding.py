@@ -27,7 +27,7 @@ from quantizer.formats.tflite.sites import Use
 from quantizer.numerics.encoded import Encoded
 from quantizer.numerics.ranges import Distribution, QParams
 from quantizer.targets.litert import LiteRT
-from quantizer.targets.tflite import versions
+from quantizer.targets.tflite import versions, xnnpack
 from quantizer.targets.tflite.operators import FLOAT
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Model, Operator, Subgraph, Tensor
@@ -54,9 +54,12 @@ def decide(
     wanted = {nodes[layer].operator: encoding for layer, encoding in plan.changed() if encoding.is_full_integer}
     entries = {model.subgraphs[0], *(signature.subgraph for signature in model.signatures)}
     plan = replace(plan, integer={}, activations={}, outputs={}, clamps={})
+    # Integer inputs or outputs are a sign of a device that has no float arithmetic.
+    is_coded = any(t.quantization and t.type != TensorType.FLOAT32 for g in entries for t in (*g.inputs, *g.outputs))
+    may_spare = target.has_xnnpack and not target.has_integer_ends and not is_coded
     for subgraph in model.subgraphs:
         widths = {o: versions.width_of(wanted[o]) for o in subgraph.operators if o in wanted}
-        graph = Graph(subgraph, constants, distributions, layers, target, widths)
+        graph = Graph(subgraph, constants, distributions, layers, target, widths, may_spare=may_spare)
         if subgraph in entries:
             graph.input_width, graph.output_width = PORT_WIDTHS[target.input_type], PORT_WIDTHS[target.output_type]
         _decide_subgraph(graph, nodes, plan, overrulings)
@@ -94,9 +97,9 @@ def _decide_subgraph(graph: Graph, nodes: Mapping[Layer, Node], plan: Plan, over
             else:
                 steps[operator] = float(scales_of(codes[use]).max())
     params = ActivationParams(graph, masks, tables, steps)
-    while refused := [operator for operator in graph.widths if _compares_too_coarsely(graph, params, operator)]:
-        for operator in refused:
-            overrulings.keep_float(graph, operator, "integer comparisons need scales below 1")
+    while refused := {o: reason for o in graph.widths if (reason := _refuses_scales(graph, params, o))}:
+        for operator, reason in refused.items():
+            overrulings.keep_float(graph, operator, reason)
         params = ActivationParams(graph, masks, tables, steps)
 
     def as_read(tensor: Tensor, qparams: QParams) -> QParams:
@@ -164,8 +167,16 @@ def _decide_weights(
     return {*inputs.weights, *inputs.qparams, *filter(None, biases)}
 
 
-def _compares_too_coarsely(graph: Graph, params: ActivationParams, operator: Operator) -> bool:
-    """The runtime aborts the process on such a scale."""
-    if integer_facts(operator).rule != "decides" or operator.code in (Op.ARG_MAX, Op.ARG_MIN):
-        return False
-    return any(tensor and params.as_read(operator, tensor).scale >= 1 for tensor in operator.inputs)
+def _refuses_scales(graph: Graph, params: ActivationParams, operator: Operator) -> str:
+    """Why the operator should not run with the scales that it would get, if so."""
+
+    def scales() -> list[float]:
+        return [params.as_read(operator, t).scale for t in operator.inputs if t and t.type == TensorType.FLOAT32]
+
+    if integer_facts(operator).rule == "decides" and operator.code not in (Op.ARG_MAX, Op.ARG_MIN):
+        # The runtime aborts the process on such a scale.
+        return "integer comparisons need scales below 1" if max(scales()) >= 1 else ""
+    if graph.may_spare and graph.width(operator) == 8 and operator.code in xnnpack.LIMITED_GAIN:
+        is_taken = xnnpack.takes_scales(operator, scales(), params.of(operator.outputs[0], 8).scale)
+        return "" if is_taken else "its scales lie too far apart for XNNPACK"
+    return ""

@@ -46,6 +46,8 @@ class Graph:
     input_width: int = FLOAT
     output_width: int = FLOAT
     means: set[Operator] = field(default_factory=set)  # average pools that are written as a MEAN
+    may_spare: bool = False  # whether operators may stay float for speed
+    spared: set[Operator] = field(default_factory=set)  # int8 operators that stay float only since that is faster
     inputs: set[Tensor] = field(init=False)
     outputs: set[Tensor] = field(init=False)
 

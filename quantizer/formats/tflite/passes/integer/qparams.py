@@ -101,8 +101,11 @@ class ActivationParams:
                 if tensor.label in graph.distributions:
                     self._demand(tensor)
         operators = graph.integer_operators()
-        for operator in operators:
-            self._place(operator)
+        for operator in graph.subgraph.operators:
+            if operator in graph.widths:
+                self._place(operator)
+            elif operator in graph.spared:
+                self._align(operator)
         for _ in range(_PASSES):  # a shared scale that widens can reach back to earlier operators
             if not sum(self._limit_gain(operator) for operator in operators):
                 break
@@ -147,7 +150,7 @@ class ActivationParams:
             # Where inputs are joined in a wider type, or from places that the samples choose, each keeps its own.
             is_joined = len(graph.sources(reader)) > 1 and graph.width(reader) != graph.written_width(tensor)
             return seen if is_joined or self._is_steered(reader) else self._demands[reader.outputs[0]]
-        reach = 1 if graph.width(reader) == 8 else _INT16_REACH
+        reach = 1 if graph.width(reader) == 8 or reader in graph.spared else _INT16_REACH
         return seen.clamped(reach * facts.flat_beyond[0], reach * facts.flat_beyond[1])
 
     def _is_steered(self, reader: Operator) -> bool:
@@ -182,18 +185,19 @@ class ActivationParams:
         else:
             if facts.rule == "decides":
                 self._compared[operator] = self._common(operator)
-            elif (
-                operator.code in (Op.PRELU, Op.LEAKY_RELU)
-                and width == 8
-                and operator.inputs[0] in graph.sources(operator)
-            ):
-                self._align(graph.sources(operator)[0], results[0])
+            elif width == 8:
+                self._align(operator)
             return
         self._groups |= {(tensor, width): group for tensor in results}
 
-    def _align(self, source: Tensor, result: Tensor) -> None:
+    def _align(self, operator: Operator) -> None:
         """A leaky RELU passes positive codes on without rounding them again if its step divides its input's."""
-        group, step, seen = self._group(result, 8), self.of(source, 8).scale, self._graph.seen(source)
+        graph, source = self._graph, operator.input(0)
+        if operator.code not in (Op.PRELU, Op.LEAKY_RELU) or source is None or source in graph.constants:
+            return
+        if operator in graph.spared and graph.written_width(source) != 8:
+            return
+        group, step, seen = self._group(operator.outputs[0], 8), self.of(source, 8).scale, graph.seen(source)
         own, parts = group.qparams, int(step / group.qparams.scale)
         rounded = seen.counts[seen.values < 0].sum() / max(seen.counts.sum(), 1)
         if parts and group.demand and rounded * (step / parts) ** 2 < own.scale**2:

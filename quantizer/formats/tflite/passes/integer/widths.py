@@ -7,6 +7,7 @@ import numpy as np
 from quantizer.formats.tflite.passes.integer import lstm
 from quantizer.formats.tflite.passes.integer.graph import Graph, integer_facts, is_activation
 from quantizer.formats.tflite.passes.integer.masks import Masks, stray_mask_readers
+from quantizer.formats.tflite.passes.integer.speed import faster_in_float
 from quantizer.numerics.ranges import Distribution, QParams
 from quantizer.targets.tflite.operators import FLOAT, facts_for
 from tflite_schema.enums import Op
@@ -41,6 +42,9 @@ def settle_widths(graph: Graph, masks: Masks, overrulings: Overrulings) -> None:
         if is_join and operator.outputs[0] not in masks.distributions:
             _spare_flattened_input(graph, operator, overrulings)
     graph.means = {operator for operator in graph.integer_operators() if _gains_as_mean(graph, operator)}
+    for operator, reason in faster_in_float(graph).items() if graph.may_spare else ():
+        overrulings.keep_float(graph, operator, reason)
+        graph.spared.add(operator)
     _follow_neighbours(graph, overrulings)
 
 
@@ -109,14 +113,16 @@ def _carriers(graph: Graph, join: Operator) -> tuple[list[Operator], str]:
 
 
 def _gains_as_mean(graph: Graph, pool: Operator) -> bool:
-    """Averages over a whole image are far smaller than its peaks, and only MEAN can give them a scale of their own."""
+    """Averages over a whole image are far smaller than its peaks, and only MEAN can give them a scale of their own.
+    It is also the only int8 form that XNNPACK takes."""
     if pool.code != Op.AVERAGE_POOL_2D or graph.width(pool) != 8 or pool.option("fused_activation_function"):
         return False
     image, window = pool.inputs[0], (pool.option("filter_height"), pool.option("filter_width"))
     if image is None or image in graph.constants or pool.outputs[0].shape[1:3] != (1, 1):
         return False
     is_whole = (image.shape_signature or image.shape)[1:3] == window
-    return is_whole and graph.seen(image).qparams().scale > _WORTH_A_MEAN * graph.seen(pool.outputs[0]).qparams().scale
+    is_finer = graph.seen(image).qparams().scale > _WORTH_A_MEAN * graph.seen(pool.outputs[0]).qparams().scale
+    return is_whole and (is_finer or graph.target.has_xnnpack)
 
 
 def _follow_neighbours(graph: Graph, overrulings: Overrulings) -> None:

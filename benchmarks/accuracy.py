@@ -27,10 +27,10 @@ class Table:
 
 
 TABLES = {
-    "int8": Table(MODELS, ("--rounding nearest", "", DATA), ("dynamic_wi8_afp32", "dynamic_wi8_afp32:OCTAV")),
+    "int8": Table(MODELS, ("--rounding nearest --no-check", "--no-check", DATA), ("dynamic_wi8_afp32", "dynamic_wi8_afp32:OCTAV")),
     "int4": Table(
         ("anomaly", "resnet8", "vww", "resnet18", "minilm"),
-        ("--bits 4", f"--bits 4 {DATA}"),
+        ("--bits 4 --no-check", f"--bits 4 {DATA}"),
         ("dynamic_wi4_afp32", "dynamic_wi4_afp32:OCTAV", "dynamic_wi4_afp32:GPTQ", "dynamic_wi4b32_afp32"),
     ),
     "snr30": Table(MODELS, (f"--min-snr 30 {DATA}",)),

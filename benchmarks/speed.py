@@ -38,7 +38,7 @@ def default(shop: Workshop) -> None:
             model = cached(shop.model(name))
             command = [shop.peer / "litert-quantizer", "--model_file", model, "--recipe", "dynamic_wi8_afp32"]
             peer = timed([*command, "--output_dir", shop.folder / "peer-out", "--overwrite_outputs"], repeats)
-            cost = ours(shop, name, *options, repeats=repeats)
+            cost = ours(shop, name, *options, "--no-check", repeats=repeats)
             title = f"{' '.join([name, *options])} ({model.stat().st_size / 1e6:,.1f} MB)"
             yield title, peer, cost, f"{peer.seconds / cost.seconds:.1f}"
 
@@ -50,7 +50,7 @@ def growth(shop: Workshop) -> None:
     def costs(name: str) -> tuple[Cost, ...]:
         tool, model = shop.ours / "quantize-model", cached(shop.model(name))
         diff = [tool, "diff", model, shop.out, "--data", samples]
-        return ours(shop, name), timed([tool, "inspect", model]), timed(diff)
+        return ours(shop, name, "--no-check"), timed([tool, "inspect", model]), timed(diff)
 
     samples = shop.folder / "deep.npy"
     script = "import sys, numpy; numpy.save(sys.argv[1], numpy.random.default_rng(0).standard_normal((2, 64)))"

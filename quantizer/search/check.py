@@ -27,9 +27,9 @@ from tflite_schema.pages import release
 #: Generated pictures and sounds mostly read within 3 dB of real ones, so this much stands for 22 dB. Other generated
 #: inputs are a rougher guess, on which bytes and time are spent only when the result is plainly poor.
 _DOUBTFUL_DB = 25.0
-#: The check starts with the samples that `_FIRST_WORK` allows, a fraction of a second's. It takes more unless the
-#: result is clear of its threshold by more than so few can mislead.
-_FIRST_WORK, _SECOND_WORK, _CLEAR_DB = 5e9, 4e10, 10.0
+#: The check starts with the samples that `_FIRST_WORK` allows, and takes those of `_SECOND_WORK` (under a second's)
+#: unless the result is clear of its threshold by more than so few can mislead.
+_FIRST_WORK, _SECOND_WORK, _CLEAR_DB = 3e9, 8e9, 10.0
 _FEWEST, _FIRST_MOST, _MOST = 2, 8, 16
 #: A model with state runs this many steps for each sample, work allowing, since its error can grow over a stream.
 _STEPS, _STEPS_WORK = 16, 3e8

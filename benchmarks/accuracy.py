@@ -27,7 +27,9 @@ class Table:
 
 
 TABLES = {
-    "int8": Table(MODELS, ("--rounding nearest --no-check", "--no-check", DATA), ("dynamic_wi8_afp32", "dynamic_wi8_afp32:OCTAV")),
+    "int8": Table(
+        MODELS, ("--rounding nearest --no-check", "--no-check", DATA), ("dynamic_wi8_afp32", "dynamic_wi8_afp32:OCTAV")
+    ),
     "int4": Table(
         ("anomaly", "resnet8", "vww", "resnet18", "minilm"),
         ("--bits 4 --no-check", f"--bits 4 {DATA}"),

@@ -8,19 +8,29 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from accuracy import MODELS, cell, score
 from harness import Workshop, print_table, timed
+
+from accuracy import MODELS, cell, score
 from speed import cached, ours
 
 RANGES = {"resnet8": "0,255", "vww": "0,1", "resnet18": "0,255"}
 SYNTHETIC = ("--scheme int8", "--bits 4", "--min-snr 20")
-SOUND = ("resnet8", "resnet18", "minilm", "wide", "deep10")  # which need no repair, or are too large to check
+SOUND = (
+    "resnet8",
+    "resnet18",
+    "minilm",
+    "palm_detection_lite",
+    "wide",
+    "deep10",
+)  # which need no repair, or are too large to check
 
 
 def scored(shop: Workshop, name: str, *options: object) -> tuple[str, str]:
     """The yardstick's figures, and the check's."""
     told = shop.folder / "result.json"
-    found = score(shop, name, [shop.ours / "quantize-model", shop.model(name), "-o", shop.out, "--json", told, *options])
+    found = score(
+        shop, name, [shop.ours / "quantize-model", shop.model(name), "-o", shop.out, "--json", told, *options]
+    )
     check = json.loads(told.read_text())["check"] if found else None
     if not check:
         return cell(found), ""

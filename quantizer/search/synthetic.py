@@ -19,7 +19,7 @@ from quantizer.search.found import Found
 from quantizer.search.measured import find_model
 
 _CALIBRATING, _HELD_OUT = 96, 64
-#: Calibration fits the model to generated samples, which therefore flatter it. docs/no-data.md shows by how much.
+#: Calibration fits the model to generated samples, which therefore flatter it: by up to 5 dB in the benchmarks.
 MARGIN_DB = 6.0
 _CALIBRATION_SEED = 1000  # after the seeds that measure
 

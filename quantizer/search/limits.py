@@ -48,10 +48,16 @@ class Limits:
     def allocator(self, price: float | None = None) -> Allocator:
         options = []
         for group, times, footprints in zip(self._candidates.options, self._times, self._footprints, strict=True):
-            banned = _BANNED * (footprints > max(self._widest, footprints.min()))
+            banned = _BANNED * self._banned(footprints)
             prices = group.costs + (self._price if price is None else price) * times
             options.append(Options(prices + banned, group.noises + banned[:, None]))
         return Allocator(options)
+
+    def allows(self, picks: Picks) -> bool:
+        return not any(self._banned(each)[pick] for each, pick in zip(self._footprints, picks, strict=True))
+
+    def _banned(self, footprints: Array) -> Array:
+        return np.asarray(footprints > max(self._widest, footprints.min()))
 
     def size(self, picks: Picks) -> float:
         return float(sum(group.costs[pick] for group, pick in zip(self._candidates.options, picks, strict=True)))
@@ -80,10 +86,10 @@ class Limits:
     def tighten(self, picks: Picks, built: Built, noise: float) -> bool:
         """Change the prices so that a model within `noise` should keep to the limits. False if they cannot change."""
         if self._needs_too_much_memory(built):
-            chosen = zip(self._footprints, picks, strict=True)
+            was_allowed, chosen = self.allows(picks), zip(self._footprints, picks, strict=True)
             raised = [each[pick] for each, pick in chosen if each[pick] > each.min()]
             self._widest = max(raised, default=0) - 1
-            return bool(raised)
+            return was_allowed and bool(raised)
         if self._price >= self._highest:
             return False
         self._too_low, self._misses = self._price, self._misses + 1

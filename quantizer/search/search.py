@@ -119,7 +119,7 @@ class _Search:
                 break
             aim = bracket.next_aim(self._predicted(trial.picks), trial.verdict)
         passed = [picks for picks, trial in trials.plain.items() if not trial.verdict.shortfall]
-        return trials.run(min(passed, key=self._allocator.cost, default=quietest))
+        return trials.run(min(filter(self._limits.allows, passed), key=self._allocator.cost, default=quietest))
 
     def _best_within(self, size: int) -> Trial:
         """Costs are estimates, so the limit on them is corrected by what each model really comes to."""

@@ -5,6 +5,7 @@ import pytest
 
 import quantizer
 from support.builder import Builder
+from support.networks import snr_on
 from tflite_schema.enums import Activation
 
 micro = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
@@ -25,7 +26,7 @@ MODEL = funnel()
 
 
 def quantize(**options):
-    return quantizer.quantize(MODEL, data=DATA, target="micro", input_type="int8", **options)
+    return quantizer.quantize(MODEL, data=DATA, target="micro", **options)
 
 
 def test_accuracy_is_bought_in_the_layers_that_leave_the_arena_alone():
@@ -40,9 +41,12 @@ def test_accuracy_is_bought_in_the_layers_that_leave_the_arena_alone():
 
 
 def test_an_arena_that_rules_out_the_accuracy_is_named():
-    plain = quantize()
+    def snr(model):
+        return snr_on(MODEL, model, DATA[:4])
+
+    least = snr(quantize(max_size="1MB").to_bytes()) - 0.1
     with pytest.raises(quantizer.BudgetError, match=r"meets the rest of the budget has an arena of [\d,]+ bytes"):
-        quantize(min_snr=quantize(max_size="1MB").snr_db - 1, max_arena=plain.arena_bytes + 2000)
+        quantize(metric=snr, min_metric=least, max_arena=quantize().arena_bytes + 2000)
 
 
 def test_an_arena_alone_is_a_check_on_the_default():

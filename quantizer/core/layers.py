@@ -66,6 +66,7 @@ class Use:
     shape: tuple[int, ...]  # as the operator reads it
     channel_axis: int
     weight: Weight = field(init=False)
+    order: tuple[int, ...] = ()  # the weight's axes as the operator reads them, if the format can reorder them
     has_stored_layout: bool = True  # whether the operator reads the axes in the order in which they will be stored
     is_direct: bool = True  # whether it can read the stored codes, with their scales along its own output channels
 

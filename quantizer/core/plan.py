@@ -7,7 +7,6 @@ from typing import Any
 from quantizer.core.encoding import UNCHANGED, Choice, Encoding
 from quantizer.core.layers import Layer, Weight
 from quantizer.core.target import Target
-from quantizer.numerics import Array
 from quantizer.numerics.encoded import Encoded
 from quantizer.numerics.ranges import QParams
 
@@ -47,8 +46,7 @@ class Plan:
     outputs: dict[str, QParams] = field(default_factory=dict)  # by label, the model's outputs that are integers
     #: Whether a float tensor is clamped from below and from above before it is quantized with these parameters.
     clamps: dict[tuple[str, QParams], tuple[bool, bool]] = field(default_factory=dict)
-    #: Wider scales for weights that are rounded to nearest again as they are written, so that no copy is held.
-    rescaled: dict[Weight, Array] = field(default_factory=dict)
+    unsigned: frozenset[Weight] = frozenset()  # those that a kernel multiplies safely only as unsigned codes
     warnings: tuple[str, ...] = ()
 
     @property

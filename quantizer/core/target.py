@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from quantizer.core.encoding import Choice, Encoding, Scheme
-from quantizer.core.layers import Layer
+from quantizer.core.layers import Layer, Use
 from quantizer.core.timing import Rates, Work
 
 Version = tuple[int, ...]
@@ -47,6 +47,10 @@ class Target(ABC):
     def faster(self, layer: Layer, wanted: Encoding) -> Choice:
         """What to ask for in place of an encoding that would be right but slow, unless a rule insists on it."""
         return Choice(wanted)
+
+    def paired_axes(self, layer: Layer, use: Use, encoding: Encoding) -> tuple[int, ...] | None:
+        """If the weight's codes are to leave headroom for 16-bit sums, the axes along which its kernel pairs them."""
+        return None
 
     @abstractmethod
     def size(self, layer: Layer, encoding: Encoding) -> int:

@@ -23,6 +23,7 @@ class Encoded:
     `bias_shift`, added to the layer's bias, cancels the mean error that rounding leaves in each output channel.
     With `input_factors`, the layer's input must first be multiplied by them along its last axis.
     `rounding` is the method that really produced the codes, after any fallback; None for float16.
+    With `paired_axes`, the codes leave headroom for a kernel that sums over those axes (see headroom.py).
     """
 
     shape: tuple[int, ...]
@@ -33,6 +34,7 @@ class Encoded:
     bias_shift: NDArray[np.float32] | None = None
     input_factors: NDArray[np.float32] | None = None
     rounding: Method | None = "nearest"
+    paired_axes: tuple[int, ...] = ()
 
     @property
     def codec(self) -> Codec:

@@ -11,6 +11,7 @@ import numpy as np
 
 from quantizer.numerics import Array, scaling
 from quantizer.numerics.codecs import Codec
+from quantizer.numerics.headroom import PAIR_LIMIT
 from quantizer.numerics.hessian import Hessian
 
 #: Added to the Hessian's diagonal so that few samples are not overfitted: the paper's 1% of the diagonal's mean, and
@@ -70,16 +71,24 @@ def _cholesky(matrix: Array) -> Array:
     return np.stack([cholesky(each.T, overwrite_a=True, check_finite=False).T for each in matrix])
 
 
-def gptq(matrix: Array, cholesky: Cholesky, codec: Codec, run: int, granularity: str) -> tuple[Array, Array]:
-    """int8 codes for a matrix view, and (channels, runs) scales: one for every `run` columns, or all equal."""
+def gptq(
+    matrix: Array, cholesky: Cholesky, codec: Codec, run: int, granularity: str, partners: Array | None = None
+) -> tuple[Array, Array]:
+    """int8 codes for a matrix view, and (channels, runs) scales: one for every `run` columns, or all equal.
+
+    With `partners`, each column's code and its partner's add up to no more than PAIR_LIMIT.
+    """
     groups, columns = cholesky.order.shape
     weights = matrix.reshape(groups, -1, columns)
-    candidates = _candidate_scales(weights.reshape(*weights.shape[:2], -1, run), cholesky, codec, granularity)
+    if partners is None:
+        candidates = _candidate_scales(weights.reshape(*weights.shape[:2], -1, run), cholesky, codec, granularity)
+    else:
+        candidates = _paired_scales(weights, partners, codec, granularity)
     codes, scales = np.empty(weights.shape, np.int8), np.empty(candidates.shape[1:], np.float32)
     step = max(_PIECE_ELEMENTS // (groups * columns * len(candidates)), 1)
     for start in range(0, weights.shape[1], step):
         rows = slice(start, start + step)
-        codes[:, rows], scales[:, rows] = _best_of(weights[:, rows], candidates[:, :, rows], cholesky, codec)
+        codes[:, rows], scales[:, rows] = _best_of(weights[:, rows], candidates[:, :, rows], cholesky, codec, partners)
     return codes.reshape(matrix.shape), scales.reshape(len(matrix), -1)
 
 
@@ -96,7 +105,19 @@ def _candidate_scales(runs: Array, cholesky: Cholesky, codec: Codec, granularity
     return np.stack([scaling.scales_for(peak * np.float32(share), codec) for share in codec.clippings])
 
 
-def _best_of(weights: Array, candidates: Array, cholesky: Cholesky, codec: Codec) -> tuple[Array, Array]:
+def _paired_scales(weights: Array, partners: Array, codec: Codec, granularity: str) -> Array:
+    """The same, from the largest weight or sum of a pair."""
+    peak = scaling.peaks(weights)[..., None]
+    if len(first := np.flatnonzero(partners > np.arange(len(partners)))):
+        peak = np.maximum(peak, scaling.peaks(weights[..., first] + weights[..., partners[first]])[..., None])
+    if granularity == "tensor":
+        return np.broadcast_to(scaling.scales_for(peak.max(keepdims=True), codec), (1, *peak.shape))
+    return np.stack([scaling.scales_for(peak * np.float32(share), codec) for share in codec.clippings])
+
+
+def _best_of(
+    weights: Array, candidates: Array, cholesky: Cholesky, codec: Codec, partners: Array | None
+) -> tuple[Array, Array]:
     """Round each row under every candidate's scales, and keep what leaves it the least output error."""
     groups, rows, columns = weights.shape
     every_group = np.arange(groups)[:, None]
@@ -105,17 +126,22 @@ def _best_of(weights: Array, candidates: Array, cholesky: Cholesky, codec: Codec
     ordered = (weights / unit).mT[every_group, cholesky.order]
     steps = (candidates / unit).transpose(1, 3, 0, 2).reshape(groups, -1, len(candidates) * rows)
     steps = steps[every_group, cholesky.order // (columns // steps.shape[1])] if steps.shape[1] > 1 else steps
-    codes, loss = _round_in_order(np.tile(ordered, len(candidates)), steps, cholesky, codec.limit)
+    places = np.argsort(cholesky.order, 1)
+    partners = None if partners is None else places[every_group, partners[cholesky.order]]
+    codes, loss = _round_in_order(np.tile(ordered, len(candidates)), steps, cholesky, codec.limit, partners)
     best = loss.reshape(groups, len(candidates), rows).argmin(1)
     chosen = np.take_along_axis(codes.reshape(groups, columns, -1, rows), best[:, None, None], 2)[:, :, 0]
-    return chosen[every_group, np.argsort(cholesky.order, 1)].mT, candidates[best, every_group, np.arange(rows)]
+    return chosen[every_group, places].mT, candidates[best, every_group, np.arange(rows)]
 
 
-def _round_in_order(weights: Array, steps: Array, cholesky: Cholesky, limit: int) -> tuple[Array, Array]:
+def _round_in_order(
+    weights: Array, steps: Array, cholesky: Cholesky, limit: int, partners: Array | None
+) -> tuple[Array, Array]:
     """`weights` is (groups, columns, rows) and becomes the errors. Gives the codes, and each row's output error."""
     groups, columns, rows = weights.shape
     steps, inverse = np.broadcast_to(steps, weights.shape), np.broadcast_to(1 / steps, weights.shape)
-    codes, loss, errors = np.empty(weights.shape, np.int8), np.zeros((groups, rows), np.float32), weights
+    codes, loss, errors = np.zeros(weights.shape, np.int8), np.zeros((groups, rows), np.float32), weights
+    every_group = np.arange(groups)
     for start in range(0, columns, _BATCH):
         stop = min(start + _BATCH, columns)
         wanted = weights[:, start:stop] + cholesky.upper[:, :start, start:stop].mT @ errors[:, :start]
@@ -125,6 +151,9 @@ def _round_in_order(weights: Array, steps: Array, cholesky: Cholesky, limit: int
             value += (within[:, offset, None, :offset] @ errors[:, start:column])[:, 0]
             code = np.rint(value * inverse[:, column])
             np.minimum(np.maximum(code, -limit, out=code), limit, out=code)
+            if partners is not None:  # the second of a pair gets the room that the first left; until then that is 0
+                taken = codes[every_group, partners[:, column]].astype(np.float32)
+                np.minimum(np.maximum(code, -PAIR_LIMIT - taken, out=code), PAIR_LIMIT - taken, out=code)
             codes[:, column] = code
             code *= steps[:, column]
             errors[:, column] -= code

@@ -84,4 +84,4 @@ def _as_stored(plan: Plan, layer: Layer, use: Use) -> tuple[object, int, str | N
     # The scales of blocks are float16.
     scales = 0 if encoded.scales is None else encoded.scales.size * (2 if encoded.scales.ndim == 2 else 4)
     size = inputs.sparse.get(use.position, len(encoded.data)) + scales
-    return encoded, size, "nearest" if weight in plan.rescaled else encoded.rounding
+    return encoded, size, encoded.rounding

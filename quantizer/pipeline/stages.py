@@ -21,12 +21,13 @@ def default_choices(job: Job) -> Choices:
 def weight_forms(job: Job, choices: Choices) -> dict[Weight, Form]:
     """How each weight is to be stored and rounded. A shared one is rounded as its first layer asks."""
     roundings = {weight: job.requests[layer].rounding for layer in reversed(choices) for weight in layer.weights}
-    return {
-        weight: _form(job, weight, choice.encoding, roundings[weight])
-        for layer, choice in choices.items()
-        if choice.encoding != UNCHANGED
-        for weight in layer.weights
-    }
+    changed = [(layer, choice.encoding) for layer, choice in choices.items() if choice.encoding != UNCHANGED]
+    forms = {weight: _form(job, weight, x, roundings[weight]) for layer, x in changed for weight in layer.weights}
+    for layer, encoding in changed:
+        for use in layer.uses:
+            if axes := job.target.paired_axes(layer, use, encoding):
+                forms[use.weight] = replace(forms[use.weight], paired_axes=axes)
+    return forms
 
 
 def _form(job: Job, weight: Weight, encoding: Encoding, rounding: Rounding) -> Form:

@@ -53,11 +53,33 @@ class OnnxRuntime(Target):
     def is_slow(self, layer: Layer, encoding: Encoding) -> bool:
         return any(takes_blocks(use, encoding) for use in layer.uses)
 
+    def paired_axes(self, layer: Layer, use: Use, encoding: Encoding) -> tuple[int, ...] | None:
+        """Empty if its kernel pairs nothing. None if it has no kernel for signed codes that these could describe.
+
+        Found by giving the AVX2 kernels every pair of weights in turn, as the tests do.
+        """
+        if not is_multiplied(encoding) or use.position != 1:
+            return None
+        if use.operator == "Conv":
+            if layer.is_depthwise and use.shape[0] == layer.node.attribute("group", 1):
+                return ()
+            axes = (*range(2, len(use.shape)), 1)
+        elif len(use.shape) > 2 and use.shape[-2] % 2:  # each matrix of a stack would start its pairs afresh
+            return None
+        else:
+            axes = tuple(axis for axis in range(len(use.shape)) if axis != use.channel_axis)
+        return tuple(use.order[axis] for axis in axes) if use.is_direct else None
+
     def size(self, layer: Layer, encoding: Encoding) -> int:
         if encoding == UNCHANGED:
             return round(sum(use.weight.stored_bytes / len(use.weight.uses) for use in layer.uses))
         stored = sum(_stored_bytes(layer, use, encoding) / len(use.weight.uses) for use in layer.uses)
         return round(stored + _NODE_BYTES * _added_nodes(layer, encoding))
+
+
+def is_multiplied(encoding: Encoding) -> bool:
+    """Whether a kernel multiplies the codes as they are stored, by 8-bit activations."""
+    return encoding.scheme in ("hybrid", "int8") and not is_in_rows(encoding)
 
 
 def is_dense(use: Use) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
 from quantizer.formats.opening import open_model
 from quantizer.runtimes.engines import open_runner
@@ -266,17 +266,6 @@ def test_extreme_codes_do_not_saturate(options):
     original, feeds = one("MatMul", np.ones((8, 64), np.float32), np.ones((64, 64), np.float32))
     written = quantized(original, **options, data=[feeds], rounding="nearest")[1]
     assert worst_snr(original, written, feeds) > 40
-
-
-@given(st.sampled_from([1, 2, 33]), st.integers(2, 300), st.booleans(), st.sampled_from(["channel", "tensor"]))
-def test_neighbouring_signed_codes_leave_headroom(rows, columns, is_transposed, granularity):
-    x, w = np.sign(normal(rows, columns) + 1), np.abs(normal(columns, 1200)) + 3
-    original, feeds = one("Gemm", x, w.T if is_transposed else w, transB=int(is_transposed))
-    written = quantized(original, granularity=granularity)[1]
-    (codes,) = (numpy_helper.to_array(each) for each in written.graph.initializer if len(each.dims) == 2)
-    codes = (codes.T if is_transposed else codes).astype(int)
-    assert codes.min() > 0 and (codes[:-1:2] + codes[1::2]).max() <= 128
-    assert worst_snr(original, written, feeds) > 25
 
 
 RULES = [

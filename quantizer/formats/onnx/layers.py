@@ -75,7 +75,7 @@ def _layer(place: Place, coded: Coded | None, constants: Constants, scaffolding:
     around = [node, *(coded.tail if coded else ())]
     reads = _reads([*around, *_after(around[-1])], constants, coded.helpers if coded else ())
     name = printable(node.proto.name) or outputs[0]
-    layer = Layer(name, printable(node.proto.op_type), tuple(dict.fromkeys(reads)), outputs, aliases=outputs)
+    layer = Layer(name, printable(node.proto.op_type), tuple(dict.fromkeys(reads)), outputs, aliases=outputs, node=node)
     if uses:
         layer.uses, layer.has_bias = uses, node.input(BIAS) is not None
         layer.weights = tuple(dict.fromkeys([use.weight for use in uses]))

@@ -9,7 +9,7 @@ import numpy as np
 
 from quantizer.core.layers import Weight
 from quantizer.core.progress import Progress
-from quantizer.numerics import Array, scaling
+from quantizer.numerics import Array, headroom, scaling
 from quantizer.numerics.encoded import Encoded, Method
 from quantizer.numerics.gptq import Cholesky, bias_shift, factorize, gptq
 from quantizer.numerics.hessian import Hessian
@@ -101,7 +101,9 @@ def _encoded(weight: Weight, form: Form, data: Array, scales: Array | None, meth
     if scales is not None and form.granularity == "block":
         scaling.check_block_scales(scales)
     rounding = None if scales is None else method
-    return Encoded(weight.shape, weight.channel_axis, form.bits, data, scales, rounding=rounding)
+    return Encoded(
+        weight.shape, weight.channel_axis, form.bits, data, scales, rounding=rounding, paired_axes=form.paired_axes
+    )
 
 
 def _with_data(
@@ -114,7 +116,9 @@ def _with_data(
     else:
         factors = input_factors(matrix, hessian) if form.may_smooth else None
         wanted, cholesky = (matrix, cholesky) if factors is None else (matrix / factors, cholesky.rescaled(factors))
-        codes, scales = gptq(wanted, cholesky, form.codec, form.block_size or matrix.shape[1], form.granularity)
+        partners = headroom.partners(weight.shape, form.paired_axes) if form.paired_axes else None
+        run = form.block_size or matrix.shape[1]
+        codes, scales = gptq(wanted, cholesky, form.codec, run, form.granularity, partners)
         scales = scales if form.granularity == "block" else scales[: 1 if form.granularity == "tensor" else None, 0]
     data = form.codec.pack(streaming.from_matrix_view(codes, weight))
     encoded, shift = _encoded(weight, form, data, scales, "calibrated" if cholesky else "balanced"), None

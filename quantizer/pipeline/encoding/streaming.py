@@ -11,6 +11,7 @@ from quantizer.core.layers import Weight
 from quantizer.numerics import Array, scaling
 from quantizer.numerics.codecs import CODECS, FLOAT16, Codec
 from quantizer.numerics.encoded import Method
+from quantizer.numerics.headroom import Axes, pair_peaks
 from quantizer.numerics.squant import squant
 from tflite_schema.pages import PIECE_BYTES, release
 
@@ -27,6 +28,7 @@ class Form:
     block_size: int = 0
     method: Method = "nearest"
     may_smooth: bool = False
+    paired_axes: Axes = ()  # if the codes have to leave headroom
 
     @property
     def codec(self) -> Codec:
@@ -57,7 +59,8 @@ def encode(values: Array, weight: Weight, form: Form, emit: Emit) -> scaling.Sca
         return None
     if weight.channel_axis == 0 and form.granularity != "tensor":
         return _by_rows(values, weight, form, emit)
-    if form.method == "nearest" and form.granularity != "block":
+    splits_pairs = form.paired_axes and 0 not in (weight.channel_axis, form.paired_axes[0])
+    if form.method == "nearest" and form.granularity != "block" and not splits_pairs:
         return _in_two_passes(values, weight, form, emit)
     codes, scales = round_rows(matrix_view(values, weight), weight, form)
     emit(form.codec.pack(from_matrix_view(codes, weight)))
@@ -65,8 +68,9 @@ def encode(values: Array, weight: Weight, form: Form, emit: Emit) -> scaling.Sca
 
 
 def _pieces(values: Array, codec: Codec) -> Iterator[Array]:
-    """Runs along the first axis, as float32. Each but the last packs into whole bytes."""
-    step = max(_PIECE_ELEMENTS * len(values) // values.size // codec.per_byte, 1) * codec.per_byte
+    """Runs along the first axis, as float32. Each but the last packs into whole bytes, and holds whole pairs."""
+    unit = max(codec.per_byte, 2)
+    step = max(_PIECE_ELEMENTS * len(values) // values.size // unit, 1) * unit
     released = 0
     for start in range(0, len(values), step):
         yield values[start : start + step].astype(np.float32, copy=False)
@@ -98,7 +102,14 @@ def _in_two_passes(values: Array, weight: Weight, form: Form, emit: Emit) -> sca
     """For scales that span the pieces: one for the tensor, or one for each index of a later axis."""
     axis = weight.channel_axis if form.granularity == "channel" else None
     others = tuple(other for other in range(values.ndim) if other != axis)
-    peak = np.max([scaling.peaks(piece, others) for piece in _pieces(values, form.codec)], axis=0).reshape(-1)
+
+    def peaks(piece: Array) -> Array:
+        if not form.paired_axes:
+            return scaling.peaks(piece, others)
+        found = pair_peaks(piece, weight.channel_axis, form.paired_axes)
+        return found.max(keepdims=True) if axis is None else found
+
+    peak = np.max([peaks(piece) for piece in _pieces(values, form.codec)], axis=0).reshape(-1)
     scales = scaling.scales_for(peak, form.codec)
     spread = scales.reshape([-1 if each == axis else 1 for each in range(values.ndim)])
     for piece in _pieces(values, form.codec):
@@ -115,6 +126,10 @@ def round_rows(rows: Array, weight: Weight, form: Form) -> tuple[Array, scaling.
         runs = rows.reshape(1, -1) if form.granularity == "tensor" else rows
     if form.method != "nearest" and codec.is_coarse:
         scales = scaling.search_scales(runs, codec, is_block)
+    elif form.paired_axes:
+        stored = rows.reshape(len(rows), *(weight.shape[axis] for axis in sorted(form.paired_axes)))
+        peak = pair_peaks(np.moveaxis(stored, 0, weight.channel_axis), weight.channel_axis, form.paired_axes)
+        scales = scaling.scales_for(peak.max(keepdims=True) if form.granularity == "tensor" else peak, codec)
     else:  # with fine steps, a clipped peak costs about as much as the smaller scale saves
         scales = scaling.scales_for(scaling.peaks(runs), codec, is_block)
     if form.method == "nearest":

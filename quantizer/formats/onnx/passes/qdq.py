@@ -130,7 +130,8 @@ class Qdq:
     def _give_weights(self, place: Place, widened: Encoded, input_scale: float) -> None:
         (use,), edit, draft = place.uses, self._draft.edit(place.node), self._draft
         encoded, bias = self._weights.encoded[use.weight], place.corrected_bias(widened)
-        weight = self._weights.stored(use.weight) if widened is encoded else Plain(draft, widened, is_unsigned=True)
+        is_unsigned = self._weights.is_unsigned(use.weight)
+        weight = self._weights.stored(use.weight) if widened is encoded else Plain(draft, widened, is_unsigned)
         assert isinstance(weight, Plain) and widened.scales is not None
         shape = widened.scales.shape if widened.scales.size > 1 else ()
 
@@ -138,7 +139,7 @@ class Qdq:
             stored = draft.constant(scales.reshape(shape))
             return edit.before.add("DequantizeLinear", codes, stored, *zero, **({"axis": axis} if shape else {}))
 
-        zero = draft.constant(np.full(shape, MIDDLE, np.uint8))
+        zero = draft.constant(np.full(shape, MIDDLE, np.uint8) if is_unsigned else np.zeros(shape, np.int8))
         edit.core.input[1] = dequantized(weight.codes(use.order), widened.scales, zero, axis=use.channel_axis)
         if bias is not None:
             scales = widened.scales * np.float32(input_scale)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from quantizer.core.encoding import UNCHANGED, Choice
-from quantizer.core.layers import Layer
+from quantizer.core.layers import Layer, Weight
 from quantizer.core.plan import Plan
 from quantizer.formats.float_passes import FloatPass, Schedule, smoothing_steps
 from quantizer.formats.onnx.file.stored import Stored
@@ -12,10 +12,9 @@ from quantizer.formats.onnx.layers import Layers, Place
 from quantizer.formats.onnx.passes import qdq
 from quantizer.formats.onnx.passes.draft import Draft
 from quantizer.formats.onnx.passes.float import smoothing
-from quantizer.formats.onnx.passes.headroom import wider_scales
 from quantizer.formats.onnx.passes.weights import WeightsPass
 from quantizer.numerics.ranges import Distribution
-from quantizer.targets.onnxruntime import is_dense, is_in_rows
+from quantizer.targets.onnxruntime import is_multiplied
 
 _FLOAT_PASSES: tuple[FloatPass, ...] = (smoothing,)
 
@@ -29,9 +28,9 @@ def decide(places: Mapping[Layer, Place], plan: Plan, distributions: Mapping[str
         if place not in able:
             encoding = replace(choices[layer].encoding, scheme="weight-only") if place.uses else UNCHANGED
             choices[layer] = Choice(encoding, reasons[layer] or "its inputs are float")
-    plan = replace(plan, choices=choices, integer={}, activations={}, rescaled={})
+    plan = replace(plan, choices=choices, integer={}, activations={})
     qdq.decide({layer: place for layer, place in asked.items() if place in able}, plan, distributions)
-    _decide_headroom(plan)
+    plan = replace(plan, unsigned=_without_headroom(plan))
     found = (distributions[label] for layer in plan.integer for label in qdq.needed_labels(places[layer]))
     if ignored := list(dict.fromkeys(name for distribution in found for name in distribution.ignored)):
         warning = f"{len(ignored)} sample(s) far outside the others' range set no scale, such as {ignored[0]}"
@@ -39,14 +38,15 @@ def decide(places: Mapping[Layer, Place], plan: Plan, distributions: Mapping[str
     return plan.with_steps(*smoothing_steps(plan))
 
 
-def _decide_headroom(plan: Plan) -> None:
-    """For the weights that are multiplied in integers only by hybrid dense layers."""
-    schemes = {use: each.scheme for layer, each in plan.changed() if not is_in_rows(each) for use in layer.uses}
-    for weight in dict.fromkeys(use.weight for use, scheme in schemes.items() if scheme == "hybrid"):
-        multiplied = [use for use in weight.uses if schemes.get(use) in ("hybrid", "int8")]
-        is_suited = all(schemes[use] == "hybrid" and is_dense(use) for use in multiplied)
-        if is_suited and (scales := wider_scales(weight, plan.weights[weight])) is not None:
-            plan.rescaled[weight] = scales
+def _without_headroom(plan: Plan) -> frozenset[Weight]:
+    """The weights whose codes some kernel that multiplies them could saturate on, if they were signed."""
+    return frozenset(
+        use.weight
+        for layer, encoding in plan.changed()
+        if is_multiplied(encoding)
+        for use in layer.uses
+        if plan.target.paired_axes(layer, use, encoding) not in ((), plan.weights[use.weight].paired_axes)
+    )
 
 
 def rewrite(layers: Layers, places: Mapping[Layer, Place], plan: Plan) -> tuple[Stored, list[str]]:

@@ -8,11 +8,10 @@ from quantizer.formats.float_passes import Schedule
 from quantizer.formats.onnx.layers import Place
 from quantizer.formats.onnx.operators import BIAS
 from quantizer.formats.onnx.passes.draft import Draft
-from quantizer.formats.onnx.passes.headroom import rounded_again
 from quantizer.formats.onnx.passes.products import Products
 from quantizer.formats.onnx.passes.storage import Plain, Rows
 from quantizer.formats.onnx.weights.constants import Constants
-from quantizer.formats.onnx.weights.sites import Site, Use
+from quantizer.formats.onnx.weights.sites import Site
 from quantizer.targets.onnxruntime import takes_blocks
 
 
@@ -30,6 +29,9 @@ class WeightsPass:
         self._stored: dict[Site, Plain | Rows] = {}
         self._products = Products(draft, lambda use: schedule.apply(uses[use][0]))
 
+    def is_unsigned(self, site: Site) -> bool:
+        return self._originals[site] in self._plan.unsigned
+
     def stored(self, site: Site) -> Plain | Rows:
         if site not in self._stored:
             encoded, uses = self.encoded[site], [use for use in site.uses if use in self._encodings]
@@ -37,15 +39,8 @@ class WeightsPass:
                 has_kernel = any(takes_blocks(use, self._encodings[use]) for use in uses)
                 self._stored[site] = Rows(self._draft, encoded, has_kernel)
             else:
-                self._stored[site] = self._plain(site, uses)
+                self._stored[site] = Plain(self._draft, encoded, self.is_unsigned(site))
         return self._stored[site]
-
-    def _plain(self, site: Site, uses: list[Use]) -> Plain:
-        if (scales := self._plan.rescaled.get(self._originals[site])) is not None:
-            encoded, codes = rounded_again(site, self.encoded[site], scales)
-            return Plain(self._draft, encoded, False, codes)
-        is_multiplied = any(self._encodings[use].scheme in ("hybrid", "int8") for use in uses)
-        return Plain(self._draft, self.encoded[site], is_unsigned=is_multiplied)
 
     def apply(self, place: Place) -> None:
         """For any encoding but full-integer."""

@@ -26,7 +26,6 @@ _TILE = 512
 class Use(layers.Use):
     node: Node
     constant: Constant
-    order: Order = ()  # the weight's axes, as the node reads them
     weight: "Site" = field(init=False)
 
     @classmethod

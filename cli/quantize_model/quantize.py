@@ -46,7 +46,11 @@ def _choice(key: str, text: str) -> Callable[[Command], Command]:
 )
 @click.option("--max-arena", metavar="SIZE", help="Keep within this much working memory, on micro and ethos-u.")
 @_choice("target", "What has to load the file. micro makes int8 the default scheme.  [default: litert]")
-@click.option("--runtime-version", metavar="VERSION", help="Use only what this runtime has, such as 2.14.")
+@click.option(
+    "--runtime-version",
+    metavar="VERSION",
+    help="Use only what this runtime has, such as litert-2.1 or TensorFlow Lite's 2.14.",
+)
 @_choice("input_type", "For full-integer models.  [default: float32]")
 @_choice("output_type", "For full-integer models.  [default: float32]")
 @sample_options
@@ -110,7 +114,7 @@ def _summary(result: Result, model: str, output: str) -> list[str]:
         *summary.plan_lines(result.plan),
         *result.notes,
         summary.latency_line(result.latency),
-        f"Needs {result.runtime} or later.",
+        f"Needs {result.runtime}, or later.",
     ]
     if result.outputs:
         return lines + summary.measurement_lines(result.outputs, result.samples, result.is_held_out)

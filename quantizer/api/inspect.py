@@ -30,6 +30,7 @@ def inspect(model: ModelSource) -> dict[str, Any]:
         "format": opened.format,
         "bytes": opened.size,
         "runtime": opened.runtime,
+        "releases": opened.releases and opened.releases.to_dict(),
         "inputs": entries[0]["inputs"],
         "outputs": entries[0]["outputs"],
         "signatures": [entry for entry in entries if entry["name"] is not None],

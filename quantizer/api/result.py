@@ -69,7 +69,7 @@ class Result:
         self.arena_bytes = found.built.arena_bytes
         self._model, self._curve, self._ledger = found.built.model, found.curve, current()
         # Both read the model's file, so they are taken while it is known to be whole.
-        self._size, self._runtime = self._model.size, self._model.runtime
+        self._size, self._runtime, self._releases = self._model.size, self._model.runtime, self._model.releases
         self._recipe, self._measurement = (
             replace(exact_recipe(job, found.built), ranges=found.ranges),
             found.measurement,
@@ -155,6 +155,7 @@ class Result:
             "bytes_after": self.bytes_after,
             "arena_bytes": self.arena_bytes,
             "runtime": self.runtime,
+            "releases": self._releases and self._releases.to_dict(),
             "snr_db": self.snr_db,
             "samples": self.samples,
             "outputs": [asdict(output) for output in self.outputs],

@@ -1,7 +1,7 @@
 """What a model format has to provide. Planning, rounding, search and reports are written against this alone."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -25,6 +25,18 @@ class Port:
     dynamic: tuple[bool, ...]  # which axes may have another length
     dtype: np.dtype[Any]
     quantization: tuple[float, int] | None = None  # scale and zero point
+
+
+@dataclass(frozen=True, slots=True)
+class Releases:
+    """The oldest release that runs a model in each numbering, if one is known, and what later ones get wrong in it."""
+
+    tensorflow_lite: str | None
+    ai_edge_litert: str | None
+    faults: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, object]:
+        return {**asdict(self), "faults": list(self.faults)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +78,11 @@ class Model(Protocol):
 
     @property
     def runtime(self) -> str:
-        """The oldest runtime that loads it, such as "LiteRT 2.17" or "ONNX opset 13"."""
+        """The oldest runtime that loads it, such as "TensorFlow Lite 2.17 or ai-edge-litert 1.0" or "ONNX opset 13"."""
+
+    @property
+    def releases(self) -> Releases | None:
+        """The same in detail, for a .tflite model."""
 
     def check(self) -> None:
         """Raise ModelError if it can be read but not quantized."""

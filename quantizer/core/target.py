@@ -37,6 +37,10 @@ class Target(ABC):
     def check(self, wanted: Collection[Encoding]) -> None:
         """Raise OptionError for an option that it cannot honour on any layer."""
 
+    def doubts(self) -> list[str]:
+        """Warnings of options that may not mean what the user meant."""
+        return []
+
     @abstractmethod
     def objection(self, layer: Layer, encoding: Encoding) -> Choice | None:
         """None if the encoding is right for the layer. Otherwise the next one to try, and why."""

@@ -22,6 +22,7 @@ from quantizer.recipe.rules import (
     whole_number,
 )
 from quantizer.recipe.table import listed, regex, table, text, truth, without_repeats
+from quantizer.targets.tflite import numbering
 
 VERSION = 1
 MAX_BYTES = 16 << 20
@@ -135,7 +136,7 @@ def recipe_content(recipe: Recipe) -> dict[str, Any]:
     """What a file holds for a recipe whose rules have patterns only."""
     targeting = dict(recipe.targeting)
     if "runtime_version" in targeting:
-        targeting["runtime_version"] = ".".join(map(str, targeting["runtime_version"]))
+        targeting["runtime_version"] = numbering.name_of(targeting["runtime_version"])
     customs = [
         {"name": c.name, "weight_inputs": list(c.weight_inputs), "channel_axis": c.channel_axis, "hybrid": c.hybrid}
         for c in recipe.custom_operators

@@ -14,6 +14,7 @@ from quantizer.core.layers import CustomOperator
 from quantizer.core.target import Version
 from quantizer.numerics.codecs import CODECS
 from quantizer.targets.registry import TARGETS
+from quantizer.targets.tflite import numbering
 
 DEFAULT_BLOCK_SIZE = 32
 DEFAULT_MIN_ELEMENTS = 1024
@@ -155,14 +156,9 @@ def finite_number(value: Any, where: str) -> float:
 
 def _runtime_version(value: Any, where: str) -> Version:
     # A number will not do, since 2.20 would read as 2.2.
-    found = re.fullmatch(r"v?([0-9]{1,3})\.([0-9]{1,3})(\.[0-9]+)?", value.strip()) if isinstance(value, str) else None
-    if not found:
-        raise OptionError(f'{where} must be a version in quotes, such as "2.14", not {shown(value)}')
-    version = int(found[1]), int(found[2])
-    if version < (1, 14):
-        raise OptionError(
-            f"{where} counts TensorFlow Lite's releases, from 1.14; ai-edge-litert 1.0 is 2.17 (see docs/schemes.md)"
-        )
+    version = numbering.parse(value, where) if isinstance(value, str) else None
+    if version is None:
+        raise OptionError(f'{where} must be a version in quotes, such as "2.14" or "litert-2.1", not {shown(value)}')
     return version
 
 

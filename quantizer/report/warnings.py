@@ -19,7 +19,7 @@ def result_warnings(job: Job, found: Found, budget: Budget, held_out: Samples | 
     calibration, rounding = job.calibrator.samples if job.calibrator else None, job.recipe.settings.rounding
     plan, measurement = found.built.plan, found.measurement
     yield from (warning for samples in (calibration, held_out) if samples for warning in samples.warnings)
-    yield from (*found.warnings, *found.built.warnings)
+    yield from (*job.target.doubts(), *found.warnings, *found.built.warnings)
     if all(layer.encoding == UNCHANGED for layer in plan):
         reasons = "; ".join(dict.fromkeys(layer.reason for layer in plan if layer.reason))
         yield f"nothing was quantized, so the output is a copy of the input ({reasons or 'it has no weights'})"

@@ -10,10 +10,10 @@ from quantizer.core.layers import Layer
 from quantizer.core.target import Target, Version
 from quantizer.core.timing import Rates
 from quantizer.targets.rates import LITERT
-from quantizer.targets.tflite import gpu_faults, sizes, versions, weights, xnnpack
+from quantizer.targets.tflite import gpu_faults, numbering, sizes, versions, weights, xnnpack
 from quantizer.targets.tflite.convolutions import Patches, find_patches
+from quantizer.targets.tflite.faults import Fault, faults_of
 from quantizer.targets.tflite.operators import facts_for
-from quantizer.targets.tflite.releases import spelled
 from tflite_schema.enums import Op
 from tflite_schema.graph import Model, Operator
 
@@ -39,6 +39,11 @@ class LiteRT(Target):
         """The release whose kernels limit the choice of encodings."""
         return self.runtime_version
 
+    @property
+    def widens_codes(self) -> bool:
+        """Whether it can QUANTIZE int8 to int16. If not, the values go by way of float."""
+        return self.release is None or self.release >= versions.WIDENING_SINCE
+
     def check(self, wanted: Collection[Encoding]) -> None:
         blockwise = [encoding for encoding in wanted if encoding.granularity == "block"]
         if any(encoding.block_size % _BLOCK_UNIT for encoding in blockwise):
@@ -46,9 +51,15 @@ class LiteRT(Target):
         if any(encoding.bits != _BLOCK_BITS for encoding in blockwise):
             raise OptionError(f"--granularity block needs --bits {_BLOCK_BITS} for a .tflite model")
 
+    def doubts(self) -> list[str]:
+        return [warning] if self.release and (warning := numbering.suspicion(self.release)) else []
+
     def objection(self, layer: Layer, encoding: Encoding) -> Choice | None:
         if encoding.is_full_integer:
             return _integer_objection(layer, encoding)
+        if fault := self._fault(layer, encoding):
+            older = replace(encoding, bits=8) if encoding.is_packed else replace(encoding, scheme="weight-only")
+            return Choice(older, str(fault))
         return weights.objection(layer, encoding) or weights.too_new(layer, encoding, self.release)
 
     def choose(self, layer: Layer, wanted: Encoding) -> Choice:
@@ -123,15 +134,22 @@ class LiteRT(Target):
 
     def review(self, model: Model, name: str, declared: Container[str]) -> tuple[list[str], list[str]]:
         """Warnings and notes on the finished model. Raises ModelError if the target cannot run it."""
-        warnings, notes = self.review_for_gpu(model, name)
-        if self.release and (needed := versions.needed_release(model)) > self.release:
-            warnings.append(f"the model already needs runtime {spelled(needed)}, not {spelled(self.release)}")
-        return warnings, notes
+        on_gpu, in_releases = self.review_for_gpu(model, name), self._review_releases(model)
+        return on_gpu[0] + in_releases[0], on_gpu[1] + in_releases[1]
 
     def review_for_gpu(self, model: Model, name: str) -> tuple[list[str], list[str]]:
         found = self.may_meet_gpu and gpu_faults.listed(model, gpu_faults.quantized_fault)
         note = f"Run this file on a CPU, or use --target gpu: LiteRT's GPU accelerator is wrong or fails on {found}."
         return [], [note] if found else []
+
+    def _review_releases(self, model: Model) -> tuple[list[str], list[str]]:
+        needs, release = versions.needs(model), self.release
+        if release and needs.release > release:
+            needed, named = numbering.spelled(needs.release), numbering.name_of(release)
+            return [f"the model already needs runtime {needed}, not {named}"], []
+        warnings = [str(fault) for fault in needs.faults if release and fault.covers(release)]
+        later = [fault for fault in needs.faults if not release or release < fault.first]
+        return warnings, [f"Note that {fault}. To avoid that, name yours with --runtime-version." for fault in later]
 
     def arena_bytes(self, model: Model) -> int | None:
         """The working memory to set aside for the finished model. None if the runtime finds its own."""
@@ -139,11 +157,23 @@ class LiteRT(Target):
 
     def _within_release(self, layer: Layer, wanted: Encoding, choice: Choice) -> Choice:
         best = choice.encoding
-        reason = f"{best} needs runtime {spelled(versions.integer_release(layer.node, best))}"
+        reason = self._why_not(layer, best)
         for encoding in (best, replace(best, bits=8), replace(best, bits=8, granularity="tensor")):
-            if versions.integer_release(layer.node, encoding) <= (self.release or ()):
+            if not self._why_not(layer, encoding):
                 return choice if encoding == best else Choice(encoding, reason)
         return self.in_float(layer, wanted, reason)
+
+    def _why_not(self, layer: Layer, encoding: Encoding) -> str:
+        """Why the release that was named cannot run the layer in that full-integer encoding, if so."""
+        needed = versions.integer_release(layer.node, encoding, bool(layer.uses))
+        if self.release and needed > self.release:
+            return f"{encoding} needs runtime {numbering.spelled(needed)}"
+        return str(self._fault(layer, encoding) or "")
+
+    def _fault(self, layer: Layer, encoding: Encoding) -> Fault | None:
+        if (release := self.release) is None:
+            return None
+        return next((each for each in faults_of(layer.node, encoding, bool(layer.uses)) if each.covers(release)), None)
 
 
 def _integer_objection(layer: Layer, encoding: Encoding) -> Choice | None:

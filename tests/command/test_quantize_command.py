@@ -50,7 +50,7 @@ def test_a_bare_model_is_quantized_beside_itself_with_a_summary():
         f"{len(MODEL) / 1000:.1f} kB -> ",
         "2  layers  int8 hybrid",
         "left alone by --skip",
-        "Needs LiteRT 2.17",
+        "Needs TensorFlow Lite 2.17 or ai-edge-litert 1.0",
         "Accuracy was not measured",
         "quantize-model diff model.tflite model.quantized.tflite --data",
     ):

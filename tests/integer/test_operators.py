@@ -162,5 +162,5 @@ def test_an_old_runtime_version_gets_only_what_it_has():
     assert len(only(result, case.code).inputs[1].quantization.scale) == 1
     case = next(case for case in INTEGER if case.code == Op.SQRT)
     result = quantize(built(case), [case.feeds], runtime_version="2.14")
-    assert result.plan[0].reason == "int8 needs runtime 2.21"
+    assert result.plan[0].reason == "int8 needs runtime 2.21 or litert-2.0.2"
     assert litert.agreement(built(case), result.to_bytes(), case.feeds) > 100

@@ -156,7 +156,7 @@ def test_the_plan_says_what_four_bits_came_to(layer, options, encoding, reason):
 @pytest.mark.parametrize("runtime", ["1.14", "2.3", "2.6", "2.14", "2.17"])
 def test_an_older_runtime_gets_only_what_it_has(runtime):
     def release(text):
-        return tuple(map(int, text.removeprefix("LiteRT ").split(".")))
+        return tuple(map(int, text.removeprefix("TensorFlow Lite ").split()[0].split(".")))
 
     for layer in ("dense", "conv", "depthwise", "transpose conv", "batch matmul", "embedding", "gather", "svdf"):
         model = layer_model(layer)

@@ -58,6 +58,7 @@ def open_onnx(
 
 class OnnxModel:
     format = "onnx"
+    releases = None
 
     def __init__(self, stored: Stored, name: str, source: Any = None) -> None:
         self.stored = stored

@@ -12,7 +12,7 @@ from quantizer.core.encoding import Choice, Encoding
 from quantizer.core.errors import ModelError
 from quantizer.core.files import replacing, reserve
 from quantizer.core.layers import CustomOperator, Layer
-from quantizer.core.model import EntryPoint, Port, Rewritten
+from quantizer.core.model import EntryPoint, Port, Releases, Rewritten
 from quantizer.core.plan import Plan
 from quantizer.core.target import Target
 from quantizer.core.timing import Pace, Work
@@ -36,8 +36,7 @@ from quantizer.formats.tflite.passes.weights import WeightsPass
 from quantizer.formats.tflite.work import arithmetic_of, work_of
 from quantizer.numerics.ranges import Distribution
 from quantizer.targets.litert import LiteRT
-from quantizer.targets.tflite import versions
-from quantizer.targets.tflite.releases import spelled
+from quantizer.targets.tflite import numbering, versions
 from tflite_schema import graph as schema
 from tflite_schema.graph import DTYPES, FormatError, Signature, Subgraph, Tensor, UniqueNames, printable
 from tflite_schema.reader import read_model
@@ -106,9 +105,17 @@ class TfliteModel:
         signatures = sorted(self.graph.signatures, key=lambda signature: signature.subgraph is not first)
         return [_entry_point(s.subgraph, s) for s in signatures] or [_entry_point(first, None)]
 
+    @cached_property
+    def _needs(self) -> versions.Needs:
+        return versions.needs(self.graph)
+
     @property
     def runtime(self) -> str:
-        return f"LiteRT {spelled(versions.needed_release(self.graph))}"
+        return numbering.described(self._needs.release)
+
+    @property
+    def releases(self) -> Releases:
+        return Releases(**numbering.oldest(self._needs.release), faults=tuple(map(str, self._needs.faults)))
 
     @cached_property
     def _image(self) -> Image:

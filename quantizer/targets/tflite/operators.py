@@ -9,6 +9,7 @@ from quantizer.core.encoding import Granularity
 from quantizer.core.layers import CustomOperator
 from quantizer.core.target import Version
 from quantizer.numerics.ranges import QParams
+from quantizer.targets.tflite.numbering import LITERT
 from tflite_schema.enums import Op
 
 
@@ -77,13 +78,13 @@ _ALL, _NARROW, _FLOAT = (8, 16, FLOAT), (8, FLOAT), (FLOAT,)
 _PROBABILITY, _UNIT = QParams(1 / 256, -128), QParams(1 / 128, 0)
 
 
-def _recurrent(*inputs: int) -> Weights:
-    return Weights(inputs, hybrid=("tensor",))
+def _recurrent(*inputs: int, since: Version = ()) -> Weights:
+    return Weights(inputs, hybrid=("tensor",), hybrid_since=since)
 
 
 OPERATORS: dict[int, Facts] = {
     Op.FULLY_CONNECTED: Facts(
-        Integer("multiplies", 4, 7, per_channel=True, packed={4: 10}),
+        Integer("multiplies", 4, 7, int16_since=(2, 9), per_channel=True, packed={4: 10}),
         _ALL,
         Weights((1,), bias=2, hybrid=_BLOCKS, hybrid_bits=(8, 4)),
     ),
@@ -100,12 +101,12 @@ OPERATORS: dict[int, Facts] = {
     Op.TRANSPOSE_CONV: Facts(
         Integer("multiplies", 2, 3, per_channel=True),
         _ALL,
-        Weights((1,), 0, (1, 2), activation=2, bias=3, hybrid=_SCALES, hybrid_since=(2, 19)),
+        Weights((1,), 0, (1, 2), activation=2, bias=3, hybrid=_SCALES, hybrid_since=LITERT["1.1.0"]),
     ),
     Op.CONV_3D: Facts(weights=Weights((1,), 4, (0, 1, 2), bias=2)),
     Op.CONV_3D_TRANSPOSE: Facts(weights=Weights((1,), 3, (0, 1, 2), activation=2, bias=3)),
     Op.BATCH_MATMUL: Facts(
-        Integer("multiplies", 2, 3, int16_since=(2, 21)), _ALL, Weights((1,), -1, hybrid=_SCALES, channel_since=(2, 20))
+        Integer("multiplies", 2, 3), _ALL, Weights((1,), -1, hybrid=_SCALES, channel_since=LITERT["1.3.0"])
     ),
     Op.EMBEDDING_LOOKUP: Facts(Integer("shares"), _NARROW, Weights((1,), hybrid=_BLOCKS, hybrid_bits=(8, 4))),
     Op.GATHER: Facts(Integer("shares", 2, 4), _NARROW, Weights((0,), activation=1)),
@@ -113,14 +114,14 @@ OPERATORS: dict[int, Facts] = {
     Op.RNN: Facts(weights=_recurrent(1, 2)),
     Op.UNIDIRECTIONAL_SEQUENCE_RNN: Facts(weights=_recurrent(1, 2)),
     Op.BIDIRECTIONAL_SEQUENCE_RNN: Facts(weights=_recurrent(1, 2, 5, 6, 10, 11)),
-    Op.LSTM: Facts(Integer("maps", int8_since=(2, 14)), None, _recurrent(*_LSTM)),
-    Op.UNIDIRECTIONAL_SEQUENCE_LSTM: Facts(Integer("maps", int8_since=(2, 14)), _NARROW, _recurrent(*_LSTM)),
-    Op.BIDIRECTIONAL_SEQUENCE_LSTM: Facts(weights=_recurrent(*_LSTM, *range(18, 29), 33, *range(40, 48))),
+    Op.LSTM: Facts(Integer("maps", int8_since=(2, 12)), None, _recurrent(*_LSTM)),
+    Op.UNIDIRECTIONAL_SEQUENCE_LSTM: Facts(Integer("maps", int8_since=(2, 12)), _NARROW, _recurrent(*_LSTM)),
+    Op.BIDIRECTIONAL_SEQUENCE_LSTM: Facts(weights=_recurrent(*_LSTM, *range(18, 29), 33, *range(40, 48), since=(2, 9))),
     # Arithmetic
     Op.ADD: Facts(Integer("rescales", 2, 3), _ALL),
     Op.SUB: Facts(Integer("rescales", 2, 5), _ALL),
     Op.MUL: Facts(Integer("multiplies", 3, 4), _ALL),
-    Op.DIV: Facts(Integer("maps", 1, 1, (2, 21), (2, 21)), _NARROW),
+    Op.DIV: Facts(Integer("maps", 1, 1, LITERT["2.1.6"], LITERT["2.0.2"]), _NARROW),
     Op.SQUARE: Facts(Integer("multiplies", 3, 4), _ALL),  # written as a MUL
     Op.SQUARED_DIFFERENCE: Facts(Integer("multiplies", 2), _NARROW),
     Op.MAXIMUM: Facts(Integer("selects", 2, 4), _ALL),
@@ -131,7 +132,7 @@ OPERATORS: dict[int, Facts] = {
     Op.SQRT: Facts(Integer("maps", 2, 2), _FLOAT),
     Op.RSQRT: Facts(Integer("maps", 2, 3), _ALL),
     Op.MEAN: Facts(Integer("rescales", 2, 3), _ALL),
-    Op.SUM: Facts(Integer("rescales", 2, 2, int16_since=(2, 20)), _ALL),
+    Op.SUM: Facts(Integer("rescales", 2, 2, (2, 13), LITERT["1.3.0"]), _ALL),
     Op.REDUCE_MAX: Facts(Integer("selects", 2, 3), _NARROW),
     Op.REDUCE_MIN: Facts(Integer("selects", 2, 3), _NARROW),
     # Activations
@@ -142,7 +143,7 @@ OPERATORS: dict[int, Facts] = {
     Op.LEAKY_RELU: Facts(Integer("rescales", 1, 2), _ALL),
     Op.PRELU: Facts(Integer("rescales", 1), _NARROW),  # the int16 kernel loads, and is wrong
     Op.ELU: Facts(Integer("maps", flat_beyond=(-7, math.inf)), _NARROW),
-    Op.GELU: Facts(Integer("maps", 2, 2, int16_since=(2, 20), flat_beyond=(-4, math.inf))),
+    Op.GELU: Facts(Integer("maps", 2, 2, int16_since=LITERT["1.3.0"], flat_beyond=(-4, math.inf))),
     Op.HARD_SWISH: Facts(Integer("rescales", flat_beyond=(-3, math.inf)), _NARROW),
     Op.LOGISTIC: Facts(Integer("fixed", 2, 3, fixed=_PROBABILITY, flat_beyond=(-7, 7)), _ALL),
     Op.TANH: Facts(Integer("fixed", 2, 3, fixed=_UNIT, flat_beyond=(-3.5, 3.5)), _ALL),
@@ -171,7 +172,7 @@ OPERATORS: dict[int, Facts] = {
     Op.PAD: Facts(Integer("selects", 2, 3), _ALL, micro_stored=(1,)),
     Op.PADV2: Facts(Integer("selects", 2, 3), _ALL, micro_stored=(1,)),
     Op.MIRROR_PAD: Facts(Integer("selects", 2, 3), _NARROW),
-    Op.TILE: Facts(Integer("selects", 3, 3, int16_since=(2, 21))),
+    Op.TILE: Facts(Integer("selects", 3, 3, int16_since=LITERT["2.1.3"])),
     Op.BROADCAST_TO: Facts(Integer("selects", 3, 3), _ALL, micro_stored=(1,)),
     Op.SPACE_TO_DEPTH: Facts(Integer("selects", 2), _NARROW),
     Op.DEPTH_TO_SPACE: Facts(Integer("selects", 2), _NARROW),

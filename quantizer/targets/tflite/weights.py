@@ -7,8 +7,9 @@ from quantizer.core.encoding import FLOAT16, UNCHANGED, Choice, Encoding
 from quantizer.core.layers import Layer
 from quantizer.core.target import Version
 from quantizer.targets.tflite import versions
+from quantizer.targets.tflite.numbering import spelled
 from quantizer.targets.tflite.operators import weight_facts
-from quantizer.targets.tflite.releases import first_release, spelled
+from quantizer.targets.tflite.releases import first_release
 from tflite_schema.enums import Op
 
 _MAX_BROADCAST_RANK = 4
@@ -24,7 +25,7 @@ def gathers_rows(layer: Layer, encoding: Encoding, runtime: Version | None) -> b
 
 
 def halves_bias(layer: Layer) -> bool:
-    """XNNPACK in LiteRT 2.19 misreads a convolution with float16 weights unless its bias is float16 too."""
+    """XNNPACK in ai-edge-litert 1.2 misreads a convolution with float16 weights unless its bias is float16 too."""
     facts = weight_facts(layer.node.code)
     bias = layer.node.input(facts.bias) if facts and facts.needs_bias and facts.bias else None
     return bias is not None and bias.data is not None

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import TypeVar
 
-from quantizer.core.target import Version
 from quantizer.formats.tflite.constants import Constant
 from quantizer.numerics import Array
 from quantizer.targets.tflite import versions
@@ -25,7 +24,6 @@ class Draft:
         self.model, self._twins = original.copy()
         self.warnings: list[str] = []
         #: A runtime that the passes need but that no operator version shows.
-        self.release: Version = ()
         self._original = original
         self._before: dict[Operator | Subgraph, list[Operator]] = defaultdict(list)
         self._after: dict[Operator, list[Operator]] = defaultdict(list)
@@ -77,7 +75,7 @@ class Draft:
             graph.tensors = [x for t in graph.tensors for x in (*self._successors.get(t, ()), t)]
             _prune(self.model, graph, was_read, was_listed)
         self._drop_offline_plan()
-        versions.state_release(self.model, self.release)
+        versions.state_release(self.model)
         return self.model.link()
 
     def _drop_offline_plan(self) -> None:

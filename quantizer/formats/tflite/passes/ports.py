@@ -26,7 +26,15 @@ def describe_ports(before: Model, after: Model, graph: schema.Model, target: Tar
                     warnings.append(f"{kind} '{port.name}'{where} stays {port.dtype}: the samples give it no range")
                 elif wanted != "float32" and port.dtype != wanted and port.quantization:
                     warnings.append(f"{kind} '{port.name}'{where} stays {port.dtype}: it is already quantized")
-    if notes and _METADATA in dict(graph.metadata):
+    if _METADATA not in dict(graph.metadata):
+        return warnings, notes
+    refused = [port for entry in after.entry_points for port in entry.inputs if port.dtype == target.input_type]
+    if refused and target.input_type in ("int8", "int16"):
+        warnings.append(
+            "the model has the metadata that MediaPipe Tasks reads, but Tasks takes only float32 and uint8 inputs, "
+            f"and input '{refused[0].name}' is now {target.input_type}. To run it there, leave out --input-type"
+        )
+    if notes:
         warnings.append(
             "the model's metadata still describes float inputs and outputs, so libraries that read it, "
             "such as MediaPipe Tasks, may prepare them wrongly"

@@ -56,7 +56,6 @@ class WeightsPass:
     def apply(self, layer: Layer, node: Node, encoding: Encoding) -> None:
         draft, runtime = self._draft, self._plan.target.runtime_version
         operator = draft.twin(node.operator)
-        draft.release = max(draft.release, rules.needed_release(layer, encoding, runtime))
         for use in node.uses:
             if not use.weight.is_folded:
                 self._restore_roots(use.weight)
@@ -148,7 +147,7 @@ class WeightsPass:
     def _fix_bias(self, layer: Layer, node: Node, encoding: Encoding) -> None:
         """Correct the bias, and beside integer weights make it a stored float32.
 
-        XNNPACK takes no other for a hybrid layer, nor in LiteRT 2.19 for a weight-only one.
+        XNNPACK takes no other for a hybrid layer, nor in ai-edge-litert 1.2 for a weight-only one.
         """
         if node.facts is None or node.facts.bias is None:
             return

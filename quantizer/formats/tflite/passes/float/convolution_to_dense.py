@@ -49,7 +49,6 @@ def apply(draft: Draft, node: Node, step: Step) -> None:
     )
     if encoding.is_full_integer:
         operator.version = versions.integer_version(operator, 8, encoding.bits)
-        draft.release = max(draft.release, versions.integer_release(operator, encoding))
     else:
         operator.version = versions.hybrid_version(operator, encoding)
 

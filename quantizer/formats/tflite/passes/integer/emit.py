@@ -81,7 +81,6 @@ class Emitter:
                 self._forms.write(tensor, plan.activations[tensor.label])
         width, bits = versions.width_of(encoding), min((encoded.bits for encoded in inputs.weights.values()), default=8)
         twin.version = versions.integer_version(twin, width, bits)
-        draft.release = max(draft.release, versions.integer_release(operator, encoding))
         self._adjust(operator, twin, width)
 
     def _adjust(self, operator: Operator, twin: Operator, width: int) -> None:

@@ -7,6 +7,7 @@ from quantizer.formats.tflite.passes.draft import Draft
 from quantizer.formats.tflite.passes.integer.qparams import coded_source, stored_qparams
 from quantizer.formats.tflite.passes.weights import dequantize
 from quantizer.numerics.ranges import QParams
+from quantizer.targets.litert import LiteRT
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Operator, Quantization, Subgraph, Tensor
 
@@ -28,6 +29,8 @@ class Forms:
     def __init__(self, draft: Draft, subgraph: Subgraph, plan: Plan) -> None:
         self.operators: list[Operator] = []
         self._draft, self._subgraph, self._plan = draft, subgraph, plan
+        assert isinstance(plan.target, LiteRT)
+        self._widens = plan.target.widens_codes
         # Each tensor's forms by their parameters, with None for float. The first is the one that it is written in.
         self._forms: dict[Tensor, dict[QParams | None, Tensor]] = {}
         self._unsigned: dict[Tensor, QParams] = {}
@@ -57,6 +60,8 @@ class Forms:
             source = self.written(tensor)
             if qparams is not None and source.type == TensorType.FLOAT32:
                 source = self._clamped(tensor, source, qparams)
+            elif qparams is not None and qparams.bits > 8 and source.type == TensorType.INT8 and not self._widens:
+                source = self.read(tensor, None)
             forms[qparams] = self.convert(source, qparams)
         return forms[qparams]
 

@@ -45,14 +45,15 @@ def _choice(key: str, text: str) -> Callable[[Command], Command]:
     "--max-latency", type=float, metavar="RATIO", help="Keep within this share of the float model's time here."
 )
 @click.option("--max-arena", metavar="SIZE", help="Keep within this much working memory, on micro and ethos-u.")
-@_choice("target", "What has to load the file. micro makes int8 the default scheme.  [default: litert]")
+@_choice("target", "What has to load the file. micro and ethos-u make int8 the default scheme.  [default: litert]")
 @click.option(
     "--runtime-version",
     metavar="VERSION",
     help="Use only what this runtime has, such as litert-2.1 or TensorFlow Lite's 2.14.",
 )
-@_choice("input_type", "For full-integer models.  [default: float32]")
-@_choice("output_type", "For full-integer models.  [default: float32]")
+@_choice("input_type", "For full-integer models.  [default: float32; integer for ethos-u]")
+@_choice("output_type", "For full-integer models.  [default: float32; integer for ethos-u]")
+@click.option("--allow-float", is_flag=True, default=None, help="On micro, let a budget leave layers in float.")
 @sample_options
 @click.option("--strict", is_flag=True, help="On any warning, write no model and exit 1.")
 @click.option(

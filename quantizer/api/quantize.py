@@ -13,6 +13,7 @@ from quantizer.core.runner import Engine
 from quantizer.data.options import Data, Labels, Preprocess, SampleOptions, State
 from quantizer.evaluation.options import Judging
 from quantizer.formats.opening import ModelSource, entry_point, open_model
+from quantizer.pipeline.compiling import with_compiler_figures
 from quantizer.pipeline.job import open_job
 from quantizer.pipeline.stages import build, default_choices
 from quantizer.recipe.files import RecipeSource, load_recipe
@@ -40,6 +41,7 @@ def quantize(
     runtime_version: str | None = None,
     input_type: str | None = None,
     output_type: str | None = None,
+    allow_float: bool | None = None,
     data: Data | None = None,
     eval_data: Data | None = None,
     image_range: Sequence[float] | None = None,
@@ -82,7 +84,7 @@ def quantize(
     options = {
         "scheme": scheme, "bits": bits, "granularity": granularity, "block_size": block_size,
         "min_elements": min_elements, "rounding": rounding, "target": target, "runtime_version": runtime_version,
-        "input_type": input_type, "output_type": output_type,
+        "input_type": input_type, "output_type": output_type, "allow_float": allow_float,
     }  # fmt: skip
     wanted = load_recipe(recipe).with_options(options, [skip] if isinstance(skip, str) else skip or ())
     judging = Judging.checked(output_name, None if callable(metric) else metric, score_threshold)
@@ -127,6 +129,7 @@ def quantize(
             found = Found(build(job, default_choices(job)))
         if check and not no_check and data is None and eval_data is None:
             job, found = generated.check(job, found, judging, may_repair=recipe is None and not budget.is_given)
+    found = replace(found, built=with_compiler_figures(found.built, job.target))
     result = Result(job, budget, found, evaluation, entry.signature)
     if found.miss or (strict and result.warnings):
         raise BudgetError(found.miss or f"--strict does not allow warnings: {'; '.join(result.warnings)}", result)

@@ -1,7 +1,7 @@
 """What has to run the quantized model: the questions that every target answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -19,9 +19,11 @@ class Target(ABC):
     runtime_version: Version | None = None
     input_type: str = "float32"
     output_type: str = "float32"
+    allow_float: bool = False
 
     format: ClassVar[str]
     default_scheme: ClassVar[Scheme | None] = None  # None leaves it to the recipe
+    default_ends: ClassVar[Mapping[str, str]] = {}  # the type of inputs and outputs by scheme, where it is not float
     #: Whether it decodes constants once, as it loads. If not, that costs time and working memory in every run.
     folds_constants: ClassVar[bool] = True
     rates: ClassVar[Rates]
@@ -32,6 +34,16 @@ class Target(ABC):
     @property
     def has_integer_ends(self) -> bool:
         return self.input_type != "float32" or self.output_type != "float32"
+
+    @property
+    def may_raise_to_float(self) -> bool:
+        """Whether a budget may take a layer of a full-integer model back to float."""
+        return True
+
+    @property
+    def ways_to_accuracy(self) -> list[str]:
+        """The options that would let a budget reach further."""
+        return []
 
     @abstractmethod
     def check(self, wanted: Collection[Encoding]) -> None:

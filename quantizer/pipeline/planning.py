@@ -166,7 +166,8 @@ def ladder(settings: Settings, target: Target) -> Iterator[Encoding]:
         yield from dict.fromkeys([*narrow, wide, replace(wide, scheme="weight-only"), FLOAT16])
     elif base == FLOAT16:
         yield FLOAT16
-    yield UNCHANGED
+    if target.may_raise_to_float or not base.is_full_integer:
+        yield UNCHANGED
 
 
 def price(target: Target, recipe: Recipe, layer: Layer, encoding: Encoding) -> float:

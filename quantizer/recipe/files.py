@@ -19,9 +19,10 @@ from quantizer.recipe.rules import (
     checked,
     finite_number,
     suggestion,
+    truth,
     whole_number,
 )
-from quantizer.recipe.table import listed, regex, table, text, truth, without_repeats
+from quantizer.recipe.table import listed, regex, table, text, without_repeats
 from quantizer.targets.tflite import numbering
 
 VERSION = 1

@@ -7,8 +7,8 @@ from typing import Any
 
 from quantizer.core.encoding import Granularity, Scheme
 from quantizer.core.errors import OptionError
-from quantizer.recipe.rules import Recipe, Rule, Settings, shown, suggestion, whole_number
-from quantizer.recipe.table import regex, table, text, truth
+from quantizer.recipe.rules import Recipe, Rule, Settings, shown, suggestion, truth, whole_number
+from quantizer.recipe.table import regex, table, text
 from tflite_schema.enums import Op
 
 _HYBRID_8, _HYBRID_4 = (Settings("hybrid", bits, "channel", min_elements=0) for bits in (8, 4))

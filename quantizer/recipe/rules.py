@@ -59,7 +59,7 @@ class Settings:
 
 
 SETTINGS = tuple(f.name for f in fields(Settings))
-TARGET_KEYS = ("target", "runtime_version", "input_type", "output_type")
+TARGET_KEYS = ("target", "runtime_version", "input_type", "output_type", "allow_float")
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +100,8 @@ class Recipe:
         settings = Settings(**chosen).over(self.settings)
         if settings.scheme is None and "target" in targeting:
             settings = replace(settings, scheme=TARGETS[targeting["target"]].default_scheme)
+        if "target" in targeting and (ends := TARGETS[targeting["target"]].default_ends.get(settings.scheme or "")):
+            targeting = {"input_type": ends, "output_type": ends, **targeting}
         if settings.scheme == "float16" and chosen.keys() & {"bits", "granularity", "block_size"}:
             raise OptionError("--bits, --granularity and --block-size describe integers, not --scheme float16")
         if "block_size" in chosen and chosen.get("granularity", "block") != "block":
@@ -130,12 +132,21 @@ def checked(key: str, value: Any, where: str) -> Any:
         if word not in CHOICES[key]:
             raise OptionError(f"{where} cannot be {shown(value)}; {suggestion(word, CHOICES[key])}")
         return word
+    if key == "allow_float":
+        return truth(value, where)
     if key == "runtime_version":
         return _runtime_version(value, where)
     number = whole_number(value, where, least=0 if key == "min_elements" else 1)
     if key == "bits" and number not in _BITS:
         raise OptionError(f"{where} must be {' or '.join(map(str, _BITS))}, not {number}")
     return number
+
+
+def truth(value: Any, where: str) -> bool:
+    word = str(value).strip().lower() if isinstance(value, bool | str) else ""
+    if word not in ("true", "false"):
+        raise OptionError(f"{where} must be true or false, not {shown(value)}")
+    return word == "true"
 
 
 def whole_number(value: Any, where: str, least: int = 0) -> int:

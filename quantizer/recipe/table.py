@@ -40,13 +40,6 @@ def text(value: Any, where: str) -> str:
     return value
 
 
-def truth(value: Any, where: str) -> bool:
-    word = str(value).strip().lower() if isinstance(value, bool | str) else ""
-    if word not in ("true", "false"):
-        raise OptionError(f"{where} must be true or false, not {shown(value)}")
-    return word == "true"
-
-
 def regex(value: Any, where: str) -> re.Pattern[str]:
     try:
         return re.compile(text(value, where))

@@ -87,7 +87,8 @@ class _Search:
             return self._trials.run(self._allocator.within_noise(math.inf)), ""
         accurate = self._smallest_accurate() if self._budget.judges_accuracy else None
         if accurate and (shortfall := accurate.verdict.shortfall):
-            return accurate, f"the budget cannot be met: the best that the options allow has {shortfall}"
+            miss = f"the budget cannot be met: the best that the options allow has {shortfall}"
+            return accurate, "; ".join([miss, *self._job.target.ways_to_accuracy])
         if accurate and accurate.size <= (limit or math.inf):
             return accurate, ""
         assert limit is not None

@@ -25,6 +25,7 @@ class LiteRT(Target):
     format: ClassVar[str] = "tflite"
     rates: ClassVar[Rates] = LITERT
     fast_path: ClassVar[str] = "XNNPACK"
+    sum_bits: ClassVar[int] = 48  # that the int16 kernels keep of a sum of products and its bias
     is_timed_here: ClassVar[bool] = True
     #: Whether the file may meet LiteRT's GPU accelerator, and so gets the forms that it needs and that the CPU allows.
     may_meet_gpu: ClassVar[bool] = True

@@ -1,4 +1,4 @@
-"""How fast the CPU runtimes are, rounded from benchmarks/rates.py on one core of an AVX2 processor.
+"""How fast each target is. The CPU runtimes' rates are rounded from benchmarks/rates.py on one AVX2 core.
 
 Integer products vary most between processors: from a third of float's time where there are dot-product instructions
 (VNNI, or Arm's SDOT) to 1.4 times it where there are none. The rates here lie between the two.
@@ -29,5 +29,21 @@ ONNX_RUNTIME = Rates(
     fast=_ONNX_KERNELS | {"int16x8": _INT16},
     slow=dict.fromkeys((*_ONNX_KERNELS, "int16x8"), Rate(0.035, 0.1, 0.1)),
     weight_byte=0.045,
+    operator=1000,
+)
+
+# A Cortex-M4 with an FPU, at 2 ns an instruction. The products' instructions were counted in an emulator, for CMSIS-NN
+# and, in float, the reference kernels. The elements' rates follow TFLite Micro's on a host (benchmarks/embedded.py).
+_CORTEX_M = {
+    **dict.fromkeys(("float", "hybrid"), Rate(9.3, 40, 2)),
+    "int8": Rate(3.8, 11, 20),
+    "int16x8": Rate(4.1, 24, 20),
+}
+MICRO = Rates(fast=_CORTEX_M, slow=_CORTEX_M, operator=1000)
+#: Vela's estimates for an Ethos-U55-128 at 500 MHz with weights in flash, rounded from benchmarks/embedded.py.
+ETHOS_U = Rates(
+    fast=_CORTEX_M | {"int8": Rate(0.016, 0.11, 0.3), "int16x8": Rate(0.031, 0.27, 0.3)},
+    slow=_CORTEX_M,
+    weight_byte=1.9,
     operator=1000,
 )

@@ -5,13 +5,14 @@ from typing import Any
 
 from quantizer.core.errors import OptionError
 from quantizer.core.target import Target
+from quantizer.targets.ethos_u import EthosU
 from quantizer.targets.gpu import Gpu
 from quantizer.targets.litert import LiteRT
 from quantizer.targets.micro import Micro
 from quantizer.targets.onnxruntime import OnnxRuntime
 
 #: What `--target` takes.
-TARGETS: dict[str, type[Target]] = {"litert": LiteRT, "gpu": Gpu, "micro": Micro}
+TARGETS: dict[str, type[Target]] = {"litert": LiteRT, "gpu": Gpu, "micro": Micro, "ethos-u": EthosU}
 _DEFAULTS: dict[str, type[Target]] = {kind.format: kind for kind in (LiteRT, OnnxRuntime)}
 
 

@@ -80,7 +80,7 @@ def test_weight_only_layers_get_one_scale_since_it_ignores_the_others():
 def test_a_budget_raises_layers_only_to_what_it_runs():
     model = deep()
     data = samples(model, 32)
-    result = quantizer.quantize(model, target="micro", data=data, eval_data=data, min_snr=42)
+    result = quantizer.quantize(model, target="micro", data=data, eval_data=data, min_snr=42, allow_float=True)
     assert any(layer.encoding.scheme != "int8" for layer in result.plan)
     assert worst_snr(model, result, data, ["micro"]) > 41.5
 

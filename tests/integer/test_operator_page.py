@@ -4,14 +4,16 @@ from pathlib import Path
 
 import quantizer.runtimes.interpreter.kernels  # noqa: F401
 from quantizer.runtimes.interpreter.registry import KERNELS
+from quantizer.targets.tflite import npu
 from quantizer.targets.tflite.operators import FLOAT, OPERATORS, facts_for
 from tflite_schema.enums import Op
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 HEAD = """\
-| operator | weights | int8 | int16x8 | TFLite Micro | interpreter |
-| --- | --- | --- | --- | --- | --- |
+| operator | weights | int8 | int16x8 | TFLite Micro | Ethos-U | interpreter |
+| --- | --- | --- | --- | --- | --- | --- |
 """
+SCHEMES = {8: "int8", 16: "int16x8"}
 OUTPUT_SCALES = {"selects": "shared", "shares": "shared", "fixed": "fixed"}
 
 
@@ -22,9 +24,10 @@ def row(code):
     forms = [OUTPUT_SCALES.get(integer.rule, "yes") if integer and integer.version(w) else "" for w in (8, 16)]
     forms[0] += ", int4" * bool(integer and 4 in integer.packed)
     widths = [w for w in facts.micro or () if w == FLOAT or (integer and integer.version(w))]
-    micro = ", ".join({8: "int8", 16: "int16x8", FLOAT: "float" if integer else "as it is"}[w] for w in widths)
+    micro = ", ".join({**SCHEMES, FLOAT: "float" if integer else "as it is"}[w] for w in widths)
+    on_npu = [w for w in npu.WIDTHS.get(code, ()) if w != FLOAT and integer and integer.version(w)]
     name = code if isinstance(code, str) else Op(code).name
-    cells = [name, ", ".join(stored), *forms, micro, "yes" * (code in KERNELS)]
+    cells = [name, ", ".join(stored), *forms, micro, ", ".join(SCHEMES[w] for w in on_npu), "yes" * (code in KERNELS)]
     return f"| {' | '.join(cells)} |\n".replace("  ", " ")
 
 

@@ -49,6 +49,10 @@ def least_snr(case, scheme, bits):
     return (WEIGHTED_SNR if has_weights(case) else LOWER_SNR.get(case.code, USUAL_SNR))[scheme == "int16x8"]
 
 
+def is_grouped(case):
+    return case.code == Op.CONV_2D and case.feeds[0].shape[3] != case.inputs[1].array.shape[3]
+
+
 def becomes_integer(case, scheme, target):
     """As docs/operators.md promises."""
     facts, width = facts_for(case.code), 8 if scheme == "int8" else 16
@@ -58,10 +62,12 @@ def becomes_integer(case, scheme, target):
         return False  # the divisor could round to zero
     if target == "micro" and case.code == Op.BATCH_MATMUL and width == 16:
         return case.inputs[1].role != "constant"  # it has no kernel for int16 times int8
+    if target == "micro" and case.code == Op.CONV_2D and width == 16:
+        return not is_grouped(case)  # CMSIS-NN is wrong there
     return target == "litert" or width in facts.micro
 
 
-def micro_lacks(case, scheme):
+def micro_lacks(case):
     """Whether TFLite Micro has no kernel for the operator, or one that cannot do this case."""
     given, result = case.options.get, case.outputs[0][0]
     match case.code:
@@ -77,8 +83,6 @@ def micro_lacks(case, scheme):
             return any(map(given, ("ellipsis_mask", "new_axis_mask", "offset")))
         case Op.UNIDIRECTIONAL_SEQUENCE_LSTM:
             return case.inputs[1] is None or case.inputs[9] is not None or case.inputs[16] is not None
-        case Op.SVDF:
-            return scheme == "int16x8" and case.inputs[3] is None  # it stays float, where it needs a bias
         case Op.SPACE_TO_BATCH_ND | Op.FILL:
             return True  # each case pads, or is given its shape at run time
     return facts_for(case.code).micro is None
@@ -93,6 +97,8 @@ def check(case, scheme, bits, target):
     result = quantize(model, data, scheme=scheme, **options)
     snr = worst_snr(model, result, data, ["micro"] if target == "micro" else litert.REQUIRED)
     (layer,) = result.plan
+    if target == "micro" and (is_grouped(case) or not becomes_integer(case, scheme, target)):
+        scheme, bits = "int8", 8  # it falls back to plain int8 before float
     if not becomes_integer(case, scheme, target):
         assert not layer.encoding.is_full_integer
         assert snr > (WEIGHTED_SNR[0] if layer.encoding.has_integer_weights else 130)
@@ -124,7 +130,7 @@ def test_litert_and_the_reference_interpreter_are_right(case):
 @pytest.mark.parametrize("case", CASES, ids=repr)
 def test_micro_is_right_or_the_operator_is_named(case):
     for scheme, bits in forms_of(case) if facts_for(case.code).integer else FORMS[:1]:
-        if micro_lacks(case, scheme):
+        if micro_lacks(case):
             with pytest.raises(QuantizerError, match=f"TFLite Micro cannot run the model: {case.code.name} "):
                 quantize(built(case), [case.feeds], scheme=scheme, bits=bits, target="micro")
         else:

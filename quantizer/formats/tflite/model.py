@@ -18,6 +18,7 @@ from quantizer.core.target import Target
 from quantizer.core.timing import Pace, Work
 from quantizer.formats.float_passes import FloatPass, Schedule, smoothing_steps
 from quantizer.formats.tflite.constants import Constant, find_constants
+from quantizer.formats.tflite.float_cost import float_cost_notes
 from quantizer.formats.tflite.layers import Node, find_layers
 from quantizer.formats.tflite.passes.draft import Draft
 from quantizer.formats.tflite.passes.float import (
@@ -36,6 +37,7 @@ from quantizer.formats.tflite.passes.weights import WeightsPass
 from quantizer.formats.tflite.work import arithmetic_of, work_of
 from quantizer.numerics.ranges import Distribution
 from quantizer.targets.litert import LiteRT
+from quantizer.targets.micro import Micro
 from quantizer.targets.tflite import numbering, versions
 from tflite_schema import graph as schema
 from tflite_schema.graph import DTYPES, FormatError, Signature, Subgraph, Tensor, UniqueNames, printable
@@ -187,6 +189,7 @@ class TfliteModel:
             result = TfliteModel(draft.finish(), f"the quantized {self.name}", self._declared)
         ports = describe_ports(self, result, result.graph, target) if target.has_integer_ends else ([], [])
         warnings, notes = target.review(result.graph, self.name, self._declared)
+        notes += float_cost_notes(result.graph, target) if isinstance(target, Micro) else []
         arena = target.arena_bytes(result.graph)
         return Rewritten(result, (*draft.warnings, *ports[0], *warnings), (*ports[1], *notes), arena)
 

@@ -6,7 +6,7 @@ kernels; a 32-bit target's records are smaller.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import NamedTuple
 
@@ -71,9 +71,9 @@ def arena_bytes(model: Model) -> int:
     for operator in operators:
         kept += sum(map(aligned, _tables(operator)))
         peak = max(peak, kept + _REQUEST * (requests + _SPARE_REQUESTS) + _while_preparing(operator))
-        requests += len(scratch(operator))
+        requests += len(_scratch(operator))
     kept += _SCRATCH_HANDLE * requests + sum(aligned(byte_count(t)) for t in _states(tensors, operators))
-    held = buffers(model, byte_count, scratch)
+    held = _buffers(model)
     planning = _REQUEST * (requests + _SPARE_REQUESTS) + _TENSOR_PLAN * (len(tensors) + requests)
     peak = max(peak, kept + planning + _BUFFER_PLAN * len(held) + 2 * ALIGNMENT)
     kept += sum(aligned(_PORT_POINTER * len(ends)) + sum(map(_described, ends)) for ends in (main.inputs, main.outputs))
@@ -127,7 +127,7 @@ def _tables(operator: Operator) -> Iterator[int]:
                 yield _TRANSPOSED_COPY + ALIGNMENT * (len(tensor.shape) > 3) + byte_count(tensor)
 
 
-def scratch(operator: Operator) -> list[int]:
+def _scratch(operator: Operator) -> list[int]:
     """The buffers that the kernel holds while it runs."""
     code, source, second = operator.code, operator.input(0), operator.input(1)
     if not (source and operator.outputs):
@@ -159,9 +159,7 @@ def _detection_scratch(options: bytes, scores: Tensor) -> list[int]:
     return [boxes, 16 * boxes, 4 * scores.size, *(4 * boxes * length for length in lists)]
 
 
-def buffers(
-    model: Model, size_of: Callable[[Tensor], int], scratch_of: Callable[[Operator], list[int]]
-) -> list[Buffer]:
+def _buffers(model: Model) -> list[Buffer]:
     """The activations and then the scratch buffers, in the file's order, which settles ties in `packed`."""
     lives: dict[Tensor | Operator, list[int]] = {}
     clock = count()
@@ -183,9 +181,9 @@ def buffers(
     walk(model.subgraphs[0], (model.subgraphs[0],))
     # What never runs is given room all the same, as if it were held before the first step.
     sizes: list[tuple[Tensor | Operator, int]] = [
-        (tensor, size_of(tensor)) for tensor in model.tensors() if tensor.data is None and not tensor.is_variable
+        (tensor, byte_count(tensor)) for tensor in model.tensors() if tensor.data is None and not tensor.is_variable
     ]
-    sizes += [(operator, size) for operator in model.operators() for size in scratch_of(operator)]
+    sizes += [(operator, size) for operator in model.operators() for size in _scratch(operator)]
     return [Buffer(aligned(size), *lives.get(part, (-1, -1))) for part, size in sizes if size]
 
 

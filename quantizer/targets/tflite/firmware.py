@@ -1,8 +1,10 @@
-"""What a firmware has to provide: the operators to register, and an arena."""
+"""The operators that a firmware has to register."""
 
-from quantizer.targets.tflite.arena import DETECTION, arena_bytes
+from collections.abc import Iterable
+
+from quantizer.targets.tflite.arena import DETECTION
 from tflite_schema.enums import Op
-from tflite_schema.graph import Model, Operator
+from tflite_schema.graph import Operator
 
 #: The custom operators that come with TFLite Micro, and the resolver's method for each.
 CUSTOM_METHODS = {
@@ -24,12 +26,9 @@ _METHODS: dict[int, str] = {
 }
 
 
-def notes(model: Model) -> list[str]:
-    methods = sorted({_method(operator) for operator in model.operators()})
-    return [
-        f"TFLite Micro operators to register, in a MicroMutableOpResolver<{len(methods)}>: {', '.join(methods)}",
-        f"TFLite Micro arena: about {arena_bytes(model):,} bytes with the reference kernels",
-    ]
+def resolver_note(operators: Iterable[Operator]) -> str:
+    methods = sorted(set(map(_method, operators)))
+    return f"TFLite Micro operators to register, in a MicroMutableOpResolver<{len(methods)}>: {', '.join(methods)}"
 
 
 def _method(operator: Operator) -> str:

@@ -11,6 +11,7 @@ from quantizer.core.target import Version
 from quantizer.numerics.ranges import QParams
 from quantizer.targets.tflite.numbering import LITERT
 from tflite_schema.enums import Op
+from tflite_schema.graph import Operator
 
 
 @dataclass(frozen=True, slots=True)
@@ -211,3 +212,8 @@ def weight_facts(code: int, declared: CustomOperator | None = None) -> Weights |
     if code == Op.CUSTOM and declared:
         return Weights(declared.weight_inputs, declared.channel_axis, hybrid=_SCALES if declared.hybrid else ())
     return facts_for(code).weights
+
+
+def is_plain_lstm(operator: Operator) -> bool:
+    """With all four gates, and no peephole, projection or layer normalization."""
+    return operator.input(1) is not None and not any(map(operator.input, (9, 10, 11, 16, 20, 21, 22, 23)))

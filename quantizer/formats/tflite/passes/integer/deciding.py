@@ -155,7 +155,8 @@ def _decide_weights(
             else:
                 inputs.weights[use.position] = codes[use]
     elif multiplied:
-        total = Sum(width, params.as_read(operator, multiplied).scale, result.scale)
+        bits = graph.target.sum_bits if width == 16 else 32
+        total = Sum(width, params.as_read(operator, multiplied).scale, result.scale, bits)
         offsets = bias_values(graph.constants, node, codes[first], width)
         inputs.weights[first.position] = total.make_room(first, codes[first], offsets)
     # Sparse codes need a DENSIFY, which is known to work only where the current release folds it.

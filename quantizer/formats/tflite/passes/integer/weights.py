@@ -19,8 +19,6 @@ from tflite_schema.enums import TensorType
 from tflite_schema.graph import Tensor
 from tflite_schema.values import stored_values
 
-#: A bias leaves half of the sum's range to the products. The int16 kernels keep 48 bits of their sum.
-_LARGEST_BIAS = {8: 2.0**30, 16: 2.0**46}
 _SMALLEST_MULTIPLIER = 2.0**-31  # below this the runtime multiplies by zero, and the bias is lost
 _SMALLEST_PRODUCT = 2.0**-120
 
@@ -101,6 +99,7 @@ class Sum:
     width: int
     input_scale: float
     output_scale: float
+    bits: int = 32  # of the sum. A bias leaves half of its range to the products
 
     def make_room(self, use: Use, encoded: Encoded, bias: Array | None) -> Encoded:
         """A channel whose weights are tiny gets a coarser scale, so that its bias fits and is not multiplied away.
@@ -111,7 +110,7 @@ class Sum:
         finest = np.full(len(scales), max(self.output_scale * _SMALLEST_MULTIPLIER * 2, _SMALLEST_PRODUCT))
         if bias is not None:
             sizes = np.abs(bias, dtype=np.float64).reshape(len(scales), -1).max(1)
-            finest = np.maximum(finest, sizes / _LARGEST_BIAS[self.width])
+            finest = np.maximum(finest, sizes / 2.0 ** (self.bits - 2))
         wider = np.maximum(scales, (finest / self.input_scale).astype(np.float32))
         if (wider == scales).all():
             return encoded

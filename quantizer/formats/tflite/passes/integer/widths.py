@@ -149,6 +149,6 @@ def _follow_neighbours(graph: Graph, overrulings: Overrulings) -> None:
 
 
 def _has_int16(graph: Graph, mover: Operator) -> bool:
-    if graph.target.runtime_version or mover.code == Op.AVERAGE_POOL_2D:
+    if graph.target.release or mover.code == Op.AVERAGE_POOL_2D:
         return False
     return not graph.target.missing_kernel(graph.layers[mover], 16)

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 RELEASES = ("2.3.0", "2.4.1")
 #: How many samples each model gets. Software Vulkan takes seconds for one run of the last two.
-MODELS = {"resnet8": 32, "vww": 16, "face_landmark": 8, "resnet18": 2, "minilm": 2}
+MODELS = {"resnet8": 32, "vww": 16, "face_landmark": 8, "resnet18": 1, "minilm": 1}
 COLUMNS = ("", "--target gpu", "--target gpu --bits 4")
 Arrays = Sequence[NDArray[Any]]
 

@@ -6,8 +6,9 @@ import pytest
 import quantizer
 from quantizer.core.plan import Plan, Step
 from quantizer.formats.tflite.model import open_tflite
-from quantizer.formats.tflite.passes.float import merge_rows, subsample
+from quantizer.formats.tflite.passes.float import batch_axis, merge_rows, subsample
 from quantizer.targets.gpu import Gpu
+from quantizer.targets.litert import LiteRT
 from support import integer, litert
 from support.builder import Builder
 from support.gpu_cases import gpu_model
@@ -31,6 +32,15 @@ def test_a_pass_keeps_the_float_outputs(name):
     model = open_tflite(source, name)
     result = model.rewrite(Plan(Gpu(), passes=(Step(GUARDED[name].NAME, model.layers[0]),))).model.to_bytes()
     assert len(list(read_model(result).operators())) == 2
+    assert litert.agreement(source, result) > 120
+
+
+def test_a_batch_axis_keeps_the_float_outputs_and_is_only_for_the_gpu():
+    source = gpu_model("positions")
+    model = open_tflite(source, "positions")
+    assert not list(batch_axis.find(Plan(LiteRT()), model.layers))
+    result = model.rewrite(model.decide(Plan(Gpu()), {})).model.to_bytes()
+    assert [operator.kind for operator in read_model(result).operators()].count("RESHAPE") == 4
     assert litert.agreement(source, result) > 120
 
 

@@ -1,4 +1,4 @@
-"""Float models that LiteRT's GPU accelerator gets right, in the shapes where its quantized kernels differ."""
+"""Float models in the shapes that LiteRT's GPU accelerator treats differently."""
 
 from support.builder import Builder
 from support.layers import LAYERS, gather
@@ -31,6 +31,14 @@ def gated(b, shape):
     return b.op(Op.MUL, [b.conv(b.input((1, 4, 5, 8)), 32), gate], (1, 4, 5, 32), "Mul")
 
 
+def with_positions(b):
+    """The start and the end of a text encoder: constant rows on either side, and a division by a computed scalar."""
+    x = b.op(Op.ADD, [b.input((6, 64)), b.random((6, 64))], (6, 64), "Add")
+    y = b.op(Op.MUL, [b.random((6, 1)), b.dense(x, 32)], (6, 32), "Mul")
+    count = b.op(Op.SUM, [b.op(Op.ABS, [x], x.shape), [0, 1]], (), "Reducer")
+    return b.op(Op.DIV, [y, count], y.shape, "Div")
+
+
 def read_twice(b):
     weights = b.random((64, 64), 0.1)
     return b.dense(b.dense(b.input((2, 64)), weights), b.op(Op.TRANSPOSE, [weights, [1, 0]], (64, 64)))
@@ -51,6 +59,7 @@ MODELS = {name: LAYERS[name] for name in map(str.strip, _SHARED.split(","))} | {
     "embedding tied to a dense layer": lambda b: tied(b, Op.EMBEDDING_LOOKUP),
     "broadcast": lambda b: gated(b, (1, 1, 1, 32)),
     "broadcast between ranks": lambda b: gated(b, (1, 32)),
+    "positions": with_positions,
     "weight that is also transposed": read_twice,
 }
 

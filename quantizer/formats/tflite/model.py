@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,7 @@ from quantizer.formats.tflite.float_cost import float_cost_notes
 from quantizer.formats.tflite.layers import Node, find_layers
 from quantizer.formats.tflite.passes.draft import Draft
 from quantizer.formats.tflite.passes.float import (
+    batch_axis,
     clamp_to_add,
     convolution_to_dense,
     merge_rows,
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
 _FLOAT_PASSES: tuple[FloatPass, ...] = (
     subsample,
     merge_rows,
+    batch_axis,
     smoothing,
     unfuse_activation,
     square_to_mul,
@@ -175,6 +177,7 @@ class TfliteModel:
             clamp_to_add.find,
             convolution_to_dense.find,
             plain_constants.find,
+            partial(batch_axis.find, layers=self.layers),
         )
         return plan.with_steps(*(step for find in finders for step in find(plan)))
 

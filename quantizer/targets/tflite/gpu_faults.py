@@ -7,7 +7,7 @@ from quantizer.targets.tflite.versions import is_grouped
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Model, Operator, Tensor
 
-_ARITHMETIC = (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MAXIMUM, Op.MINIMUM, Op.SQUARED_DIFFERENCE)
+ARITHMETIC = (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MAXIMUM, Op.MINIMUM, Op.SQUARED_DIFFERENCE)
 _COMPARISONS = (Op.EQUAL, Op.NOT_EQUAL, Op.LESS, Op.LESS_EQUAL, Op.GREATER, Op.GREATER_EQUAL)
 _TEXEL = 4  # channels
 
@@ -35,10 +35,18 @@ def merges_rows(operator: Operator) -> bool:
 
 def adds_axes(operator: Operator) -> bool:
     """Whether it broadcasts a computed tensor against one of a higher rank."""
-    if operator.code not in (*_ARITHMETIC, *_COMPARISONS) or not operator.outputs:
+    if operator.code not in (*ARITHMETIC, *_COMPARISONS) or not operator.outputs:
         return False
     rank = len(operator.outputs[0].shape)
     return any(x is not None and len(x.shape) < rank and not is_stored(x) for x in operator.inputs)
+
+
+def meets_constant_rows(operator: Operator) -> bool:
+    """Whether it is arithmetic between a computed matrix and a constant one with several rows."""
+    matrices = [x for x in operator.inputs if x and len(x.shape) == 2] if operator.code in ARITHMETIC else []
+    stored = [x for x in matrices if is_stored(x)]
+    is_binary = len(matrices) == len(operator.inputs) == 2 and len(operator.outputs) == 1
+    return is_binary and len(stored) == 1 and stored[0].shape[0] > 1
 
 
 def is_stored(tensor: Tensor) -> bool:
@@ -92,9 +100,8 @@ def float_fault(operator: Operator) -> str:
     if is_grouped(operator):
         rows = other.shape[0] * other.shape[3] // source.shape[3]
         return "groups whose channels do not divide by 4" if other.shape[3] % _TEXEL or rows % _TEXEL else ""
-    if code in _ARITHMETIC and len(source.shape) == len(other.shape) == 2:
-        has_rows = any(is_stored(x) and x.shape[0] > 1 for x in (source, other))
-        return "arithmetic between a matrix and a constant with several rows" if has_rows else ""
+    if meets_constant_rows(operator):
+        return "arithmetic between a matrix and a constant with several rows"
     is_unusual_sum = code == Op.CUMSUM and (operator.option("exclusive") or operator.option("reverse"))
     return "exclusive or reversed CUMSUM" if is_unusual_sum else ""
 

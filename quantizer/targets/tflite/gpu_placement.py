@@ -1,6 +1,6 @@
 """Which operators LiteRT's GPU accelerator takes, in both ai-edge-litert 2.3 and 2.4."""
 
-from quantizer.targets.tflite.gpu_faults import is_stored
+from quantizer.targets.tflite.gpu_faults import ARITHMETIC, is_stored
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Operator
 
@@ -36,7 +36,8 @@ def takes(operator: Operator) -> bool:
         return operator.code in (Op.DEQUANTIZE, Op.DENSIFY) and all(len(x.shape) <= _MAX_RANK for x in inputs)
     if any(x.type not in _TYPES or len(x.shape) > _MAX_RANK for x in (*computed, *operator.outputs)):
         return False
-    return all(tensor.shape for tensor in computed) and not _is_other_form(operator)
+    has_scalar = not all(tensor.shape for tensor in computed)
+    return (operator.code in ARITHMETIC or not has_scalar) and not _is_other_form(operator)
 
 
 def _is_other_form(operator: Operator) -> bool:

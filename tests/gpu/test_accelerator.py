@@ -86,7 +86,7 @@ def test_the_default_target_is_right_on_the_gpu_unless_a_note_says_otherwise():
         "grouped pointwise",
         "weight that is also transposed",
     ]
-    others = "conv", "transpose conv", "strided pointwise", "dense that merges rows"
+    others = "conv", "transpose conv", "strided pointwise", "strided conv", "dense that merges rows"
     trials += [
         trial(name, gpu_model(name), encoding) for name in others for encoding in ("weight-only", "int4", "int8")
     ]

@@ -51,6 +51,7 @@ MODELS = {name: LAYERS[name] for name in map(str.strip, _SHARED.split(","))} | {
     "pointwise": pointwise,
     "strided pointwise": lambda b: pointwise(b, stride=2),
     "pointwise strided along one axis": pointwise_along_one_axis,
+    "strided conv": lambda b: b.conv(b.input((1, 5, 6, 32)), 64, stride=2),
     "grouped pointwise": lambda b: pointwise(b, groups=2),
     "dense that merges rows": rows,
     "dense that merges an image": lambda b: rows(b, (2, 3, 3, 32)),

@@ -57,12 +57,14 @@ def is_stored(tensor: Tensor) -> bool:
 
 
 def quantized_fault(operator: Operator) -> str:
-    """What is wrong with the operator on the GPU because it is quantized, if anything."""
+    """What is wrong with the operator on the GPU that quantizing can cause, if anything."""
     source, weights = operator.input(0), operator.input(1)
     if source is None:
         return ""
     if operator.code == Op.DEQUANTIZE and source.quantization and operator.outputs:
         return _dequantized_fault(source, operator.outputs[0])
+    if operator.code == Op.SPACE_TO_DEPTH and source.shape[:1] > (1,):
+        return "SPACE_TO_DEPTH on a batch"  # in 2.3; it cuts the patches of a strided int4 convolution
     if weights is not None and weights.blocks:
         return "int4 in blocks"
     if weights is None or not weights.quantization or source.type == TensorType.INT16:

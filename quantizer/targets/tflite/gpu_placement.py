@@ -23,6 +23,7 @@ NEWEST_VERSIONS: dict[int, int] = {
     Op.TOPK_V2: 1,
 }
 _TYPES = (TensorType.FLOAT32, TensorType.INT8, TensorType.UINT8, TensorType.INT32, TensorType.BOOL)
+_TAKE_SCALARS = (*ARITHMETIC, Op.QUANTIZE, Op.DEQUANTIZE)
 _MAX_RANK = 4
 _SYMMETRIC = 1  # MIRROR_PAD's mode
 
@@ -37,7 +38,7 @@ def takes(operator: Operator) -> bool:
     if any(x.type not in _TYPES or len(x.shape) > _MAX_RANK for x in (*computed, *operator.outputs)):
         return False
     has_scalar = not all(tensor.shape for tensor in computed)
-    return (operator.code in ARITHMETIC or not has_scalar) and not _is_other_form(operator)
+    return (operator.code in _TAKE_SCALARS or not has_scalar) and not _is_other_form(operator)
 
 
 def _is_other_form(operator: Operator) -> bool:

@@ -86,7 +86,8 @@ def store(folder: Path, model: bytes, case: Case) -> str:
         for index, (tensor, x) in enumerate(zip(read_model(model).subgraphs[0].inputs, case.inputs, strict=True)):
             if tensor.quantization and x.dtype.kind == "f":
                 limits, qparams = np.iinfo(tensor.type_name), tensor.quantization
-                x = (np.rint(x / qparams.scale) + qparams.zero_point).clip(limits.min, limits.max).astype(limits.dtype)
+                codes = np.rint(x / qparams.scale[0]) + qparams.zero_point[0]
+                x = codes.clip(limits.min, limits.max).astype(limits.dtype)
             arrays[f"input{index}"] = x
         (folder / f"{name}.tflite").write_bytes(model)
         np.savez(folder / f"{name}.npz", **arrays)

@@ -111,12 +111,9 @@ def _save(result: Result, output: str, recipe: str | None, c_array: str | None) 
 
 def _summary(result: Result, model: str, output: str) -> list[str]:
     lines = [f"Wrote {output}: {summary.size_line(result.bytes_before, result.bytes_after)}"]
-    lines += [
-        *summary.plan_lines(result.plan),
-        *result.notes,
-        summary.latency_line(result.latency),
-        f"Needs {result.runtime}, or later.",
-    ]
+    lines += [*summary.plan_lines(result.plan), *result.notes, summary.latency_line(result.latency)]
+    if result.arena_bytes is None:  # TFLite Micro, which has the arena, has no numbered releases
+        lines.append(f"Needs {result.runtime}, or later.")
     if result.outputs:
         return lines + summary.measurement_lines(result.outputs, result.samples, result.is_held_out)
     diff = "  " + shlex.join(["quantize-model", "diff", model, output, "--data", "SAMPLES"])

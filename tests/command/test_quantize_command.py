@@ -57,6 +57,12 @@ def test_a_bare_model_is_quantized_beside_itself_with_a_summary():
         assert phrase in result.stdout
 
 
+def test_the_summary_for_a_microcontroller_names_its_arena_and_no_release():
+    summary = run("model.tflite", "--data", "samples.npy", "--target", "micro").stdout
+    assert "arena" in summary
+    assert "Needs" not in summary
+
+
 def test_json_on_standard_output_is_all_that_goes_there():
     content = json.loads(run("--json", "-", "model.tflite", "--data", "samples.npy", "-o", "out").stdout)
     assert (content["version"], content["bytes_after"], content["samples"]) == (1, Path("out").stat().st_size, 20)

@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from quantizer.core.encoding import Encoding
 from quantizer.core.errors import DataError, ModelError, OptionError, OutputError, QuantizerError
 from quantizer.version import __version__
 
@@ -13,6 +12,7 @@ if TYPE_CHECKING:
     from quantizer.api.interpreter import Interpreter, register_kernel
     from quantizer.api.quantize import quantize
     from quantizer.api.result import BudgetError, Result
+    from quantizer.core.encoding import Encoding
     from quantizer.core.model import EntryPoint, Port
     from quantizer.core.plan import LayerPlan
     from quantizer.report.findings import LayerReport, OutputReport
@@ -49,6 +49,7 @@ _HOMES = {
     **dict.fromkeys(("EntryPoint", "Port"), "core.model"),
     "quantize": "api.quantize",
     **dict.fromkeys(("BudgetError", "Result"), "api.result"),
+    "Encoding": "core.encoding",
     "LayerPlan": "core.plan",
     **dict.fromkeys(("LayerReport", "OutputReport"), "report.findings"),
     "Report": "report.report",

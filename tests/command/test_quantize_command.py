@@ -215,6 +215,12 @@ def test_a_plain_tflite_job_imports_nothing_heavy():
     assert heavy.isdisjoint(result.stdout.split())
 
 
+def test_the_version_is_printed_without_importing_numpy():
+    result = run_after("import atexit, sys; atexit.register(lambda: print(*sys.modules))", "--version")
+    assert quantizer.__version__ in result.stdout
+    assert "numpy" not in result.stdout.split()
+
+
 def test_the_api_takes_paths_and_bytes_and_prints_nothing(capfd):
     tasks = []
     results = [

@@ -14,7 +14,7 @@ from quantizer.targets.tflite import gpu_faults, numbering, sizes, versions, wei
 from quantizer.targets.tflite.convolutions import Patches, find_patches
 from quantizer.targets.tflite.faults import Fault, faults_of
 from quantizer.targets.tflite.operators import facts_for
-from tflite_schema.enums import Op
+from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Model, Operator
 
 _INT16_SUM = 1 << 16  # so many int16 codes fill a 32-bit sum
@@ -136,7 +136,7 @@ class LiteRT(Target):
     def review(self, model: Model, name: str, declared: Container[str]) -> tuple[list[str], list[str]]:
         """Warnings and notes on the finished model. Raises ModelError if the target cannot run it."""
         on_gpu, in_releases = self.review_for_gpu(model, name), self._review_releases(model)
-        return on_gpu[0] + in_releases[0], on_gpu[1] + in_releases[1]
+        return on_gpu[0] + in_releases[0], on_gpu[1] + in_releases[1] + _notes_for_firmware(model)
 
     def review_for_gpu(self, model: Model, name: str) -> tuple[list[str], list[str]]:
         found = self.may_meet_gpu and gpu_faults.listed(model, gpu_faults.quantized_fault)
@@ -198,3 +198,12 @@ def _terms(operator: Operator) -> int:
     if operator.code in (Op.MEAN, Op.SUM) and source and operator.outputs:
         return source.size // max(operator.outputs[0].size, 1)
     return int(operator.option("filter_width") * operator.option("filter_height") * (operator.code != Op.MAX_POOL_2D))
+
+
+def _notes_for_firmware(model: Model) -> list[str]:
+    """Full-integer files get taken to microcontrollers, where DEQUANTIZE uses the first scale for every channel."""
+    is_integer = any(t.type in (TensorType.INT8, TensorType.INT16) for o in model.operators() for t in o.outputs)
+    decoded = (o.input(0) for o in model.operators() if o.code == Op.DEQUANTIZE)
+    count = sum(bool(t and t.quantization and len(t.quantization.scale) > 1) for t in decoded)
+    note = f"For a microcontroller use --target micro: TFLite Micro is wrong on the {count} weight-only layer(s)."
+    return [note] if is_integer and count else []

@@ -116,3 +116,14 @@ def test_a_large_convolution_of_an_image_computes_in_float(shape, scheme):
     assert schemes(result) == {"first": scheme, "last": "int8"}
     assert litert.off_xnnpack(result.to_bytes()) == [] and worst_snr(model, result) > 30
     assert schemes(quantize(model, data, **ENDS))["first"] == "int8"
+
+
+@pytest.mark.parametrize(("side", "scheme"), [(16, "int8"), (32, "weight-only")])
+def test_a_large_first_convolution_is_float_with_a_note_for_microcontrollers(side, scheme):
+    b = Builder()
+    model = b.build(b.conv(b.conv(b.input((1, side, side, 3)), 48, name="first"), 8, size=1))
+    result, for_micro = quantize(model), quantize(model, target="micro")
+    assert schemes(result)["first"] == scheme and worst_snr(model, result) > 30
+    is_noted = any("--target micro" in note for note in result.notes)
+    assert is_noted == (scheme == "weight-only") == (worst_snr(model, result, kernel_sets=["micro"]) < 25)
+    assert worst_snr(model, for_micro, kernel_sets=["micro"]) > 30

@@ -10,7 +10,8 @@ from tflite_schema.graph import Operator, Tensor
 #: XNNPACK's int8 kernels on x86 take 8 input channels at a time, so an image's 3 leave most of their work idle. On an
 #: AVX2 core that made whole MediaPipe models a tenth to a third slower.
 _FEW_CHANNELS = 4
-#: A layer with fewer multiply-adds stays integer. At half a million the gain was too small to measure.
+#: A layer with fewer multiply-adds stays integer. It would save some 50 microseconds, and models that small often go
+#: to a microcontroller, which gets a weight-only layer wrong.
 _FEW_PRODUCTS = 1 << 20
 
 

@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -88,3 +88,13 @@ class Workshop:
         if not path.exists():
             self.yardstick("samples", name, "calibration", path)
         return path
+
+
+def run_tables(usage: str | None, *known: Callable[[Workshop], None]) -> None:
+    """Print the tables that the command line names after the work folder, or else all."""
+    tables = {table.__name__: table for table in known}
+    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(tables):
+        sys.exit(usage)
+    workshop = Workshop(Path(sys.argv[1]))
+    for chosen in sys.argv[2:] or tables:
+        tables[chosen](workshop)

@@ -4,11 +4,9 @@ uv run python benchmarks/no_data.py WORK_DIR [default] [synthetic] [speed]
 """
 
 import json
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 
-from harness import Workshop, print_table, timed
+from harness import Workshop, print_table, run_tables, timed
 
 from accuracy import MODELS, cell, score
 from speed import cached, ours
@@ -66,9 +64,4 @@ def speed(shop: Workshop) -> None:
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (default, synthetic, speed)}
-    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(tables):
-        sys.exit(__doc__)
-    workshop = Workshop(Path(sys.argv[1]))
-    for chosen in sys.argv[2:] or tables:
-        tables[chosen](workshop)
+    run_tables(__doc__, default, synthetic, speed)

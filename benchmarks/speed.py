@@ -3,11 +3,10 @@
 uv run python benchmarks/speed.py WORK_DIR [default] [growth] [calibrated]
 """
 
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness import HERE, Cost, Workshop, print_table, timed
+from harness import HERE, Cost, Workshop, print_table, run_tables, timed
 
 # A model, our options, and how many runs to take the median of.
 DEFAULT_JOBS = [
@@ -75,9 +74,4 @@ def calibrated(shop: Workshop) -> None:
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (default, growth, calibrated)}
-    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(tables):
-        sys.exit(__doc__)
-    workshop = Workshop(Path(sys.argv[1]))
-    for chosen in sys.argv[2:] or tables:
-        tables[chosen](workshop)
+    run_tables(__doc__, default, growth, calibrated)

@@ -37,11 +37,6 @@ class Form:
     def length(self, weight: Weight) -> int:
         return self.codec.size(weight.size)
 
-    def scale_bytes(self, weight: Weight) -> int:
-        if self.granularity == "block":
-            return 2 * weight.size // self.block_size
-        return 0 if self.codec.is_float else 4 if self.granularity == "tensor" else 4 * weight.channels
-
 
 def matrix_view(values: Array, weight: Weight) -> Array:
     return np.moveaxis(values, weight.channel_axis, 0).reshape(weight.channels, -1).astype(np.float32, copy=False)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from quantizer.core.model import Port
 
@@ -48,3 +49,13 @@ class Metadata:
 
     def of(self, port: Port) -> InputMetadata:
         return self.inputs.get(port, InputMetadata())
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTokenizer:
+    """The tokenizer that a bundle carries: a SentencePiece model, or the text of a Hugging Face tokenizer.json."""
+
+    kind: Literal["sentencepiece", "huggingface"]
+    content: bytes = field(repr=False)
+    #: What the runtime puts before a text: one token as it is spelled, or ids. None if the bundle names nothing.
+    start_token: str | tuple[int, ...] | None = None

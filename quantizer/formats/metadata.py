@@ -2,15 +2,23 @@
 
 import importlib
 
-from quantizer.core.metadata import Metadata
+from quantizer.core.metadata import Metadata, StoredTokenizer
 from quantizer.core.model import Model
+from quantizer.formats.opening import members_of
+from quantizer.formats.tflite.model import reading
 
 # Imported on first use, since the onnx package is slow to load.
 _READERS = {"tflite": "quantizer.formats.tflite.metadata", "onnx": "quantizer.formats.onnx.metadata"}
 
 
 def read_metadata(model: Model) -> Metadata:
-    """Empty if there is none. Damage is a warning, since runtimes load such a model all the same."""
+    """Empty if there is none. Damage is a warning, since runtimes load such a model all the same.
+
+    A bundle has the inputs of all its members, and the labels of the first.
+    """
+    if parts := [read_metadata(member) for member in members_of(model).values()]:
+        inputs = {port: recorded for part in parts for port, recorded in part.inputs.items()}
+        return Metadata(inputs, parts[0].labels, tuple(warning for part in parts for warning in part.warnings))
     if model.format not in _READERS:
         return Metadata()
     try:
@@ -18,3 +26,10 @@ def read_metadata(model: Model) -> Metadata:
     except ValueError as error:
         return Metadata(warnings=(f"the metadata of {model.name} is damaged, and was not used: {error}",))
     return metadata
+
+
+def read_tokenizer(model: Model) -> StoredTokenizer | None:
+    """The one that a bundle carries, if any. Raises ModelError if it is damaged or too large."""
+    container = getattr(model, "container", None)
+    with reading(model.name):
+        return container.tokenizer() if container else None

@@ -1,7 +1,7 @@
 """Opening a model. Its format is told by its content, not its name."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -9,9 +9,9 @@ from quantizer.core.errors import ModelError, OptionError
 from quantizer.core.layers import CustomOperator
 from quantizer.core.ledger import current
 from quantizer.core.model import EntryPoint, Model
-from quantizer.formats.containers.container import Container
-from quantizer.formats.containers.plain import open_plain
+from quantizer.formats.tflite.model import open_tflite
 from tflite_schema.graph import printable
+from tflite_schema.reader import is_tflite
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -28,11 +28,9 @@ _LOOKALIKES = {
     b"\x80": "it looks like a pickle, such as a PyTorch checkpoint; export it to .tflite or ONNX first",
     b"GGUF": "it is a GGUF file, not a .tflite or ONNX model",
 }
-#: One for each kind of file. Each gives None for content that is not of its kind.
-_OPENERS = (open_plain,)
 
 
-def open_container(source: ModelSource, custom_operators: Sequence[CustomOperator] = ()) -> Container:
+def open_model(source: ModelSource, custom_operators: Sequence[CustomOperator] = ()) -> Model:
     content: Any = source
     path, name = None, "the model"
     if isinstance(source, str | os.PathLike):
@@ -45,15 +43,19 @@ def open_container(source: ModelSource, custom_operators: Sequence[CustomOperato
         content = bytes(source)
     elif type(source).__name__ != "ModelProto":
         raise ModelError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
-    for opener in _OPENERS:
-        if container := opener(content, name, path, custom_operators):
-            return container
+    is_message = hasattr(content, "SerializeToString")
+    if not is_message and is_tflite(content[:8]):
+        return open_tflite(content, name, custom_operators, path)
+    # An ONNX file opens with its IR version, which has been 3 or more since the format's first release.
+    if is_message or (len(content) > 2 and content[0] == 0x08 and 3 <= content[1] < 64):
+        from quantizer.formats.onnx.model import open_onnx  # slow to import, and of no use for .tflite
+
+        return open_onnx(content, name, path, custom_operators)
+    from quantizer.formats.containers.registry import open_bundle
+
+    if bundle := open_bundle(memoryview(content), name, custom_operators):
+        return bundle
     raise ModelError(f"cannot read {name}: {_what_it_is(content[:4096])}")
-
-
-def open_model(source: ModelSource, custom_operators: Sequence[CustomOperator] = ()) -> Model:
-    (model,) = open_container(source, custom_operators).models
-    return model
 
 
 def _what_it_is(head: bytes) -> str:
@@ -64,18 +66,38 @@ def _what_it_is(head: bytes) -> str:
     if head.startswith(b"PK") and (b"metadata.json" in head or b"config.json" in head):
         return f"it is a Keras file; {_CONVERT}"
     if head.startswith(b"PK") or head[2:].startswith(b"\0\0PK"):
-        return "it is a ZIP archive, such as a .keras file, a PyTorch checkpoint or a .task bundle, not a model file"
+        return "it is a ZIP archive, such as a .keras file or a PyTorch checkpoint, with no .tflite model in it"
     if len(head) < 8:
         return f"it is truncated, or not a model: it has only {len(head)} bytes"
     known = (cause for start, cause in _LOOKALIKES.items() if head.startswith(start))
     return next(known, "it is not a .tflite or ONNX model, or its first bytes are damaged")
 
 
+def members_of(model: Model) -> Mapping[str, Model]:
+    """A bundle's models by name, the main one first. Empty for any other model."""
+    return getattr(model, "members", {})
+
+
+def member_for(model: Model, entry: EntryPoint) -> Model:
+    """The model of a bundle that has this entry point. Any other model has them all itself."""
+    return members_of(model).get((entry.signature or "").partition("/")[0], model)
+
+
+def entries_named(model: Model, name: str) -> list[EntryPoint]:
+    """In a bundle, `member/signature` also answers to its signature alone, and a member's first to the member."""
+    if exact := [entry for entry in model.entry_points if entry.signature == name]:
+        return exact[-1:]
+    members = members_of(model)
+    bare = [x for member, y in members.items() for x in y.entry_points if x.signature == f"{member}/{name}"]
+    return bare or ([members[name].entry_points[0]] if name in members else [])
+
+
 def entry_point(model: Model, signature: str | None = None) -> EntryPoint:
-    entries = {entry.signature: entry for entry in model.entry_points}
     if signature is None:
         return model.entry_points[0]
-    if signature not in entries:
-        names = ", ".join(printable(name) for name in entries if name) or "none"
-        raise OptionError(f"{model.name} has no signature '{printable(signature)}'; it has: {names}")
-    return entries[signature]
+    found = entries_named(model, signature)
+    if len(found) != 1:
+        names = ", ".join(printable(x.signature) for x in found or model.entry_points if x.signature) or "none"
+        problem = "more than one" if found else "no"
+        raise OptionError(f"{model.name} has {problem} signature '{printable(signature)}'; it has: {names}")
+    return found[0]

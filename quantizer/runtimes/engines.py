@@ -8,7 +8,7 @@ from typing import Any, Self
 from quantizer.core.errors import OptionError
 from quantizer.core.model import EntryPoint, Model
 from quantizer.core.runner import Engine, Runner
-from quantizer.formats.opening import entry_point
+from quantizer.formats.opening import entry_point, member_for
 
 
 class Executor:
@@ -48,13 +48,13 @@ class Runtime:
 
     def load(self, model: Model) -> Executor:
         self.check(model)
-        first: Any = None
+        firsts: dict[Model, Any] = {}  # in a bundle, each model has its own state
 
         def open_signature(signature: str | None) -> Runner:
-            nonlocal first
             entry = entry_point(model, signature)
-            runner: Runner = first.sibling(entry) if first else open_runner(model, entry, self.engine, self.threads)
-            first = first or runner
+            first = firsts.get(member := member_for(model, entry))
+            runner: Runner = first.sibling(entry) if first else open_runner(member, entry, self.engine, self.threads)
+            firsts.setdefault(member, runner)
             return runner
 
         return Executor(open_signature)
@@ -66,6 +66,7 @@ def real_runtime(model: Model) -> Runtime:
 
 
 def open_runner(model: Any, entry: EntryPoint, engine: Engine = "reference", threads: int | None = None) -> Runner:
+    model = member_for(model, entry)
     if model.format == "onnx":
         from quantizer.runtimes.onnxruntime.runner import OnnxRunner
 

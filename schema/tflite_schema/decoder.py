@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tflite_schema.graph import FormatError
+from tflite_schema.graph import FormatError, UnknownFormat
 from tflite_schema.pages import release
 from tflite_schema.tables import SCALARS, TABLES, UNIONS, Field, Record, fields
 
@@ -106,7 +106,7 @@ class Decoder:
             if at and tag_at:
                 placed.append((tag_at, f"{field.name} tag", "B"))
         if present:
-            raise FormatError(
+            raise UnknownFormat(
                 f"field {min(present)} of its {name} table is newer than this version of quantize-model, and would be "
                 "lost (or the file is damaged)"
             )
@@ -135,7 +135,7 @@ class Decoder:
 
     def _member(self, union: str, tag: int, position: int) -> Record | None:
         if tag > len(UNIONS[union]):
-            raise FormatError(
+            raise UnknownFormat(
                 f"member {tag} of its {union} union is newer than this version of quantize-model, and would be lost "
                 "(or the file is damaged)"
             )

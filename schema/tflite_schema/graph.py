@@ -39,6 +39,10 @@ class FormatError(ValueError):
     """The bytes are not a model that can be read and written back whole."""
 
 
+class UnknownFormat(FormatError):
+    """They hold something newer than these tables, and may well be sound."""
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Quantization:
     """`real = (code - zero_point) * scale`, with one pair for the tensor or one for each index along `axis`."""
@@ -151,6 +155,13 @@ class Model:
     unnamed_metadata: list[NDArray[np.uint8] | None] = field(default_factory=list)
     trailer: bytes = b""  # what follows the model in its file: usually a ZIP of labels
     rest: Record = field(default_factory=lambda: Record("Model", version=3), repr=False)
+    namespace: str = ""  # tells its labels from those of the other models in a bundle; never written
+
+    def qualified(self, name: str) -> str:
+        return f"{self.namespace}/{name}" if self.namespace else name
+
+    def unqualified(self, label: str) -> str:
+        return label.removeprefix(self.qualified(""))
 
     def tensors(self) -> Iterator[Tensor]:
         return (tensor for subgraph in self.subgraphs for tensor in subgraph.tensors)
@@ -162,7 +173,7 @@ class Model:
         """Label new tensors, and tell every tensor its producer and consumers. Call it after changing the graph."""
         names = UniqueNames({tensor.label for tensor in self.tensors()})
         for tensor in self.tensors():
-            tensor.label = tensor.label or names.claim(printable(tensor.name) or "tensor")
+            tensor.label = tensor.label or names.claim(self.qualified(printable(tensor.name) or "tensor"))
             tensor.producer, tensor.consumers = None, []
         for operator in self.operators():
             for source in operator.inputs:

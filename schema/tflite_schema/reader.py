@@ -9,7 +9,19 @@ from numpy.typing import NDArray
 from tflite_schema import control_edges
 from tflite_schema.decoder import Decoder
 from tflite_schema.encoder import IDENTIFIER
-from tflite_schema.graph import BITS, Blocks, FormatError, Model, Operator, Quantization, Signature, Subgraph, Tensor
+from tflite_schema.external import ExternalBuffers, OpenGroup
+from tflite_schema.graph import (
+    BITS,
+    Blocks,
+    FormatError,
+    Model,
+    Operator,
+    Quantization,
+    Signature,
+    Subgraph,
+    Tensor,
+    UnknownFormat,
+)
 from tflite_schema.graph import printable as shown
 from tflite_schema.tables import Record
 from tflite_schema.trailer import MAX_EXPANDED_BYTES, moved
@@ -26,17 +38,21 @@ def is_tflite(head: bytes) -> bool:
     return head[4:8] == IDENTIFIER
 
 
-def read_model(buffer: Any) -> Model:
-    """Read bytes or a memory map. Raises FormatError, whose message completes "cannot read FILE: "."""
+def read_model(buffer: Any, open_group: OpenGroup | None = None, namespace: str = "") -> Model:
+    """Read bytes or a memory map. Raises FormatError, whose message completes "cannot read FILE: ".
+
+    External buffers become ordinary data, so the model that is written back needs no other file.
+    """
     if not is_tflite(bytes(buffer[:8])):
         raise FormatError("it is not a .tflite model")
     decoder = Decoder(buffer)
     root = decoder.root()
     if root["version"] > SCHEMA_VERSION:
-        raise FormatError(f"its format version is {root['version']}, and the newest known is {SCHEMA_VERSION}")
+        raise UnknownFormat(f"its format version is {root['version']}, and the newest known is {SCHEMA_VERSION}")
     buffers = [_buffer(record, decoder) for record in root.pop("buffers", None) or ()] or [None]
     codes = root.pop("operator_codes", None) or []
-    subgraphs = [_subgraph(record, buffers, codes, decoder) for record in root.pop("subgraphs", None) or ()]
+    external = ExternalBuffers(root, open_group)
+    subgraphs = [_subgraph(record, buffers, external, codes, decoder) for record in root.pop("subgraphs", None) or ()]
     if not subgraphs:
         raise FormatError("it is damaged: it has no subgraph")
     model = Model(
@@ -47,6 +63,7 @@ def read_model(buffer: Any) -> Model:
         [buffers[index] for index in root.pop("metadata_buffer", ()) if 0 <= index < len(buffers)],
         _trailer(buffer, decoder.end),
         root,
+        namespace,
     )
     _attach_control_edges(model)
     return model.link()
@@ -68,8 +85,10 @@ def _buffer(record: Record, decoder: Decoder) -> Data:
     return data if data is not None and len(data) else None
 
 
-def _subgraph(record: Record, buffers: list[Data], codes: list[Record], decoder: Decoder) -> Subgraph:
-    tensors = [_tensor(tensor, buffers) for tensor in record.pop("tensors", ())]
+def _subgraph(
+    record: Record, buffers: list[Data], external: ExternalBuffers, codes: list[Record], decoder: Decoder
+) -> Subgraph:
+    tensors = [_tensor(tensor, buffers, external) for tensor in record.pop("tensors", ())]
     for tensor in tensors:
         if "quantization" in tensor.rest:
             _attach_quantization(tensor, tensors)
@@ -78,13 +97,14 @@ def _subgraph(record: Record, buffers: list[Data], codes: list[Record], decoder:
     return Subgraph(tensors, inputs, outputs, operators, rest=record)
 
 
-def _tensor(record: Record, buffers: list[Data]) -> Tensor:
+def _tensor(record: Record, buffers: list[Data], external: ExternalBuffers) -> Tensor:
+    outside = record.pop("external_buffer", 0)
     # The name and the shape stay in the record as well, which tells the writer an empty one from an absent one.
     tensor = Tensor(
         record.get("name", ""),
         record.get("shape", ()),
         record.get("type", 0),
-        _item(buffers, record.get("buffer", 0), "buffer"),
+        external.data(outside) if outside else _item(buffers, record.get("buffer", 0), "buffer"),
         shape_signature=record.get("shape_signature"),
         is_variable=record.get("is_variable", False),
         sparsity=record.get("sparsity"),

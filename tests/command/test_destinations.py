@@ -21,10 +21,8 @@ from quantizer.core import files, ledger
 from quantizer.formats.onnx.file import writer
 from quantizer.pipeline.encoding.encoder import WeightEncoder
 from support import onnx_graphs
+from support.bundles import with_external_weights
 from support.networks import perceptron, vectors
-from tflite_schema.reader import read_model
-from tflite_schema.tables import Record
-from tflite_schema.writer import to_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses links, pipes and signals")
 MODEL = perceptron()
@@ -103,9 +101,9 @@ def test_no_output_lands_on_a_file_that_describes_the_samples(option, monkeypatc
 
 
 def test_no_output_lands_on_a_tflite_models_external_weights(monkeypatch):
-    model = read_model(MODEL)
-    model.rest["external_buffer_groups"] = [Record("ExternalBufferGroup", name="c.npy")]
-    Path("elsewhere/model.tflite").write_bytes(to_bytes(model))
+    model, weights = with_external_weights(MODEL, "c.npy")
+    Path("elsewhere/model.tflite").write_bytes(model)
+    Path("elsewhere/c.npy").write_bytes(weights)
     assert_refused_before_the_work("elsewhere/model.tflite --json elsewhere/c.npy", monkeypatch)
 
 

@@ -1,1 +1,1 @@
-"""Files that hold models: a plain model file, or a bundle of several."""
+"""Files that hold several .tflite models, and the one model that stands for them all."""

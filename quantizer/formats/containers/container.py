@@ -1,15 +1,56 @@
-"""What a kind of file has to provide."""
+"""What a kind of bundle has to provide. Each raises FormatError for a file that it cannot read."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
-from quantizer.core.model import Model
+import numpy as np
+
+from quantizer.core.metadata import StoredTokenizer
+from tflite_schema.graph import FormatError
+from tflite_schema.writer import Image
+
+#: Real bundles hold up to about a dozen parts. The limit bounds the work on a damaged one.
+MAX_PARTS = 256
+#: For a tokenizer or metadata. The largest tokenizers in use are about 35 MiB of JSON.
+MAX_LOADED_BYTES = 256 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """A .tflite model inside a bundle, as views of the bundle's file."""
+
+    name: str  # as the bundle has it, so perhaps neither unique nor printable
+    content: memoryview
+    weights: memoryview | None = None  # what its external buffers lie in
 
 
 class Container(Protocol):
     @property
-    def models(self) -> Sequence[Model]: ...
+    def suffix(self) -> str: ...
 
-    def save(self, models: Sequence[Model], path: Path) -> None:
-        """Write the file again with these in the places of its own models, and all else as it was."""
+    @property
+    def content(self) -> memoryview: ...
+
+    @property
+    def members(self) -> Sequence[Member]:
+        """The main one first."""
+
+    def lay_out(self, replaced: Mapping[Member, Image], with_checksums: bool) -> Image:
+        """The file with these in the places of its own models, and all else as it was.
+
+        Without checksums no model is read, and only the result's size is of use.
+        """
+
+    def tokenizer(self) -> StoredTokenizer | None: ...
+
+
+def loaded(content: memoryview, what: str) -> bytes:
+    """A part that is not a model, for reading whole."""
+    if len(content) > MAX_LOADED_BYTES:
+        raise FormatError(f"its {what} is over the limit of {MAX_LOADED_BYTES >> 20} MiB")
+    return bytes(content)
+
+
+def as_image(content: memoryview) -> Image:
+    return Image([np.frombuffer(content, np.uint8)], len(content))

@@ -45,8 +45,7 @@ def find_constants(model: Model) -> dict[Tensor, Constant]:
     for graph in model.subgraphs:
         inputs = set(graph.inputs)
         for tensor in graph.tensors:
-            is_stored = tensor.data is not None or tensor.rest.get("external_buffer")
-            if is_stored and not tensor.is_variable and tensor.producer is None and tensor not in inputs:
+            if tensor.data is not None and not tensor.is_variable and tensor.producer is None and tensor not in inputs:
                 constants[tensor] = Constant(tensor)
         for operator in graph.operators:
             is_constant = operator.code in _FOLDED and all(tensor in constants for tensor in operator.inputs)

@@ -47,9 +47,10 @@ def find_layers(
                 custom = declared.get(operator.kind)
                 node = Node(graph, operator, weight_facts(operator.code, custom), uses.get(operator, []))
                 layer = _layer(node, tails.get(operator, []), constants)
+                layer.name = layer.name if layer.outputs else model.qualified(layer.name)
                 layer.declared, layers[layer] = custom, node
     _share_zero_points([weight for layer in layers if not layer.fixed for weight in layer.weights])
-    _restore_names(layers)
+    _restore_names(model, layers)
     _shorten_names(list(layers))
     return layers
 
@@ -173,11 +174,11 @@ def _apply_row_scales(use: Use, scales: Constant) -> None:
         weight.stored_bytes += 4 * len(weight.scales)
 
 
-def _restore_names(layers: Mapping[Layer, Node]) -> None:
+def _restore_names(model: Model, layers: Mapping[Layer, Node]) -> None:
     """Where a rewrite moved a layer's output tensor to an operator added after it, the layer keeps that name."""
     by_operator = {node.operator: layer for layer, node in layers.items()}
     for layer, node in layers.items():
-        if node.operator.code in _ADDED_AFTER or not _STAND_IN.fullmatch(layer.name):
+        if node.operator.code in _ADDED_AFTER or not _STAND_IN.fullmatch(model.unqualified(layer.name)):
             continue
         last = node.operator
         for _ in range(2):

@@ -1,16 +1,14 @@
 """The TFLITE_METADATA flatbuffer, and the label file in the ZIP that follows the model."""
 
 import io
-import struct
 import zipfile
-from dataclasses import dataclass
 
 from quantizer.core.metadata import InputMetadata, Metadata, Normalization
+from quantizer.formats.flatbuffer import Table
 from quantizer.formats.tflite.model import TfliteModel
 
 METADATA_NAME = "TFLITE_METADATA"
 _IDENTIFIER = b"M001"
-_LONGEST_VECTOR = 256  # far above any real model's, and it bounds the work on a damaged one
 
 # The slots of the few fields that are read. A union's tag has the slot before its value.
 _SUBGRAPHS = 3  # of ModelMetadata
@@ -26,64 +24,16 @@ _IMAGE, _AUDIO = 2, 4
 _LABEL_FILES = (2, 3)  # the labels of an axis, and those of a tensor's values
 
 
-@dataclass(frozen=True, slots=True)
-class _Table:
-    """Reads only the fields that are asked for, so that those of a newer schema do no harm."""
-
-    content: bytes
-    position: int
-
-    def number(self, slot: int, letter: str) -> int:
-        return int(self._unpack(letter, at)[0]) if (at := self._field(slot)) else 0
-
-    def table(self, slot: int) -> "_Table | None":
-        return _Table(self.content, self._follow(at)) if (at := self._field(slot)) else None
-
-    def tables(self, slot: int) -> list["_Table"]:
-        start, count = self._vector(slot)
-        return [_Table(self.content, self._follow(start + 4 * index)) for index in range(count)]
-
-    def floats(self, slot: int) -> tuple[float, ...]:
-        start, count = self._vector(slot)
-        return self._unpack(f"{count}f", start)
-
-    def text(self, slot: int) -> str:
-        start, count = self._vector(slot)
-        return self.content[start : start + count].decode(errors="replace")
-
-    def _vector(self, slot: int) -> tuple[int, int]:
-        if not (at := self._field(slot)):
-            return 0, 0
-        start = self._follow(at)
-        if (count := int(self._unpack("I", start)[0])) > _LONGEST_VECTOR:
-            raise ValueError(f"it claims a list of {count:,} items")
-        return start + 4, count
-
-    def _field(self, slot: int) -> int:
-        vtable = self.position - int(self._unpack("i", self.position)[0])
-        entry = 4 + 2 * slot
-        offset = int(self._unpack("H", vtable + entry)[0]) if entry < self._unpack("H", vtable)[0] else 0
-        return offset and self.position + offset
-
-    def _follow(self, at: int) -> int:
-        return at + int(self._unpack("I", at)[0])
-
-    def _unpack(self, letters: str, at: int) -> tuple[float, ...]:
-        if not 0 <= at <= len(self.content) - struct.calcsize(f"<{letters}"):
-            raise ValueError("it points outside itself")
-        return struct.unpack_from(f"<{letters}", self.content, at)
-
-
 def read(model: TfliteModel) -> Metadata:
     """Raises ValueError for damage."""
     stored = dict(model.graph.metadata).get(METADATA_NAME)
-    inputs: list[_Table] = []
-    outputs: list[_Table] = []
+    inputs: list[Table] = []
+    outputs: list[Table] = []
     if stored is not None:
         content = stored.tobytes()
         if content[4:8] != _IDENTIFIER:
             raise ValueError(f"{METADATA_NAME} lacks its identifier")
-        for main in _Table(content, int.from_bytes(content[:4], "little")).tables(_SUBGRAPHS)[:1]:
+        for main in Table.root(content).tables(_SUBGRAPHS)[:1]:
             inputs, outputs = main.tables(_INPUTS), main.tables(_OUTPUTS)
     ports = model.entry_points[0].inputs
     if inputs and len(inputs) != len(ports):
@@ -93,7 +43,7 @@ def read(model: TfliteModel) -> Metadata:
     return Metadata(dict(zip(ports, map(_input, inputs), strict=False)), _labels(model.graph.trailer, names))
 
 
-def _input(tensor: _Table) -> InputMetadata:
+def _input(tensor: Table) -> InputMetadata:
     content = tensor.table(_CONTENT)
     kind = content.number(_TAG, "B") if content else 0
     if content and kind == _AUDIO and (audio := content.table(_VALUE)):

@@ -16,6 +16,7 @@ from quantizer.core.model import EntryPoint, Port, Releases, Rewritten
 from quantizer.core.plan import Plan
 from quantizer.core.target import Target
 from quantizer.core.timing import Pace, Work
+from quantizer.formats.data_files import DataFiles
 from quantizer.formats.float_passes import FloatPass, Schedule, smoothing_steps
 from quantizer.formats.tflite.constants import Constant, find_constants
 from quantizer.formats.tflite.float_cost import float_cost_notes
@@ -41,7 +42,7 @@ from quantizer.targets.litert import LiteRT
 from quantizer.targets.micro import Micro
 from quantizer.targets.tflite import numbering, versions
 from tflite_schema import graph as schema
-from tflite_schema.graph import DTYPES, FormatError, Signature, Subgraph, Tensor, UniqueNames, printable
+from tflite_schema.graph import DTYPES, FormatError, Signature, Tensor, UniqueNames, printable
 from tflite_schema.reader import read_model
 from tflite_schema.writer import Image, lay_out
 
@@ -63,17 +64,28 @@ _FLOAT_PASSES: tuple[FloatPass, ...] = (
 
 
 @contextmanager
-def _reading(name: str) -> Iterator[None]:
+def reading(name: str) -> Iterator[None]:
     try:
         yield
     except FormatError as error:
         raise ModelError(f"cannot read {name}: {error}") from error
 
 
-def open_tflite(buffer: Any, name: str, custom_operators: Sequence[CustomOperator] = ()) -> "TfliteModel":
-    declared = {custom.name: custom for custom in custom_operators}
-    with _reading(name):
-        return TfliteModel(read_model(buffer), name, declared, np.frombuffer(buffer, np.uint8))
+def open_tflite(
+    buffer: Any, name: str, custom_operators: Sequence[CustomOperator] = (), path: Path | None = None
+) -> "TfliteModel":
+    declared, files = {custom.name: custom for custom in custom_operators}, DataFiles(path)
+    with reading(name):
+        graph = read_model(buffer, files.open)
+    if files.opened:
+        return TfliteModel(graph, name, declared, size=len(buffer) + sum(map(len, files.opened.values())))
+    return TfliteModel(graph, name, declared, np.frombuffer(buffer, np.uint8))
+
+
+def save_image(image: Image, path: Path) -> None:
+    with replacing(path) as file:
+        reserve(file, image.size)
+        image.write(file)
 
 
 class TfliteModel:
@@ -82,12 +94,13 @@ class TfliteModel:
     format = "tflite"
 
     def __init__(
-        self, model: schema.Model, name: str, declared: Mapping[str, CustomOperator], source: Any = None
+        self, model: schema.Model, name: str, declared: Mapping[str, CustomOperator], source: Any = None, size: int = 0
     ) -> None:
+        """`source` is its file. One with weights in other files has none to copy, and gives the `size` of them all."""
         self.graph = model
         self.name = name
         self._declared = declared
-        self._source = source
+        self._source, self._size = source, size
 
     @cached_property
     def constants(self) -> dict[Tensor, Constant]:
@@ -95,7 +108,7 @@ class TfliteModel:
 
     @cached_property
     def nodes(self) -> dict[Layer, Node]:
-        with _reading(self.name):
+        with reading(self.name):
             return find_layers(self.graph, self.constants, self._declared)
 
     @cached_property
@@ -107,27 +120,27 @@ class TfliteModel:
         first = self.graph.subgraphs[0]
         # The runtime's plain interface runs the first subgraph, so its signature leads.
         signatures = sorted(self.graph.signatures, key=lambda signature: signature.subgraph is not first)
-        return [_entry_point(s.subgraph, s) for s in signatures] or [_entry_point(first, None)]
+        return [_entry_point(self.graph, s) for s in signatures] or [_entry_point(self.graph, None)]
 
     @cached_property
-    def _needs(self) -> versions.Needs:
+    def needs(self) -> versions.Needs:
         return versions.needs(self.graph)
 
     @property
     def runtime(self) -> str:
-        return numbering.described(self._needs.release)
+        return numbering.described(self.needs.release)
 
     @property
     def releases(self) -> Releases:
-        return Releases(**numbering.oldest(self._needs.release), faults=tuple(map(str, self._needs.faults)))
+        return Releases(**numbering.oldest(self.needs.release), faults=tuple(map(str, self.needs.faults)))
 
     @cached_property
-    def _image(self) -> Image:
+    def image(self) -> Image:
         return lay_out(self.graph) if self._source is None else Image([self._source], len(self._source))
 
     @property
     def size(self) -> int:
-        return self._image.size
+        return self._size or self.image.size
 
     def check(self) -> None:
         """Whatever can be read can be quantized."""
@@ -165,7 +178,7 @@ class TfliteModel:
         if plan.is_integer:
             from quantizer.formats.tflite.passes.integer.deciding import decide
 
-            with _reading(self.name):
+            with reading(self.name):
                 plan = decide(self.graph, self.nodes, self.constants, plan, distributions)
         # Reshaping comes first, so that smoothing's MUL stays right before its layer.
         finders = (
@@ -187,7 +200,7 @@ class TfliteModel:
         if not (plan.passes or plan.is_integer or any(plan.changed())):
             return Rewritten(self)
         draft = Draft(self.graph, self.constants)
-        with _reading(self.name):
+        with reading(self.name):
             self._run_passes(draft, plan)
             result = TfliteModel(draft.finish(), f"the quantized {self.name}", self._declared)
         ports = describe_ports(self, result, result.graph, target) if target.has_integer_ends else ([], [])
@@ -211,33 +224,34 @@ class TfliteModel:
         schedule.apply_rest()
 
     def save(self, path: Path) -> None:
-        with replacing(path) as file:
-            reserve(file, self.size)
-            self._image.write(file)
+        save_image(self.image, path)
 
     def to_bytes(self) -> bytes:
-        return self._image.to_bytes()
+        return self.image.to_bytes()
 
 
-def _entry_point(graph: Subgraph, signature: Signature | None) -> EntryPoint:
-    inputs = _ports(graph.inputs, signature.inputs if signature else [])
+def _entry_point(model: schema.Model, signature: Signature | None) -> EntryPoint:
+    """In a bundle, a model without signatures is called by its own name."""
+    graph = signature.subgraph if signature else model.subgraphs[0]
     return EntryPoint(
-        signature.key if signature else None, inputs, _ports(graph.outputs, signature.outputs if signature else [])
+        model.qualified(signature.key) if signature else model.namespace or None,
+        _ports(model, graph.inputs, signature.inputs if signature else []),
+        _ports(model, graph.outputs, signature.outputs if signature else []),
     )
 
 
-def _ports(tensors: list[Tensor], named: list[tuple[str, Tensor]]) -> tuple[Port, ...]:
+def _ports(model: schema.Model, tensors: list[Tensor], named: list[tuple[str, Tensor]]) -> tuple[Port, ...]:
     names: dict[Tensor, list[str]] = {}
     for name, tensor in reversed(named):
         names.setdefault(tensor, []).append(printable(name))
     unique, ports = UniqueNames(), []
     for tensor in tensors:
-        name = names[tensor].pop() if names.get(tensor) else tensor.label
+        name = (names[tensor].pop() if names.get(tensor) else "") or model.unqualified(tensor.label)
         signature = tensor.shape_signature if len(tensor.shape_signature or ()) == len(tensor.shape) else None
         quantization = None
         if tensor.quantization and tensor.type in DTYPES and DTYPES[tensor.type].kind in "iu":
             quantization = float(tensor.quantization.scale[0]), int(tensor.quantization.zero_point[:1].sum())
         dynamic = tuple(size < 0 for size in signature or tensor.shape)
         dtype = DTYPES.get(tensor.type, np.dtype(object))
-        ports.append(Port(unique.claim(name or tensor.label), tensor.label, tensor.shape, dynamic, dtype, quantization))
+        ports.append(Port(unique.claim(name), tensor.label, tensor.shape, dynamic, dtype, quantization))
     return tuple(ports)

@@ -143,8 +143,6 @@ def _site(roots: list[tuple[Subgraph, Tensor]], uses: list[Use], others: list[Op
     fixed = ""
     if root.sparsity is not None:
         fixed = "sparse"
-    elif root.data is None:
-        fixed = "stored in another file"
     elif root.type == TensorType.BFLOAT16:
         fixed = "stored as bfloat16"
     elif root.type not in _FLOATS or any(use.constant.is_fake_quantized for use in uses):

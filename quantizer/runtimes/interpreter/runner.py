@@ -34,7 +34,8 @@ class Ends:
 
     def __init__(self, model: Model, entry: EntryPoint, name: str) -> None:
         self._entry, self._name = entry, name
-        self.subgraph = next((s.subgraph for s in model.signatures if s.key == entry.signature), model.subgraphs[0])
+        named = (each.subgraph for each in model.signatures if model.qualified(each.key) == entry.signature)
+        self.subgraph = next(named, model.subgraphs[0])
         self.tensors = {tensor.label: tensor for tensor in self.subgraph.tensors}
         self.outputs = [self.tensors[port.label] for port in entry.outputs]
 

@@ -19,11 +19,18 @@ class Codec:
     clippings: tuple[float, ...] = (1.0,)
     #: Whether steps are so large that clipping and balanced rounding pay even without samples.
     is_coarse: bool = False
+    #: Whether it uses the one code below `-limit` too. LiteRT misreads -128 and -8 outside XNNPACK.
+    has_full_range: bool = False
 
     @property
     def limit(self) -> int:
-        """The largest code. The range is symmetric, because LiteRT misreads -128 and -8 outside XNNPACK."""
+        """The largest code."""
         return (1 << self.bits - 1) - 1
+
+    @property
+    def lowest(self) -> int:
+        """The smallest code."""
+        return -self.limit - self.has_full_range
 
     @property
     def per_byte(self) -> int:

@@ -128,14 +128,14 @@ def _best_of(
     steps = steps[every_group, cholesky.order // (columns // steps.shape[1])] if steps.shape[1] > 1 else steps
     places = np.argsort(cholesky.order, 1)
     partners = None if partners is None else places[every_group, partners[cholesky.order]]
-    codes, loss = _round_in_order(np.tile(ordered, len(candidates)), steps, cholesky, codec.limit, partners)
+    codes, loss = _round_in_order(np.tile(ordered, len(candidates)), steps, cholesky, codec, partners)
     best = loss.reshape(groups, len(candidates), rows).argmin(1)
     chosen = np.take_along_axis(codes.reshape(groups, columns, -1, rows), best[:, None, None], 2)[:, :, 0]
     return chosen[every_group, places].mT, candidates[best, every_group, np.arange(rows)]
 
 
 def _round_in_order(
-    weights: Array, steps: Array, cholesky: Cholesky, limit: int, partners: Array | None
+    weights: Array, steps: Array, cholesky: Cholesky, codec: Codec, partners: Array | None
 ) -> tuple[Array, Array]:
     """`weights` is (groups, columns, rows) and becomes the errors. Gives the codes, and each row's output error."""
     groups, columns, rows = weights.shape
@@ -150,7 +150,7 @@ def _round_in_order(
             value = wanted[:, offset]
             value += (within[:, offset, None, :offset] @ errors[:, start:column])[:, 0]
             code = np.rint(value * inverse[:, column])
-            np.minimum(np.maximum(code, -limit, out=code), limit, out=code)
+            np.minimum(np.maximum(code, codec.lowest, out=code), codec.limit, out=code)
             if partners is not None:  # the second of a pair gets the room that the first left; until then that is 0
                 taken = codes[every_group, partners[:, column]].astype(np.float32)
                 np.minimum(np.maximum(code, -PAIR_LIMIT - taken, out=code), PAIR_LIMIT - taken, out=code)

@@ -50,7 +50,7 @@ def nearest(values: Array, scales: Array, codec: Codec, may_overflow: bool = Tru
     """Codes, as floats. `scales` broadcasts against `values`; scales made from the peaks cannot overflow."""
     codes: Array = values * (1 / scales)
     np.rint(codes, out=codes)
-    return codes.clip(-codec.limit, codec.limit, out=codes) if may_overflow else codes
+    return codes.clip(codec.lowest, codec.limit, out=codes) if may_overflow else codes
 
 
 def search_scales(units: Array, codec: Codec, is_block: bool = False, importance: Array | None = None) -> Scales:

@@ -86,7 +86,7 @@ def test_block_scales_survive_float16_and_bfloat16_and_hold_the_peak(peak):
 def test_balanced_errors_cancel_in_each_kernel_and_channel(seed, bits, kernels, positions):
     limit = CODECS[bits].limit
     scaled = np.random.default_rng(seed).uniform(-limit, limit, (5, kernels, positions)).astype(np.float32)
-    codes = squant(scaled, limit)
+    codes = squant(scaled, CODECS[bits])
     error = codes - scaled
     assert np.abs(codes).max() <= limit
     assert np.abs(error).max() < 1

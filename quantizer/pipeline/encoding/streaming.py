@@ -131,9 +131,9 @@ def round_rows(rows: Array, weight: Weight, form: Form) -> tuple[Array, scaling.
         return scaling.nearest(runs, scales[..., None], codec, may_overflow=False).reshape(rows.shape), scales
     scaled = runs * (1 / scales[..., None])
     if is_block:  # errors cancel only among codes that share a scale
-        return squant(scaled.reshape(-1, form.block_size, 1), codec.limit).reshape(rows.shape), scales
+        return squant(scaled.reshape(-1, form.block_size, 1), codec).reshape(rows.shape), scales
     positions = math.prod(weight.shape[axis] for axis in weight.kernel_axes)
     others = [axis for axis in range(len(weight.shape)) if axis != weight.channel_axis]
     if weight.kernel_axes and others[-1] in weight.kernel_axes:
-        return squant(scaled.reshape(len(rows), -1, positions), codec.limit).reshape(rows.shape), scales
-    return squant(scaled.reshape(len(rows), positions, -1).mT, codec.limit).mT.reshape(rows.shape), scales
+        return squant(scaled.reshape(len(rows), -1, positions), codec).reshape(rows.shape), scales
+    return squant(scaled.reshape(len(rows), positions, -1).mT, codec).mT.reshape(rows.shape), scales

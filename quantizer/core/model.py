@@ -12,6 +12,7 @@ from quantizer.core.layers import Layer
 from quantizer.core.plan import Plan
 from quantizer.core.target import Target
 from quantizer.core.timing import Pace, Work
+from quantizer.numerics import Array
 from quantizer.numerics.ranges import Distribution
 
 
@@ -107,6 +108,12 @@ class Model(Protocol):
 
     def rewrite(self, plan: Plan) -> Rewritten:
         """Carry out a complete plan. One that has only float passes gives a float model."""
+
+    def excerpt(self, given: Mapping[str, Array], wanted: Sequence[str]) -> "Model | None":
+        """Just the operators that lead from the tensors `given`, each with an example value, to those `wanted`.
+
+        It keeps their labels, and its inputs are those given that it reads. None if they cannot run alone.
+        """
 
     def save(self, path: Path) -> None:
         """Write it whole or not at all."""

@@ -17,6 +17,7 @@ from quantizer.core.timing import Pace, Work
 from quantizer.formats.containers.container import Container, Member, as_image
 from quantizer.formats.containers.plans import joined, part_of
 from quantizer.formats.tflite.model import TfliteModel, save_image
+from quantizer.numerics import Array
 from quantizer.numerics.ranges import Distribution
 from quantizer.targets.micro import Micro
 from quantizer.targets.tflite import numbering
@@ -121,6 +122,9 @@ class Bundle:
         warnings = self._attributed({name: part.warnings for name, part in parts.items()})
         notes = self._attributed({name: part.notes for name, part in parts.items()})
         return Rewritten(model, (*self.warnings, *warnings), notes)
+
+    def excerpt(self, given: Mapping[str, Array], wanted: Sequence[str]) -> Model | None:
+        return self.member_of(wanted[0]).excerpt(given, wanted)
 
     def _attributed(self, messages: Mapping[str, Sequence[str]]) -> tuple[str, ...]:
         return tuple(f"{name}: {text}" if len(messages) > 1 else text for name in messages for text in messages[name])

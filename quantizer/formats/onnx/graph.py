@@ -4,6 +4,7 @@ import heapq
 from collections import ChainMap, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from quantizer.formats.onnx.file.protos import Damaged, attribute, opset_of, pb, subgraphs
@@ -80,6 +81,10 @@ class ModelGraph:
             for value in graph.values.values():
                 value.label = labels.claim(printable(value.name))
                 self.values[value.label] = value
+
+    @cached_property
+    def positions(self) -> dict[Node, int]:
+        return {node: position for position, node in enumerate(self.nodes)}
 
     def _read(self, proto: pb.GraphProto, owner: Node | None, outer: ChainMap[str, Value]) -> Graph:
         graph = Graph(proto, owner)

@@ -18,6 +18,7 @@ from quantizer.core.plan import Plan, Step
 from quantizer.core.target import Target, step_down
 from quantizer.core.timing import Pace, Work
 from quantizer.formats.onnx import inference
+from quantizer.formats.onnx.excerpt import find_excerpt
 from quantizer.formats.onnx.file import writer
 from quantizer.formats.onnx.file.protos import DTYPES, Damaged, Type, opset_of, pb
 from quantizer.formats.onnx.file.reader import read
@@ -29,6 +30,7 @@ from quantizer.formats.onnx.passes.float import inlining
 from quantizer.formats.onnx.passes.float.opset import NAME as UPGRADE
 from quantizer.formats.onnx.passes.float.opset import upgraded
 from quantizer.formats.onnx.work import work_of
+from quantizer.numerics import Array
 from quantizer.numerics.ranges import Distribution
 from quantizer.targets.onnxruntime import OnnxRuntime, needed_opset
 
@@ -202,6 +204,11 @@ class OnnxModel:
         original, changed = self._origin or (self, {})
         layers = original.layers
         return Pace(sum(target.time(x, changed.get(x, x.encoding), original.work(x)) for x in layers))
+
+    def excerpt(self, given: Mapping[str, Array], wanted: Sequence[str]) -> "OnnxModel | None":
+        examples = {self.graph.values[label]: example for label, example in given.items()}
+        part = find_excerpt(examples, [self.graph.values[label] for label in wanted])
+        return OnnxModel(part.stored(self.graph, examples), f"a part of {self.name}") if part else None
 
     @property
     def _whole_file(self) -> writer.Chunks | None:

@@ -37,6 +37,7 @@ from quantizer.formats.tflite.passes.float import (
 from quantizer.formats.tflite.passes.ports import describe_ports
 from quantizer.formats.tflite.passes.weights import WeightsPass
 from quantizer.formats.tflite.work import arithmetic_of, work_of
+from quantizer.numerics import Array
 from quantizer.numerics.ranges import Distribution
 from quantizer.targets.litert import LiteRT
 from quantizer.targets.micro import Micro
@@ -222,6 +223,16 @@ class TfliteModel:
             for subgraph in self.graph.subgraphs:
                 Emitter(draft, subgraph, plan).run(integer, schedule)
         schedule.apply_rest()
+
+    @cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        return {tensor.label: tensor for tensor in self.graph.tensors()}
+
+    def excerpt(self, given: Mapping[str, Array], wanted: Sequence[str]) -> "TfliteModel | None":
+        from quantizer.formats.tflite.excerpt import excerpt
+
+        part = excerpt(self.graph, given, [self._tensors[label] for label in wanted])
+        return TfliteModel(part, f"a part of {self.name}", self._declared) if part else None
 
     def save(self, path: Path) -> None:
         save_image(self.image, path)

@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 
 from quantizer.core.runner import Tap
-from quantizer.formats.onnx.file.protos import TYPES, Type, pb
-from quantizer.formats.onnx.file.stored import Stored
-from quantizer.formats.onnx.file.wire import copied_without
+from quantizer.formats.onnx.excerpt import find_excerpt
 from quantizer.formats.onnx.graph import ADDED, ModelGraph, Node, Value
 from quantizer.formats.onnx.operators import WEIGHTS
 from quantizer.numerics import Array
@@ -28,7 +26,6 @@ class OnnxRunner:
         self._model, self._name, self._threads = with_fixed_noise(model), name, threads
         self._whole: dict[frozenset[str], tuple[OnnxSession, dict[str, str]]] = {}
         self._pieces: dict[object, OnnxSession] = {}
-        self._positions = {node: position for position, node in enumerate(self._model.nodes)}
 
     def run(
         self, feeds: Mapping[str, Array], taps: Collection[str] = (), on_tap: Tap | None = None
@@ -114,43 +111,15 @@ class OnnxRunner:
 
     def _evaluate(self, wanted: Sequence[Value], state: Mapping[Value, Array]) -> list[Any] | None:
         """Run just the nodes between what is known and what is wanted."""
-        nodes, fed, stored, seen = set[Node](), [], [], set(wanted)
-        pending = list(wanted)
-        for value in pending:
-            if value in state:
-                fed.append(value)
-            elif value.producer:
-                nodes.add(value.producer)
-                fresh = [each for each in dict.fromkeys(value.producer.reads) if each not in seen]
-                seen.update(fresh)
-                pending += fresh
-            elif value.tensor is not None:
-                stored.append(value.tensor)
-            else:
-                return None
-        if not nodes and all(value in state for value in wanted):
+        if all(value in state for value in wanted):
             return [state[value] for value in wanted]
-        fed = [value for value in fed if value.producer not in nodes]  # another output of its node is needed
-        feeds = {value.name: _fed(state[value]) for value in fed}
-        key = (tuple(wanted), tuple(fed), tuple(array.dtype for array in feeds.values()))
+        if (excerpt := find_excerpt(state, wanted)) is None:
+            return None
+        feeds = {value: _fed(state[value]) for value in excerpt.fed}
+        key = (tuple(wanted), tuple(feeds), tuple(array.dtype for array in feeds.values()))
         if key not in self._pieces:
-            self._pieces[key] = OnnxSession(self._piece(nodes, stored, feeds, wanted), self._name, 1, is_piece=True)
-        return self._pieces[key].run([value.name for value in wanted], feeds)
-
-    def _piece(
-        self, nodes: set[Node], tensors: list[pb.TensorProto], feeds: Mapping[str, Array], wanted: Sequence[Value]
-    ) -> Stored:
-        proto: pb.ModelProto = copied_without(self._model.stored.proto, "graph", "metadata_props")
-        proto.ir_version = max(proto.ir_version, 4)
-        graph = proto.graph
-        graph.name = "piece"
-        graph.node.extend(node.proto for node in sorted(nodes, key=self._positions.__getitem__))
-        graph.initializer.extend(tensors)
-        for name, array in feeds.items():
-            graph.input.add(name=name).type.tensor_type.elem_type = TYPES.get(array.dtype, Type.STRING)
-        for value in wanted:
-            graph.output.add(name=value.name)
-        return Stored(proto, self._model.stored.blobs)
+            self._pieces[key] = OnnxSession(excerpt.stored(self._model, feeds), self._name, 1, is_piece=True)
+        return self._pieces[key].run([value.name for value in wanted], {x.name: array for x, array in feeds.items()})
 
     def reset(self) -> None:
         """An ONNX model keeps no state between runs."""

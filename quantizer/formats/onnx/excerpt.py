@@ -1,0 +1,50 @@
+"""A part of a model as a model of its own."""
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
+
+from quantizer.formats.onnx.file.protos import TYPES, Type, pb
+from quantizer.formats.onnx.file.stored import Stored
+from quantizer.formats.onnx.file.wire import copied_without
+from quantizer.formats.onnx.graph import ModelGraph, Node, Value
+from quantizer.numerics import Array
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    nodes: set[Node]
+    tensors: list[pb.TensorProto]
+    fed: list[Value]
+    wanted: Sequence[Value]
+
+    def stored(self, model: ModelGraph, examples: Mapping[Value, Array]) -> Stored:
+        """Its inputs have the types of the examples, and any shapes."""
+        proto: pb.ModelProto = copied_without(model.stored.proto, "graph", "metadata_props")
+        proto.ir_version = max(proto.ir_version, 4)
+        graph = proto.graph
+        graph.name = "excerpt"
+        graph.node.extend(node.proto for node in sorted(self.nodes, key=model.positions.__getitem__))
+        graph.initializer.extend(self.tensors)
+        for value in self.fed:
+            graph.input.add(name=value.name).type.tensor_type.elem_type = TYPES.get(examples[value].dtype, Type.STRING)
+        for value in self.wanted:
+            graph.output.add(name=value.name)
+        return Stored(proto, model.stored.blobs)
+
+
+def find_excerpt(given: Container[Value], wanted: Sequence[Value]) -> Excerpt | None:
+    """The nodes between what is given and what is wanted. None if that depends on anything else."""
+    nodes, fed, tensors, seen = set[Node](), [], [], set(wanted)
+    for value in (pending := list(wanted)):
+        if value in given:
+            fed.append(value)
+        elif value.producer:
+            nodes.add(value.producer)
+            pending += (fresh := [each for each in dict.fromkeys(value.producer.reads) if each not in seen])
+            seen.update(fresh)
+        elif value.tensor is not None:
+            tensors.append(value.tensor)
+        else:
+            return None
+    # A node that has to run for another of its outputs gives this one too.
+    return Excerpt(nodes, tensors, [value for value in fed if value.producer not in nodes], wanted)

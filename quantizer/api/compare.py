@@ -12,6 +12,7 @@ from quantizer.data.splitting import with_duplicates_named
 from quantizer.evaluation.comparison import compare_models
 from quantizer.evaluation.options import Judging
 from quantizer.formats.opening import ModelSource, entry_point, open_model
+from quantizer.pipeline.preparing import prepared_like
 from quantizer.recipe.rules import checked
 from quantizer.report.build import build_report
 from quantizer.report.outputs import measurement_warnings
@@ -64,7 +65,10 @@ def compare(
         samples = source.samples(range(_GENERATED))
     else:
         samples = with_duplicates_named(load_samples(data, original, options))
-    found = compare_models(original, quantized, samples, judging, engine=engine, progress=progress or silent)
+    prepared = prepared_like(original, quantized)
+    found = compare_models(
+        original, quantized, samples, judging, engine=engine, progress=progress or silent, prepared=prepared
+    )
     assert found.measurement
     refuse_empty(budget, found.measurement)
     return build_report(

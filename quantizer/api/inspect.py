@@ -8,6 +8,7 @@ from quantizer.core.ledger import recording
 from quantizer.core.model import Port
 from quantizer.formats.opening import ModelSource, open_model
 from quantizer.pipeline import planning
+from quantizer.pipeline.preparing import prepare
 from quantizer.recipe.rules import Recipe
 from quantizer.targets.registry import find_target
 
@@ -19,8 +20,10 @@ def inspect(model: ModelSource) -> dict[str, Any]:
     """A model's inputs, outputs, signatures and layers, and what `quantize` would do by default, as plain data."""
     opened = open_model(model)
     target = find_target(opened.format, {})
-    wanted = {layer: request.choice for layer, request in planning.requests(opened, Recipe(), target).items()}
-    choices = planning.plan(opened, wanted, target)
+    prepared = prepare(opened, Recipe()).model
+    wanted = {layer: request.choice for layer, request in planning.requests(prepared, Recipe(), target).items()}
+    choices = planning.plan(prepared, wanted, target)
+    planned = {layer.name for layer in choices}
     entries = [
         {"name": entry.signature, "inputs": list(map(_port, entry.inputs)), "outputs": list(map(_port, entry.outputs))}
         for entry in opened.entry_points
@@ -35,7 +38,7 @@ def inspect(model: ModelSource) -> dict[str, Any]:
         "outputs": entries[0]["outputs"],
         "signatures": [entry for entry in entries if entry["name"] is not None],
         "layers": [_layer(layer, choice) for layer, choice in choices.items()],
-        "other_layers": [{"name": x.name, "operator": x.operator} for x in opened.layers if x not in choices],
+        "other_layers": [{"name": x.name, "operator": x.operator} for x in opened.layers if x.name not in planned],
     }
 
 

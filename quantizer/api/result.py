@@ -64,7 +64,7 @@ class Result:
         self.is_held_out = not (held_out and held_out.repeats_calibration)
         #: How it measured on generated samples, where none were given. None if it was not checked.
         self.check: Check | None = found.check
-        self.bytes_before = job.model.size
+        self.bytes_before = job.original.size
         #: The working memory that it needs on the targets "micro" and "ethos-u"; None on the others.
         self.arena_bytes = found.built.arena_bytes
         self._model, self._curve, self._ledger = found.built.model, found.curve, current()
@@ -74,7 +74,8 @@ class Result:
             replace(exact_recipe(job, found.built), ranges=found.ranges),
             found.measurement,
         )
-        self._original, self._held_out, self._signature = job.model, held_out, signature
+        self._original, self._held_out, self._signature = job.original, held_out, signature
+        self._prepared, self._passes = job.model if found.built.passes else job.original, found.built.passes
         self._target, self._timed_ratio = job.target, found.timed_ratio
         self._engine, self._progress = job.runtime.engine, job.progress
 
@@ -111,7 +112,7 @@ class Result:
         with self._ledger.watching():
             comparison = compare_models(
                 self._original, self._model, self._held_out, Judging(), signature=self._signature,
-                engine=self._engine, measurement=self._measurement, progress=self._progress,
+                engine=self._engine, measurement=self._measurement, progress=self._progress, prepared=self._prepared,
             )  # fmt: skip
             return build_report(
                 comparison,
@@ -163,6 +164,7 @@ class Result:
             "latency": asdict(self.latency) | {"off_accelerator": list(self.latency.off_accelerator)},
             "check": self.check and asdict(self.check),
             "layers": [_layer_content(layer) for layer in self.plan],
+            "passes": [{"name": each.name, "layers": list(each.layers)} for each in self._passes],
             "curve": self._curve and asdict(self._curve),
             "warnings": list(self.warnings),
             "notes": list(self.notes),

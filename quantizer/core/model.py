@@ -1,19 +1,22 @@
 """What a model format has to provide. Planning, rounding, search and reports are written against this alone."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
 from quantizer.core.encoding import Choice, Encoding
 from quantizer.core.layers import Layer
-from quantizer.core.plan import Plan
+from quantizer.core.plan import Applied, Plan
 from quantizer.core.target import Target
 from quantizer.core.timing import Pace, Work
 from quantizer.numerics import Array
 from quantizer.numerics.ranges import Distribution
+
+#: Which constant factors after a layer may go into its weights: none, those that vary by channel, or any.
+Factors = Literal["none", "varying", "any"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +58,29 @@ class Rewritten:
     arena_bytes: int | None = None  # its working memory, on a target that sets that aside in advance
 
 
+@dataclass(frozen=True, slots=True)
+class Preparing:
+    """What the passes that prepare a model may do, and what they need from the layers above them."""
+
+    kept: Collection[str]  # the names of layers that must not be folded away
+    factors: Factors
+    evaluate: Callable[[Any], list[Array]]  # the outputs of a model that has no inputs
+    set_aside: Callable[[Iterable[Array]], list[Array]]  # the same arrays, in a mapped file once they are large
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    model: "Model"
+    passes: tuple[Applied, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    def then(self, model: "Model", name: str, layers: Iterable[str], warnings: Iterable[str]) -> "Prepared":
+        """After one more pass. A pass that is applied again is listed once."""
+        passes = {each.name: each.layers for each in self.passes}
+        passes[name] = tuple(dict.fromkeys([*passes.get(name, ()), *layers]))
+        return Prepared(model, tuple(Applied(*each) for each in passes.items()), (*self.warnings, *warnings))
+
+
 class Model(Protocol):
     """A model of one format, open for reading. Nothing changes it: a rewrite gives another."""
 
@@ -87,6 +113,10 @@ class Model(Protocol):
 
     def check(self) -> None:
         """Raise ModelError if it can be read but not quantized."""
+
+    def prepared(self, preparing: Preparing) -> Prepared:
+        """A float model with the same outputs and more that can be quantized, or itself if there is no such model.
+        The layers that remain keep their names."""
 
     def choose(self, layer: Layer, wanted: Encoding, target: Target) -> Choice:
         """The nearest encoding that is right on the target and that the rewrite can write. It only ever falls back:

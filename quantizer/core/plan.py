@@ -10,6 +10,17 @@ from quantizer.core.target import Target
 from quantizer.numerics.encoded import Encoded
 from quantizer.numerics.ranges import QParams
 
+#: The passes that prepare a model, in every format that has them.
+AFFINE, COMPUTED_WEIGHTS, VARIABLES, ARGUMENTS = "fold affine", "fold weights", "fold variables", "move weights"
+
+
+@dataclass(frozen=True, slots=True)
+class Applied:
+    """A float pass that was applied, and the names of the layers that it changed or removed, if it has any."""
+
+    name: str
+    layers: tuple[str, ...] = ()
+
 
 @dataclass(frozen=True, slots=True)
 class Step:

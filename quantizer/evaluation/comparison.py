@@ -51,8 +51,13 @@ def compare_models(
     engine: Engine = "reference",
     measurement: Measurement | None = None,
     progress: Progress = silent,
+    prepared: Model | None = None,
 ) -> Comparison:
-    """Without samples only the weights are compared. A `measurement` already made on them is not made again."""
+    """Without samples only the weights are compared. A `measurement` already made on them is not made again.
+
+    Outputs are compared with the original's, and layers with those of `prepared`, if it was prepared.
+    """
+    source, original = original, prepared or original
     feeding = samples.by_signature() if samples else {}
     entries = [entry_point(original, each) for each in feeding or [signature]]
     twin_entries = {entry.signature: _twin_entry(original, quantized, entry) for entry in entries}
@@ -61,27 +66,29 @@ def compare_models(
     integer = {layer.name for layer, twin in twins.items() if twin.encoding.is_full_integer}
     layers = weight_snrs([x for x in original.layers if x.weights or x.name in integer], twins, progress)
     runtime_name = engine if original.format == "tflite" else "onnxruntime"
-    found = Comparison(original, quantized, entries[0].signature, runtime_name, samples, twins, layers)
+    found = Comparison(source, quantized, entries[0].signature, runtime_name, samples, twins, layers)
     if not samples:
         return found
-    with Runtime(engine).load(original) as exact, Runtime(engine).load(quantized) as theirs:
+    load = Runtime(engine).load
+    with load(original) as ours, load(source) as exact, load(quantized) as theirs:
+        ours = exact if original is source else ours
         translated = {key: Translated(theirs[twin_entries[key].signature], match) for key, match in matches.items()}
         if measurement is None:
-            baseline = record_baseline(exact, samples, find_outputs(original, exact, samples, judging), progress)
+            baseline = record_baseline(exact, samples, find_outputs(original, ours, samples, judging), progress)
             measurement = measure(baseline, Executor(translated.__getitem__), progress)
-            state = unmeasured_state(original, exact, samples)
+            state = unmeasured_state(original, ours, samples)
             found = found if samples.is_random else replace(found, warnings=state.warnings, notes=state.notes)
         key, feeds = next(iter(samples)).calls[-1]
         seconds = time_in_turns(exact[key], feeds, theirs[twin_entries[key].signature], translated[key].feeds(feeds))
         found = replace(found, measurement=measurement, seconds=seconds)
         try:
             for entry, own in zip(entries, feeding.values(), strict=True):
-                reference = exact[entry.signature]
+                reference = ours[entry.signature]
                 candidate = Candidate(translated[entry.signature], [layer.name for layer in layers], integer)
                 criteria = [c for o in measurement.outputs for c in o.output.snrs if c.signature == entry.signature]
                 count = min(len(own), affordable_count(reference, original.layers, next(iter(own)).feeds))
                 (more,) = layer_sensitivities(
-                    reference, entry, original.layers, [candidate], single_steps(exact, own, count), criteria,
+                    reference, entry, original.layers, [candidate], single_steps(ours, own, count), criteria,
                     count=count, progress=progress,
                 )  # fmt: skip
                 found = replace(found, sensitivities={**more, **found.sensitivities}, layer_samples=count)

@@ -61,6 +61,13 @@ def match_models(original: Model, entry: EntryPoint, quantized: Model, twin_entr
     return Match(inputs, outputs, matcher.layers, matcher.labels)
 
 
+def surviving_layers(original: Model, quantized: Model) -> set[str]:
+    """The names of the float model's layers that the quantized one still has, as the same operator."""
+    ours, theirs = ([port.label for x in model.entry_points for port in x.inputs] for model in (original, quantized))
+    twins = _Matcher(original.layers, quantized.layers, dict(zip(ours, theirs, strict=False))).layers
+    return {layer.name for layer, twin in twins.items() if twin.operator == layer.operator}
+
+
 def _described(ports: Sequence[Port]) -> str:
     return ", ".join(f"{port.name} {shape_text(port)}" for port in ports[:6]) + (", ..." if len(ports) > 6 else "")
 

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 from quantizer.core.encoding import UNCHANGED
 from quantizer.core.errors import OptionError
 from quantizer.core.layers import Layer
-from quantizer.core.model import Model
+from quantizer.core.model import Model, Prepared
 from quantizer.core.progress import Progress
 from quantizer.core.target import Target
 from quantizer.pipeline import planning
 from quantizer.pipeline.encoding.encoder import WeightEncoder
+from quantizer.pipeline.preparing import prepare
 from quantizer.recipe.rules import Recipe
 from quantizer.runtimes.engines import Executor, Runtime
 from quantizer.targets.registry import find_target
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 class Job:
     """The calibrator and the encoder keep their results, so that the plans of a search share them."""
 
-    model: Model
+    model: Model  # prepared: the one whose layers are planned and calibrated
     recipe: Recipe
     target: Target
     requests: dict[Layer, planning.Request]
@@ -37,22 +38,31 @@ class Job:
     calibrator: Calibrator | None
     encoder: WeightEncoder
     progress: Progress
+    original: Model  # the user's, which results are measured against
+    exact: Executor  # runs that one
+    prepared: Prepared
     guarded: frozenset[Layer] = frozenset()  # a budget may raise these above their request, but not lower them
 
 
 @contextmanager
 def open_job(
-    model: Model, recipe: Recipe, samples: Samples | None, runtime: Runtime, progress: Progress
+    original: Model, recipe: Recipe, samples: Samples | None, runtime: Runtime, progress: Progress
 ) -> Iterator[Job]:
     """`samples` are those to calibrate on."""
-    target = find_target(model.format, recipe.targeting)
-    requests = planning.requests(model, recipe, target)
+    target = find_target(original.format, recipe.targeting)
+    original.check()
+    prepared = prepare(original, recipe)
+    model = prepared.model
+    requests = planning.requests(model, recipe, target, original)
     _check(model, recipe, target, bool(samples))
     if not samples and any(request.rounding == "calibrated" for request in requests.values()):
         raise OptionError("--rounding calibrated needs --data")
-    with runtime.load(model) as reference:
+    with runtime.load(model) as reference, runtime.load(original) as exact:
+        exact = reference if model is original else exact
         encoder = WeightEncoder(runtime.threads or 1, None, progress)
-        job = Job(model, recipe, target, requests, runtime, reference, None, encoder, progress)
+        job = Job(
+            model, recipe, target, requests, runtime, reference, None, encoder, progress, original, exact, prepared
+        )
         yield calibrated_on(job, samples) if samples else job
 
 
@@ -68,7 +78,6 @@ def calibrated_on(job: Job, samples: Samples) -> Job:
 def _check(model: Model, recipe: Recipe, target: Target, has_samples: bool) -> None:
     wanted = {recipe.settings.encoding(), *(rule.settings.over(recipe.settings).encoding() for rule in recipe.rules)}
     target.check(wanted - {UNCHANGED})
-    model.check()
     integer = next((encoding.scheme for encoding in wanted if encoding.is_full_integer), None)
     if integer and not has_samples:
         raise OptionError(f"--scheme {integer} needs --data or --synthetic: samples for the activations' ranges")

@@ -29,9 +29,13 @@ class Request:
     is_open: bool  # whether a budget may give it another encoding
 
 
-def requests(model: Model, recipe: Recipe, target: Target) -> dict[Layer, Request]:
-    """For the layers with weights and, where arithmetic is to be in integers, for the others too."""
-    rules = match_rules(recipe.rules, model.layers)
+def requests(model: Model, recipe: Recipe, target: Target, original: Model | None = None) -> dict[Layer, Request]:
+    """For the layers with weights and, where arithmetic is to be in integers, for the others too.
+
+    `original` is what the model was prepared from.
+    """
+    named = _as_named(model, original) if recipe.rules and original and original is not model else model.layers
+    rules = {layer.name: rule for layer, rule in match_rules(recipe.rules, named).items()}
 
     @cache
     def resolved(own: Settings | None) -> tuple[Settings, Encoding]:
@@ -41,13 +45,22 @@ def requests(model: Model, recipe: Recipe, target: Target) -> dict[Layer, Reques
     is_integer = resolved(None)[1].is_full_integer
     result = {}
     for layer in model.layers:
-        rule = rules.get(layer)
+        rule = rules.get(layer.name)
         settings, encoding = resolved(rule and rule.settings)
         if layer.weights or is_integer or encoding.is_full_integer:
             result[layer] = _request(layer, rule, settings, encoding, target)
     precise = precise_choices({layer: request.choice.encoding for layer, request in result.items() if request.is_open})
     result |= {layer: Request(choice, result[layer].rounding, False) for layer, choice in precise.items()}
     return result
+
+
+def _as_named(model: Model, original: Model) -> list[Layer]:
+    """The layers as the user's file has them, and also under whatever names preparing gave them."""
+    layers = {layer.name: layer for layer in original.layers}
+    for layer in model.layers:
+        old = layers.get(layer.name, layer)
+        layers[layer.name] = replace(old, aliases=tuple(dict.fromkeys([*old.aliases, *layer.aliases])))
+    return list(layers.values())
 
 
 def _request(layer: Layer, rule: Rule | None, settings: Settings, encoding: Encoding, target: Target) -> Request:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from quantizer.core.encoding import UNCHANGED
 from quantizer.pipeline.job import Job
+from quantizer.pipeline.preparing import kept_layers
 from quantizer.pipeline.rewriting import Built
 from quantizer.recipe.rules import Recipe, Rule, Settings
 
@@ -22,6 +23,10 @@ def exact_recipe(job: Job, built: Built) -> Recipe:
         if encoding != UNCHANGED or rounding != "auto":
             settings = replace(settings, rounding=rounding)
         rules.append(Rule(settings, tuple(layers)))
-    defaults = Settings(job.recipe.settings.scheme, min_elements=0)
+    # These two decide what is folded as the model is prepared.
+    if kept := kept_layers(job.original, job.recipe) - {layer.name for layer in built.planned}:
+        rules.append(Rule(Settings("unchanged"), tuple(sorted(kept))))
+    granularity = job.recipe.settings.granularity if job.recipe.settings.granularity == "tensor" else None
+    defaults = Settings(job.recipe.settings.scheme, granularity=granularity, min_elements=0)
     statistics = "sequential" if built.is_sequential else "float"
     return replace(job.recipe, settings=defaults, rules=tuple(rules), statistics=statistics)

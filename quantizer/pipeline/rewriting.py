@@ -1,19 +1,27 @@
 """The last stage: from each layer's choice and encoded weights to the quantized model."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantizer.core.encoding import UNCHANGED
 from quantizer.core.layers import Layer, Use, Weight
-from quantizer.core.model import Model, Rewritten
-from quantizer.core.plan import IntegerInputs, LayerPlan, Plan
+from quantizer.core.model import Model, Prepared, Rewritten
+from quantizer.core.plan import AFFINE, ARGUMENTS, COMPUTED_WEIGHTS, VARIABLES, Applied, IntegerInputs, LayerPlan, Plan
 from quantizer.core.target import Target
 from quantizer.formats.float_passes import SMOOTHING
 from quantizer.numerics.encoded import Encoded
 from quantizer.numerics.ranges import Distribution
+from quantizer.pipeline.job import Job
 from quantizer.pipeline.planning import NO_GAIN, Choices
 
 _NOT_INTEGER = IntegerInputs()
+_NOTES = {
+    VARIABLES: "{} read(s) of variables that never change became constants.",
+    COMPUTED_WEIGHTS: "{} layer(s) now store constants that the graph computed.",
+    ARGUMENTS: "{} call(s) no longer pass weights to their subgraphs, which now hold them.",
+    AFFINE: "{} normalization(s) or constant factors and offsets were folded into the layers before them.",
+    SMOOTHING: "{} layer(s) now scale down their input's outliers first, and their weights make up for it.",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,28 +33,37 @@ class Built:
     notes: tuple[str, ...]
     arena_bytes: int | None = None  # by the target's own rules, so that a search never depends on what is installed
     is_sequential: bool = False
+    passes: tuple[Applied, ...] = ()
 
 
 def rewrite(
-    model: Model,
-    target: Target,
+    job: Job,
     choices: Choices,
     weights: Mapping[Weight, Encoded],
     distributions: Callable[[], Mapping[str, Distribution]],
 ) -> Built:
+    model, original, target, prepared = job.model, job.original, job.target, job.prepared
     plan = Plan(target, choices, weights)
     may_grow = plan.is_integer or not target.folds_constants
     plan = model.decide(plan, distributions() if plan.is_integer else {})
     rewritten = model.rewrite(plan)
-    if not may_grow and rewritten.model is not model and rewritten.model.size >= model.size:
+    if rewritten.model is model:
+        rewritten, prepared = replace(rewritten, model=original), Prepared(original)
+    elif not may_grow and rewritten.model.size >= original.size:
         # Each layer's cost is an estimate, and a tiny model's savings can be less than its error.
         choices = {x: c if c.encoding == UNCHANGED else NO_GAIN for x, c in choices.items()}
-        plan, rewritten = Plan(target, choices), Rewritten(model)
-    smoothed = sum(step.name == SMOOTHING for step in plan.passes)
-    notes = [f"{smoothed} layer(s) now scale down their input's outliers first, and their weights make up for it."]
-    warnings = *plan.warnings, *rewritten.warnings
-    notes = [*notes[: bool(smoothed)], *rewritten.notes]
-    return Built(rewritten.model, choices, _layer_plans(plan), warnings, tuple(notes), rewritten.arena_bytes)
+        plan, rewritten, prepared = Plan(target, choices), Rewritten(original), Prepared(original)
+    passes = *prepared.passes, *_applied(plan)
+    notes = *(_NOTES[x.name].format(len(x.layers)) for x in passes if x.name in _NOTES), *rewritten.notes
+    warnings = *prepared.warnings, *plan.warnings, *rewritten.warnings
+    return Built(rewritten.model, choices, _layer_plans(plan), warnings, notes, rewritten.arena_bytes, passes=passes)
+
+
+def _applied(plan: Plan) -> list[Applied]:
+    layers: dict[str, list[str]] = {}
+    for step in plan.passes:
+        layers.setdefault(step.name, []).extend([step.layer.name] if step.layer else [])
+    return [Applied(name, tuple(names)) for name, names in layers.items()]
 
 
 def preview(model: Model, target: Target, choices: Choices, weights: Mapping[Weight, Encoded]) -> Model:

@@ -60,9 +60,7 @@ def build(job: Job, choices: Choices, ready: Mapping[Weight, Encoded] | None = N
         forms = weight_forms(job, choices)
     weights = {weight: ready.get(weight) or job.encoder.encoded[weight, form] for weight, form in forms.items()}
     calibrator = job.calibrator
-    built = rewrite(
-        job.model, job.target, choices, weights, lambda: calibrator.within(job.recipe.ranges) if calibrator else {}
-    )
+    built = rewrite(job, choices, weights, lambda: calibrator.within(job.recipe.ranges) if calibrator else {})
     warnings = [f"weight '{weight.name}' was left as it was: {why}" for weight, why in refusals.items()]
     return replace(built, warnings=(*warnings, *built.warnings), is_sequential=bool(ready))
 

@@ -123,7 +123,7 @@ def _judged(job: Job, entry: EntryPoint, source: Source) -> tuple[Job, list[Outp
 
 def _measure(job: Job, quantized: Model, samples: Samples, outputs: Sequence[Output]) -> tuple[Measurement, float]:
     """And the SNR to expect on real samples. The two models are loaded one after the other, to halve the memory."""
-    with job.runtime.load(job.model) as reference:
+    with job.runtime.load(job.original) as reference:
         baseline = record_baseline(reference, samples, outputs, job.progress)
     del reference
     for weight in (weight for layer in job.model.layers for weight in layer.weights if weight.size > 1 << 16):

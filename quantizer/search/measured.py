@@ -27,7 +27,7 @@ def find_model(job: Job, budget: Budget, held_out: Samples | None, judging: Judg
     outputs = find_outputs(job.model, job.reference, examples, judging) if examples else ()
     job = protect_outputs(job, outputs, judging.metric, keeps_snr=budget.min_snr is not None)
     lead_in = calibration if continues and calibration and calibration.stateful else None
-    baseline = record_baseline(job.reference, held_out, outputs, job.progress, lead_in) if held_out else None
+    baseline = record_baseline(job.exact, held_out, outputs, job.progress, lead_in) if held_out else None
     if budget.is_given:
         if baseline and (budget.task or budget.max_drop is not None):
             refuse_empty(budget, measure(baseline, job.reference, job.progress, "Checking the samples"))

@@ -89,7 +89,7 @@ class _Judge:
         is_doubt = (snrs(first) + allowed).min() >= _WANTED_DB
         self.aims = np.maximum((_LOW_AIM_DB if is_doubt else _HIGH_AIM_DB) - allowed, POOR_DB)
         size = plain.model.size
-        self.most_bytes = size + (_MOST_GROWTH * size if is_doubt else _MOST_GIVEN_BACK * (job.model.size - size))
+        self.most_bytes = size + (_MOST_GROWTH * size if is_doubt else _MOST_GIVEN_BACK * (job.original.size - size))
         self._floors = [each.snr_db - _SAME_DB for each in others]
 
     def measured(self, job: Job, built: Built) -> Repair:

@@ -30,12 +30,12 @@ class Stopwatch(ExitStack):
         self._job, self._runtime, entry = job, real_runtime(job.model), entry_point(job.model)
         self._calls = [next(iter(each)).calls[-1] for each in samples.by_signature().values()] if samples else []
         self._calls = self._calls or [Call(entry.signature, {p.name: np.ones(p.shape, p.dtype) for p in entry.inputs})]
-        self._float = self.enter_context(self._runtime.load(job.model))
+        self._float = self.enter_context(self._runtime.load(job.original))
         self._float[self._calls[0].signature]  # so that a missing runtime is named before the long work
 
     def ratio(self, model: Model) -> float:
         """The slowest signature's time over the float model's."""
-        if model is self._job.model:
+        if model is self._job.original:
             return 1.0
         with self._runtime.load(model) as quantized:
             times = [time_in_turns(self._float[key], feeds, quantized[key], feeds) for key, feeds in self._calls]

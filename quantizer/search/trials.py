@@ -75,4 +75,4 @@ class Trials:
         if not held_out or not job.calibrator or held_out.independent_count >= _ENOUGH_SAMPLES // 2:
             return None
         samples = job.calibrator.samples.spread(_ENOUGH_SAMPLES - held_out.independent_count)
-        return record_baseline(job.reference, samples, held_out.outputs, job.progress)
+        return record_baseline(job.exact, samples, held_out.outputs, job.progress)

@@ -10,7 +10,7 @@ from pathlib import Path
 from quantizer.core.encoding import Choice, Encoding
 from quantizer.core.errors import OptionError
 from quantizer.core.layers import Layer, Weight
-from quantizer.core.model import EntryPoint, Model, Releases, Rewritten
+from quantizer.core.model import EntryPoint, Model, Prepared, Preparing, Releases, Rewritten
 from quantizer.core.plan import Plan
 from quantizer.core.target import Target
 from quantizer.core.timing import Pace, Work
@@ -88,6 +88,14 @@ class Bundle:
     def check(self) -> None:
         for member in self.members.values():
             member.check()
+
+    def prepared(self, preparing: Preparing) -> Prepared:
+        parts = {name: member.prepared(preparing) for name, member in self.members.items()}
+        model = self.with_members({name: part.model for name, part in parts.items()}, self.name)
+        result = Prepared(model, (), self._attributed({name: part.warnings for name, part in parts.items()}))
+        for each in (each for part in parts.values() for each in part.passes):
+            result = result.then(model, each.name, each.layers, ())
+        return result
 
     def choose(self, layer: Layer, wanted: Encoding, target: Target) -> Choice:
         self._check_target(target)

@@ -13,7 +13,7 @@ from quantizer.core.encoding import FLOAT16, UNCHANGED, Choice, Encoding
 from quantizer.core.errors import ModelError, OptionError, OutputError
 from quantizer.core.files import replacing
 from quantizer.core.layers import CustomOperator, Layer
-from quantizer.core.model import EntryPoint, Port, Rewritten
+from quantizer.core.model import EntryPoint, Port, Prepared, Preparing, Rewritten
 from quantizer.core.plan import Plan, Step
 from quantizer.core.target import Target, step_down
 from quantizer.core.timing import Pace, Work
@@ -29,6 +29,7 @@ from quantizer.formats.onnx.passes import qdq, rewriting
 from quantizer.formats.onnx.passes.float import inlining
 from quantizer.formats.onnx.passes.float.opset import NAME as UPGRADE
 from quantizer.formats.onnx.passes.float.opset import upgraded
+from quantizer.formats.onnx.passes.prepare import affine, computed
 from quantizer.formats.onnx.work import work_of
 from quantizer.numerics import Array
 from quantizer.numerics.ranges import Distribution
@@ -111,6 +112,18 @@ class OnnxModel:
         if self.stored.proto.training_info:
             raise ModelError(f"cannot quantize {self.name}: it holds training graphs; export it for inference")
 
+    def prepared(self, preparing: Preparing) -> Prepared:
+        model, result = self, Prepared(self)
+        for each in (computed, affine):
+            with _reading(self.name):
+                change = each.apply(model._layers, preparing)
+            if change:
+                if model is self and self.stored.proto.functions:
+                    result = result.then(self, inlining.NAME, (), ())
+                model = OnnxModel(change[0].finish(), self.name)
+                result = result.then(model, each.NAME, change[1], change[0].warnings)
+        return result
+
     def choose(self, layer: Layer, wanted: Encoding, target: Target) -> Choice:
         place = self._layers.places[layer]
         if layer.fixed:
@@ -177,7 +190,7 @@ class OnnxModel:
             return ()
         return (
             f"{len(missed)} layer(s), such as {missed[0].name}, keep float weights that the graph computes from other "
-            "constants; export the model with constant folding",
+            "constants, with an operator that is not folded here or into more values than the file stores",
         )
 
     def _at_opset(self, opset: int) -> tuple[Layers, dict[Layer, Place]] | None:

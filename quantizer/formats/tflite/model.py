@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from quantizer.core.encoding import Choice, Encoding
 from quantizer.core.errors import ModelError
 from quantizer.core.files import replacing, reserve
 from quantizer.core.layers import CustomOperator, Layer
-from quantizer.core.model import EntryPoint, Port, Releases, Rewritten
+from quantizer.core.model import EntryPoint, Port, Prepared, Preparing, Releases, Rewritten
 from quantizer.core.plan import Plan
 from quantizer.core.target import Target
 from quantizer.core.timing import Pace, Work
@@ -35,6 +36,7 @@ from quantizer.formats.tflite.passes.float import (
     unfuse_activation,
 )
 from quantizer.formats.tflite.passes.ports import describe_ports
+from quantizer.formats.tflite.passes.prepare import affine, arguments, computed, variables
 from quantizer.formats.tflite.passes.weights import WeightsPass
 from quantizer.formats.tflite.work import arithmetic_of, work_of
 from quantizer.numerics import Array
@@ -62,6 +64,8 @@ _FLOAT_PASSES: tuple[FloatPass, ...] = (
     convolution_to_dense,
     plain_constants,
 )
+#: The levels of nested subgraphs that weights are moved through.
+_MOST_LEVELS = 8
 
 
 @contextmanager
@@ -102,6 +106,7 @@ class TfliteModel:
         self.name = name
         self._declared = declared
         self._source, self._size = source, size
+        self._names: dict[schema.Operator, str] = {}  # of the layers, as they were before the model was prepared
 
     @cached_property
     def constants(self) -> dict[Tensor, Constant]:
@@ -110,7 +115,10 @@ class TfliteModel:
     @cached_property
     def nodes(self) -> dict[Layer, Node]:
         with reading(self.name):
-            return find_layers(self.graph, self.constants, self._declared)
+            nodes = find_layers(self.graph, self.constants, self._declared)
+        for layer in nodes if self._names else ():
+            layer.name = self._names.get(layer.node, layer.name)
+        return nodes
 
     @cached_property
     def layers(self) -> list[Layer]:
@@ -145,6 +153,28 @@ class TfliteModel:
 
     def check(self) -> None:
         """Whatever can be read can be quantized."""
+
+    def prepared(self, preparing: Preparing) -> Prepared:
+        model, result, evaluate = self, Prepared(self), preparing.evaluate
+        preparing = replace(preparing, evaluate=lambda part: evaluate(TfliteModel(part, self.name, {})))
+
+        def changes(each: Any) -> bool:
+            nonlocal model, result
+            with reading(self.name):
+                if change := each.apply(model, preparing):
+                    draft, layers = change
+                    names = {draft.twin(layer.node): layer.name for layer in model.layers}
+                    model = TfliteModel(draft.finish(), self.name, self._declared)
+                    model._names, result = names, result.then(model, each.NAME, layers, draft.warnings)
+            return bool(change)
+
+        changes(variables)
+        for _ in range(_MOST_LEVELS):
+            changes(computed)
+            if not changes(arguments):
+                break
+        changes(affine)
+        return result
 
     @cached_property
     def _choose_integer(self) -> "Chooser":

@@ -50,6 +50,7 @@ class Edit:
     core: pb.NodeProto
     after: Steps
     is_removed: bool = False
+    result: str = ""  # the name of its first output, if that is no longer the node's
 
     def become(self, operator: str, *inputs: str, domain: str = "", **attributes: Any) -> None:
         """Change the node, which keeps its name and outputs."""
@@ -68,7 +69,7 @@ class Edit:
     def nodes(self, node: Node) -> list[pb.NodeProto]:
         if self.is_removed:
             return []
-        (self.after.nodes or [self.core])[-1].output[0] = node.proto.output[0]
+        (self.after.nodes or [self.core])[-1].output[0] = self.result or node.proto.output[0]
         return [*self.before.nodes, self.core, *self.after.nodes]
 
 
@@ -81,7 +82,7 @@ class Draft:
         self.dropped: set[Value] = set()
         self._edits: dict[Node, Edit] = {}
         self._blobs = list(model.stored.blobs)
-        self._initializers: list[pb.TensorProto] = []
+        self._initializers: dict[Graph, list[pb.TensorProto]] = defaultdict(list)
         self._small: dict[object, str] = {}
         taken = {value.name for value in model.values.values()} | {node.proto.name for node in model.nodes}
         self._names = (name for number in itertools.count() if (name := f"{ADDED}{number}") not in taken)
@@ -98,8 +99,27 @@ class Draft:
 
     def store(self, blob: Blob, kind: int, shape: Sequence[int]) -> str:
         tensor = pb.TensorProto(name=self.new_name(), data_type=kind, dims=shape)
-        self._initializers.append(refer(tensor, blob, self._blobs))
+        self._initializers[self.model.main].append(refer(tensor, blob, self._blobs))
         return tensor.name
+
+    def define(self, value: Value, values: Array) -> None:
+        """Store other values under a constant's name, and drop whatever computed it."""
+        tensor = pb.TensorProto(name=value.name, data_type=TYPES[values.dtype], dims=values.shape)
+        self._initializers[value.graph].append(refer(tensor, Blob.of(values), self._blobs))
+        self.dropped.add(value)
+        if maker := value.producer:
+            edit, position = self.edit(maker), list(maker.proto.output).index(value.name)
+            edit.core.output[position] = self.new_name()
+            edit.result = edit.core.output[0]
+            self.release(self._remove_if_unused(maker))
+
+    def _remove_if_unused(self, node: Node) -> list[Value]:
+        """Returns what it no longer reads."""
+        if any(value not in self.dropped and self._is_read(value) for value in node.outputs):
+            return []
+        self.edit(node).is_removed = True
+        self.dropped.update(node.outputs)
+        return node.reads
 
     def constant(self, values: Array | np.generic) -> str:
         """Stored once, however often it is asked for."""
@@ -127,12 +147,10 @@ class Draft:
             value = pending.pop()
             if value in self.dropped or self._is_read(value):
                 continue
-            if value.producer and len(value.producer.outputs) == 1:
-                self.edit(value.producer).is_removed = True
-                pending += value.producer.reads
-            elif value.producer or value.tensor is None:
-                continue
-            self.dropped.add(value)
+            if value.producer:
+                pending += self._remove_if_unused(value.producer)
+            elif value.tensor is not None:
+                self.dropped.add(value)
 
     def _is_read(self, value: Value) -> bool:
         for reader in value.consumers:
@@ -156,7 +174,6 @@ class Draft:
         original = self.model.stored
         proto: pb.ModelProto = copied_without(original.proto, "graph")
         self._write(self.model.main, proto.graph)
-        proto.graph.initializer.extend(self._initializers)
         proto.ir_version = max(proto.ir_version, _FREE_INITIALIZERS_SINCE)
         domains = {entry.domain for entry in proto.opset_import}
         if MICROSOFT not in domains and any(edit.core.domain == MICROSOFT for edit in self._edits.values()):
@@ -168,6 +185,7 @@ class Draft:
         gone = {name for name, value in graph.values.items() if value in self.dropped}
         into.CopyFrom(copied_without(source, "node", "initializer", "input", "value_info"))
         into.initializer.extend(tensor for tensor in source.initializer if tensor.name not in gone)
+        into.initializer.extend(self._initializers[graph])
         into.value_info.extend(info for info in source.value_info if info.name not in gone)
         # Left as inputs in a later version, they would turn into defaults, which the runtime does not optimize.
         listed_by_rule = graph.owner is None and self.model.stored.proto.ir_version < _FREE_INITIALIZERS_SINCE
@@ -180,8 +198,12 @@ class Draft:
             for inner, body in zip(node.graphs, subgraphs(into.node[-1]) if node.graphs else (), strict=True):
                 self._write(inner, body)
 
-    def overridable_dropped(self) -> list[Value]:
-        """The inputs that only had a default value, and are now constants."""
-        if self.model.stored.proto.ir_version < _FREE_INITIALIZERS_SINCE:
+    @property
+    def warnings(self) -> list[str]:
+        inputs = [value for value in self.model.main.inputs if value in self.dropped]
+        if not inputs or self.model.stored.proto.ir_version < _FREE_INITIALIZERS_SINCE:
             return []
-        return [value for value in self.model.main.inputs if value in self.dropped]
+        return [
+            f"{len(inputs)} weight(s), such as {inputs[0].label}, were also inputs that a caller could override; "
+            "they are now constants. Use --skip for a layer whose weights you feed"
+        ]

@@ -63,11 +63,4 @@ def rewrite(layers: Layers, places: Mapping[Layer, Place], plan: Plan) -> tuple[
         qdq.Qdq(draft, weights).apply(plan, places)
     schedule.apply_rest()
     weights.drop_float_weights(layers.constants)
-
-    warnings = []
-    if inputs := draft.overridable_dropped():
-        warnings.append(
-            f"{len(inputs)} weight(s), such as {inputs[0].label}, were also inputs that a caller could override; "
-            "they are now constants. Use --skip for a layer whose weights you feed"
-        )
-    return draft.finish(), warnings
+    return draft.finish(), draft.warnings

@@ -77,7 +77,7 @@ def find_constants(model: ModelGraph) -> Constants:
 
     def visit(nodes: list[Node]) -> None:
         for node in nodes:
-            for outer, inner in _invariants(node):
+            for outer, inner in invariants(node):
                 if outer in found:
                     found[inner] = found[outer]
             for graph in node.graphs:
@@ -108,7 +108,7 @@ def _is_lookup(node: Node, operands: Operands) -> bool:
     return node.operator == "Gather" and table is not None and len(table.shape) > 1 and table.shape != NIBBLES.shape
 
 
-def _invariants(node: Node) -> list[tuple[Value, Value]]:
+def invariants(node: Node) -> list[tuple[Value, Value]]:
     """What a loop hands to its body, and the body's name for it, where every iteration passes it on untouched."""
     if node.operator not in ("Loop", "Scan") or len(node.graphs) != 1:
         return []

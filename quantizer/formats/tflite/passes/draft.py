@@ -1,7 +1,7 @@
 """A copy of a model while passes change it."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 from quantizer.formats.tflite.constants import Constant
@@ -29,6 +29,7 @@ class Draft:
         self._after: dict[Operator, list[Operator]] = defaultdict(list)
         self._successors: dict[Tensor, list[Tensor]] = defaultdict(list)
         self._shared: dict[object, Tensor] = {}
+        self._removed: set[Operator] = set()
         self._names = 0
 
     def twin(self, original: Part) -> Part:
@@ -66,12 +67,15 @@ class Draft:
     def put_after(self, place: Operator, operator: Operator) -> None:
         self._after[place].append(operator)
 
+    def remove(self, originals: Iterable[Operator]) -> None:
+        self._removed.update(map(self.twin, originals))
+
     def finish(self) -> Model:
         was_read = {self._twins[tensor] for tensor in _read_tensors(self._original)}
         was_listed = was_read | {self._twins[t] for o in self._original.operators() for t in o.outputs}
         for graph in self.model.subgraphs:
             placed = (x for o in graph.operators for x in (*self._before.get(o, ()), o, *self._after.get(o, ())))
-            graph.operators = [*self._before.get(graph, ()), *placed]
+            graph.operators = [x for x in (*self._before.get(graph, ()), *placed) if x not in self._removed]
             graph.tensors = [x for t in graph.tensors for x in (*self._successors.get(t, ()), t)]
             _prune(self.model, graph, was_read, was_listed)
         self._drop_offline_plan()
@@ -99,7 +103,7 @@ def _prune(model: Model, graph: Subgraph, was_read: set[Tensor], was_listed: set
     read: set[Tensor | None] = set(_ends(model, graph))
     kept = []
     for operator in reversed(graph.operators):
-        is_orphan = len(operator.outputs) == 1 and operator.outputs[0] not in read and operator.outputs[0] in was_read
+        is_orphan = read.isdisjoint(operator.outputs) and not was_read.isdisjoint(operator.outputs)
         if not is_orphan:
             kept.append(operator)
             read.update(operator.inputs, operator.intermediates, operator.outputs)

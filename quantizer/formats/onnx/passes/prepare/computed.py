@@ -1,0 +1,59 @@
+"""Storing the weights and biases that a graph computes from other constants."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from quantizer.core.model import Preparing
+from quantizer.core.plan import COMPUTED_WEIGHTS
+from quantizer.formats.onnx.graph import Node, Value
+from quantizer.formats.onnx.layers import Layers
+from quantizer.formats.onnx.operators import BIAS, WEIGHTS
+from quantizer.formats.onnx.passes.draft import Draft
+from quantizer.formats.onnx.weights.constants import Constants, invariants
+from quantizer.numerics import Array
+from quantizer.targets.onnxruntime import CONVOLUTIONS
+
+NAME = COMPUTED_WEIGHTS
+#: A weight is found through these, so only what comes before them has to be stored.
+_SEEN_THROUGH = ("Transpose", "Identity", "QuantizeLinear", "DequantizeLinear")
+
+
+def apply(layers: Layers, preparing: Preparing) -> tuple[Draft, list[str]] | None:
+    constants, readers = layers.constants, defaultdict(list)
+    handed_in = {inner: outer for node in layers.model.nodes if node.graphs for outer, inner in invariants(node)}
+    for layer, place in layers.places.items():
+        for value in _operands(place.node):
+            if value in constants and constants[value] is None:
+                readers[_first_unknown(value, constants, handed_in)].append(layer.name)
+    if not readers:
+        return None
+    from quantizer.formats.onnx.weights.evaluation import computed
+
+    folded = []
+
+    def arrays() -> Iterator[Array]:
+        for value, values in computed(readers, constants, layers.model.opset):
+            folded.append(value)
+            yield values
+
+    stored, draft = preparing.set_aside(arrays()), Draft(layers.model)
+    for value, values in zip(folded, stored, strict=True):
+        draft.define(value, values)
+    return (draft, [name for value in folded for name in readers[value]]) if folded else None
+
+
+def _operands(node: Node) -> list[Value]:
+    if node.operator not in WEIGHTS:
+        return []
+    positions = [*(WEIGHTS[node.operator][0] or range(len(node.inputs)))]
+    positions += [BIAS] * (node.operator in (*CONVOLUTIONS, "Gemm"))
+    return [value for position in positions if (value := node.input(position))]
+
+
+def _first_unknown(value: Value, constants: Constants, handed_in: dict[Value, Value]) -> Value:
+    while True:
+        maker = value.producer
+        earlier = maker.input(0) if maker and maker.operator in _SEEN_THROUGH else handed_in.get(value)
+        if earlier is None or constants[earlier]:
+            return value
+        value = earlier

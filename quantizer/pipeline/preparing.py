@@ -1,0 +1,66 @@
+"""The stage before planning: float passes that need no data, and that give more layers weights to quantize."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from quantizer.core.encoding import UNCHANGED
+from quantizer.core.model import Factors, Model, Prepared, Preparing
+from quantizer.numerics import Array
+from quantizer.pipeline.encoding.store import MEMORY_BYTES, Store
+from quantizer.recipe.matching import match_rules
+from quantizer.recipe.rules import Recipe
+from quantizer.runtimes.engines import Runtime
+
+
+def prepare(model: Model, recipe: Recipe) -> Prepared:
+    return _prepared(model, kept_layers(model, recipe), _factors(recipe))
+
+
+def prepared_like(model: Model, quantized: Model) -> Model:
+    """The float model with the layers folded that the quantized one lacks, so that their weights can be compared."""
+    from quantizer.evaluation.matching import surviving_layers
+
+    fully = _prepared(model, (), "any").model
+    kept = () if fully is model else surviving_layers(model, quantized)
+    gone = {layer.name for layer in model.layers} - {layer.name for layer in fully.layers}
+    return fully if gone.isdisjoint(kept) else _prepared(model, kept, "any").model
+
+
+def kept_layers(model: Model, recipe: Recipe) -> set[str]:
+    """Those that the user asked to leave alone, or whose input the recipe gives a range."""
+    # Some names exist only once the model is prepared, so a rule that matches nothing is reported later.
+    rules = match_rules([replace(rule, may_miss=True) for rule in recipe.rules if rule.regex is None], model.layers)
+    kept = {layer.name for layer, rule in rules.items() if rule.settings.over(recipe.settings).encoding() == UNCHANGED}
+    return kept | {layer.name for layer in model.layers if not recipe.ranges.keys().isdisjoint(layer.inputs)}
+
+
+def _factors(recipe: Recipe) -> Factors:
+    """Where activations stay float, one factor for all channels gains nothing, and unequal ones would spoil weights
+    that share one scale."""
+    encoding = recipe.settings.encoding()
+    return "any" if encoding.is_full_integer else "none" if encoding.granularity == "tensor" else "varying"
+
+
+def _prepared(model: Model, kept: Collection[str], factors: Factors) -> Prepared:
+    return model.prepared(Preparing(kept, factors, _evaluate, _set_aside))
+
+
+def _evaluate(model: Model) -> list[Array]:
+    with Runtime().load(model) as executor:
+        return list(executor[None].run({}).values())
+
+
+def _set_aside(arrays: Iterable[Array]) -> list[Array]:
+    done, waiting, size = list[Array](), list[Array](), 0
+    for array in arrays:
+        waiting.append(np.asarray(array, order="C"))
+        size += array.nbytes
+        if size > MEMORY_BYTES:
+            store = Store([each.nbytes for each in waiting], spill=True)
+            for index, each in enumerate(waiting):
+                store.writer(index)(each.reshape(-1).view(np.uint8))
+            done += [data.view(x.dtype).reshape(x.shape) for data, x in zip(store.finish(), waiting, strict=True)]
+            waiting, size = [], 0
+    return done + waiting

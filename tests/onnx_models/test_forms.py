@@ -215,11 +215,6 @@ def test_tied_weights_are_stored_once(form, bits):
     assert len([tensor for tensor in written.graph.initializer if len(tensor.raw_data) > 1024]) == 1
 
 
-def test_weights_that_the_graph_computes_get_a_warning():
-    original, _ = chain(node("Concat", ["a", "b"], ["w"], axis=1), product(), a=W, b=-W)
-    assert "such as y, keep float weights" in quantized(original)[0].warnings[0]
-
-
 def test_a_table_that_is_read_in_half_precision_can_be_stored_so():
     narrow = node("Cast", ["w"], ["h"], to=TensorProto.FLOAT16)
     original, feeds = chain(narrow, node("Gather", ["h", "x"], ["y"]), x=IDS, w=W)

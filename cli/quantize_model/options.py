@@ -24,13 +24,14 @@ def data_option(flag: str, text: str, *, required: bool = False) -> Callable[[Co
     def given(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> str | tuple[str, ...] | None:
         return values[0] if len(values) == 1 else values or None
 
-    text = text.replace("{kinds}", "an .npz, a .npy, or a folder of those, of images or of WAV; repeatable")
+    text = text.replace("{kinds}", ".npz, .npy, .txt or .jsonl, or a folder of those, of images or of WAV; repeatable")
     return click.option(flag, multiple=True, required=required, callback=given, metavar="[SIGNATURE=]PATH", help=text)
 
 
 def reading_options(command: Command) -> Command:
     """How files become samples."""
     for flag, kind, metavar, text in (
+        ("--tokenizer", str, "FILE", "A tokenizer.json or SentencePiece model, for text.  [default: the bundle's]"),
         ("--preprocess", str, "FILE.py:FUNCTION", "Your own function from a file's path to a sample."),
         ("--labels", str, "FILE", "Class names, one a line, in the model's order.  [default: the model's own]"),
         ("--image-channels", str, "[rgb|bgr]", "The order of the colours.  [default: rgb]"),

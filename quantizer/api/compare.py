@@ -1,5 +1,6 @@
 """`quantizer.compare`."""
 
+import os
 from collections.abc import Sequence
 
 from quantizer.core.ledger import recording
@@ -37,6 +38,7 @@ def compare(
     image_channels: str | None = None,
     labels: Labels | None = None,
     preprocess: Preprocess | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
     signature: str | None = None,
     output_name: str | Sequence[str] | None = None,
     stateful: bool = False,
@@ -55,8 +57,9 @@ def compare(
     """
     engine = checked("engine", engine, "--engine")
     options = SampleOptions(
-        image_range, image_mean, image_std, signature, stateful, state, image_fit, image_channels, labels, preprocess
-    )
+        image_range, image_mean, image_std, signature, stateful, state, image_fit, image_channels, labels, preprocess,
+        tokenizer,
+    )  # fmt: skip
     judging = Judging.checked(output_name, metric, score_threshold)
     budget = Budget.checked(min_snr, None, None, judging.metric, min_metric)
     original, quantized = open_model(float_model), open_model(quantized_model)

@@ -1,5 +1,6 @@
 """`quantizer.quantize`."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -51,6 +52,7 @@ def quantize(
     image_channels: str | None = None,
     labels: Labels | None = None,
     preprocess: Preprocess | None = None,
+    tokenizer: str | os.PathLike[str] | None = None,
     signature: str | None = None,
     output_name: str | Sequence[str] | None = None,
     stateful: bool = False,
@@ -95,8 +97,9 @@ def quantize(
     entry = entry_point(original, signature)
 
     reading = SampleOptions(
-        image_range, image_mean, image_std, signature, stateful, state, image_fit, image_channels, labels, preprocess
-    )
+        image_range, image_mean, image_std, signature, stateful, state, image_fit, image_channels, labels, preprocess,
+        tokenizer,
+    )  # fmt: skip
     generated = WithoutData(entry, reading)
     calibration = evaluation = None
     if synthetic and data is not None:

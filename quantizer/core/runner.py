@@ -1,7 +1,7 @@
 """What a runtime has to provide."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from quantizer.numerics import Array
 
@@ -40,3 +40,12 @@ class Runner(Protocol):
         """Forget the state of recurrent operators and variables."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Carrying(Protocol):
+    """A runner in another process, which can keep a large cache there from one call to the next."""
+
+    def run_carrying(self, feeds: Mapping[str, Array], cache: Mapping[str, str], is_first: bool) -> dict[str, Array]:
+        """As `run`, but the outputs that `cache` names are kept and not returned. They are the next call's inputs, in
+        this runner or a sibling, so only the first call takes those from `feeds`."""

@@ -20,6 +20,11 @@ def is_side_file(path: Path) -> bool:
     return path.suffix.lower() in _SIDE_SUFFIXES.split() or path.name.lower() in _SIDE_NAMES
 
 
+def is_note(path: Path) -> bool:
+    """Such as README.txt, which is no sample even among texts."""
+    return is_side_file(path) and path.stem.lower() in _SIDE_NAMES
+
+
 def natural_key(name: str) -> tuple[str, str]:
     """Sorts frame2 before frame10."""
     return re.sub(r"\d+", lambda run: run[0].zfill(20), name), name

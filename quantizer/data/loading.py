@@ -5,19 +5,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from quantizer.core.errors import DataError
 from quantizer.core.ledger import current
 from quantizer.core.model import Model
-from quantizer.data.folders import files_under, is_hidden, is_side_file
+from quantizer.data.folders import files_under, is_hidden, is_note, is_side_file
 from quantizer.data.options import Data, SampleOptions
 from quantizer.data.ranges import range_warnings
-from quantizer.data.readers import arrays, audio, images, objects, preprocess
+from quantizer.data.readers import arrays, audio, images, objects, preprocess, text
 from quantizer.data.readers.request import MAX_SAMPLES, Request, too_many
 from quantizer.data.samples import Samples, joined
 from quantizer.data.sources import is_path, possible_paths, sources
 from quantizer.data.state import checked_state
+from quantizer.data.tokenizers import tokenizer_file
 from quantizer.formats.metadata import read_metadata
 from quantizer.formats.opening import entry_point
 
@@ -35,11 +36,13 @@ READERS = (
     Reader((".npy", ".npz"), arrays.read_file, arrays.read_folder),
     Reader(images.SUFFIXES, read_folder=images.read_folder),
     Reader(audio.SUFFIXES, read_folder=audio.read_folder),
+    Reader(text.SUFFIXES, read_folder=text.read_folder),
 )
 _APPLIES_TO = {
     **dict.fromkeys(("image_range", "image_mean", "image_std"), "image files and uint8 arrays"),
     **dict.fromkeys(("image_fit", "image_channels"), "image files"),
     "preprocess": "files and folders",
+    "tokenizer": "text",
 }
 
 
@@ -47,6 +50,8 @@ def load_samples(data: Data, model: Model, options: SampleOptions) -> Samples:
     """The samples of every signature that the data has some for."""
     for path in filter(is_path, (*possible_paths(data), options.labels, preprocess.script_of(options.preprocess))):
         current().protect(path)
+    if options.tokenizer is not None:
+        current().protect(tokenizer_file(options.tokenizer))
     default, metadata = entry_point(model, options.signature), read_metadata(model)
     state, used = checked_state(model.entry_points, options.state), set[str]()
 
@@ -59,6 +64,8 @@ def load_samples(data: Data, model: Model, options: SampleOptions) -> Samples:
             return request_for(None)
         return request_for(signature) if options.signature in (None, signature) else None
 
+    if _is_texts(data) and (request := request_for(default.signature)).tokenizer:
+        return text.read_texts({f"#{at}": each for at, each in enumerate(data)}, request, "data")
     parts, warnings = sources(data, model, default), list(metadata.warnings)
     named = [request_for(name).entry.signature for name, _ in parts if name is not None]
     if options.signature and len(named) == len(parts) and options.signature in named and len(set(named)) > 1:
@@ -67,15 +74,25 @@ def load_samples(data: Data, model: Model, options: SampleOptions) -> Samples:
     read = [
         _read(part, request_for(default.signature if name is None else name), request_for_pair) for name, part in parts
     ]
+    if len({each.decoder is None for each in read}) > 1:
+        raise DataError("text for a language model cannot be mixed with other samples")
     if len(read) > 1:  # two files each have a sample #0
         read = [_with_source_in_names(each) for each in read]
     samples = replace(joined(read), stateful=options.stateful, state=state)
     if len(samples) > MAX_SAMPLES:
         raise too_many(samples.source)
-    for signature, part in samples.by_signature().items():
+    for signature, part in () if samples.decoder else samples.by_signature().items():
         request = request_for(signature)
         warnings += range_warnings(part, request.entry, metadata, request.as_bytes)
     return samples.with_warnings(*warnings, *_unused_options(samples, request_for(default.signature)))
+
+
+def _is_texts(data: object) -> TypeGuard[Sequence[str]]:
+    """A list of strings is a list of paths, unless they are plainly not."""
+    if not (isinstance(data, list | tuple) and all(isinstance(each, str) for each in data)) or possible_paths(data):
+        return False
+    suffixes = tuple(suffix for reader in READERS for suffix in reader.suffixes)
+    return any(" " in each for each in data) and not all(each.lower().endswith(suffixes) for each in data)
 
 
 def _read(data: Any, request: Request, request_for_pair: Callable[[str], Request | None]) -> Samples:
@@ -107,8 +124,10 @@ def _sample_files(
     if options.preprocess is not None:
         labels = os.path.realpath(options.labels) if is_path(options.labels) else None
         return preprocess.read_files, preprocess.sample_files([p for p in files if os.path.realpath(p) != labels])
+    files = [path for path in files if not is_note(path)]
     kinds = [(r.read_folder, [p for p in files if p.suffix.lower() in r.suffixes]) for r in READERS if r.read_folder]
-    return max(kinds, key=lambda kind: len(kind[1]))
+    # Text beside any other kind of sample is its annotation.
+    return max(kinds, key=lambda kind: (any(not is_side_file(path) for path in kind[1]), len(kind[1])))
 
 
 def _read_folder(folder: Path, request: Request) -> Samples:
@@ -122,7 +141,7 @@ def _read_folder(folder: Path, request: Request) -> Samples:
     strays = sorted(path for path in set(files) - set(chosen) if not is_side_file(path))
     if not chosen:
         found = f", only {_described(strays or files)}" if files else ""
-        raise DataError(f"{folder} holds no .npy, .npz, WAV or image files that can be read{found}")
+        raise DataError(f"{folder} holds no .npy, .npz, WAV, text or image files that can be read{found}")
     samples = read(folder, chosen, request)
     return samples.with_warnings(f"passed over {_described(strays)}") if strays else samples
 

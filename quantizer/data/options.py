@@ -33,6 +33,7 @@ class SampleOptions:
     image_channels: str | None = None
     labels: Labels | None = None
     preprocess: Preprocess | None = None
+    tokenizer: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         bounds, mean, std = (_numbers(name, getattr(self, f"image_{name}")) for name in ("range", "mean", "std"))

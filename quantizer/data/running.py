@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from quantizer.core.progress import Progress, silent
 from quantizer.core.runner import Call, Tap
+from quantizer.data.decoders.driving import Session
 from quantizer.data.samples import Sample, Samples
 from quantizer.numerics import Array
 from quantizer.runtimes.engines import Executor
@@ -24,24 +25,36 @@ def run_samples(
 
     Each starts from a fresh state, unless the samples are a stream. Then the model keeps its variables, its outputs are
     fed back as `samples.state` says, and `lead_in` is the part of the stream that comes before them.
+    A window of text gives only its logits, with a row for each token that was decoded.
     """
     before, carried = len(lead_in or ()), dict[str, Array]()
     progress(task, 0, before + len(samples))
     for done, sample in enumerate(itertools.chain(lead_in or (), samples)):
         if not (done and samples.stateful):
             executor.reset()
-        calls = []
-        for signature, feeds in sample.calls:
-            calls.append(Call(signature, {name: carried.get(name, value) for name, value in feeds.items()}))
-            outputs = executor[signature].run(calls[-1].feeds, taps, on_tap)
-            carried |= {
-                name: _like(outputs[source], feeds[name])
-                for name, source in samples.state.items()
-                if name in feeds and source in outputs
-            }
+        if samples.decoder and sample.tokens is not None:
+            calls, outputs = _run_window(Session(samples.decoder, executor, taps, on_tap), sample.tokens)
+        else:
+            calls = []
+            for signature, feeds in sample.calls:
+                calls.append(Call(signature, {name: carried.get(name, value) for name, value in feeds.items()}))
+                outputs = executor[signature].run(calls[-1].feeds, taps, on_tap)
+                carried |= {
+                    name: _like(outputs[source], feeds[name])
+                    for name, source in samples.state.items()
+                    if name in feeds and source in outputs
+                }
         if done >= before:
             yield replace(sample, calls=tuple(calls)), outputs
         progress(task, done + 1, before + len(samples))
+
+
+def _run_window(session: Session, tokens: Array) -> tuple[list[Call], dict[str, Array]]:
+    """Only the last call is kept, since each holds a whole cache."""
+    prompt = session.decoder.prompt_of(len(tokens))
+    session.prefill(tokens[:prompt])
+    logits = session.decode(tokens[prompt:-1])
+    return [session.call], {session.decoder.logits.name: logits}
 
 
 def _like(state: Array, given: Array) -> Array:

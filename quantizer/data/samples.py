@@ -9,7 +9,9 @@ import numpy as np
 
 from quantizer.core.runner import Call
 from quantizer.data import positions
+from quantizer.data.decoders.decoder import Decoder
 from quantizer.data.duplicates import find_groups
+from quantizer.data.tokenizers import Tokenizer
 from quantizer.numerics import Array
 
 
@@ -21,6 +23,9 @@ class Sample:
     label: int | None
     name: str
     is_codes: bool = False  # whether a quantized input was given as its codes
+    #: A window of text, for a decoder. It is what is run; `calls` then shows its prefill and one decode step, each
+    #: with an empty cache.
+    tokens: Array | None = None
 
     @property
     def feeds(self) -> Mapping[str, Array]:
@@ -42,6 +47,8 @@ class Samples:
     notes: tuple[str, ...] = ()  # what was settled on the user's behalf
     state: Mapping[str, str] = field(default_factory=dict)  # by port name: the output that is fed back into each input
     signature_of: Callable[[int], str | None] | None = None  # takes one of `indices`; None if all have the same
+    decoder: Decoder | None = None  # what runs them, if they are windows of text
+    tokenizer: Tokenizer | None = None  # of those windows, if it is known
     _groups: list[Array] = field(default_factory=list)  # holds the result of `groups()` once it is known
 
     def __len__(self) -> int:
@@ -73,7 +80,7 @@ class Samples:
 
         The steps of a stream are never grouped: they differ by their state, whatever their inputs.
         """
-        if self.stateful or self.is_random:
+        if self.stateful or self.is_random or self.decoder:
             return np.arange(len(self))
         if not self._groups:
             self._groups.append(find_groups(sample.calls for sample in self))

@@ -6,6 +6,7 @@ import numpy as np
 
 from quantizer.data.duplicates import digest
 from quantizer.data.samples import Samples, joined
+from quantizer.data.windows import split_text
 
 _MANY_DUPLICATES = 0.25  # the share that is held out; real data sets have a few percent, which needs no warning
 
@@ -17,6 +18,8 @@ def calibration_and_evaluation(
 
     Warnings are added to the samples that are returned. An empty side is None.
     """
+    if any(each and each.decoder for each in (data, eval_data)):
+        return split_text(data, eval_data)
     if data and eval_data:
         data, eval_data = _without_repeats(data, eval_data, for_budget)
     data, eval_data = (with_duplicates_named(each) if each else None for each in (data, eval_data))

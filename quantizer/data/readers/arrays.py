@@ -8,6 +8,7 @@ from pathlib import Path
 from quantizer.core.errors import DataError
 from quantizer.core.model import Port
 from quantizer.data import feeds, labels
+from quantizer.data.readers import text
 from quantizer.data.readers.array_files import StoredArray, stored_arrays
 from quantizer.data.readers.request import MAX_SAMPLES, Request, too_many
 from quantizer.data.samples import Sample, Samples, joined
@@ -44,6 +45,8 @@ def _is_one_for_each_input(names: Collection[str], request: Request) -> bool:
 
 def read_columns(arrays: Mapping[str, _Column], request: Request, where: str, title: str = "") -> Samples:
     """One array for each input, with samples along axis 0, or else holding just one sample."""
+    if windows := text.token_ids(arrays, request, where):
+        return windows
     inputs = request.inputs_among(arrays)
     names, label_name = feeds.assign(arrays, inputs, where)
     columns = [arrays[name] for name in names]

@@ -11,9 +11,12 @@ from quantizer.core.metadata import Metadata
 from quantizer.core.model import EntryPoint, Model, Port
 from quantizer.core.runner import Call
 from quantizer.data import feeds, labels, layouts, pixels
+from quantizer.data.decoders.decoder import Decoder
+from quantizer.data.decoders.driving import open_decoder
 from quantizer.data.options import SampleOptions
 from quantizer.data.readers.array_files import MAX_EXPANDED_BYTES
 from quantizer.data.samples import Sample, Samples
+from quantizer.data.tokenizers import Tokenizer, open_tokenizer
 from quantizer.numerics import Array
 
 MAX_SAMPLES = 1_000_000
@@ -35,6 +38,17 @@ class Request:
     def class_names(self) -> labels.ClassNames | None:
         own = self.metadata.labels if self.entry == self.model.entry_points[0] else ()
         return labels.class_names(self.options.labels, own, self.entry)
+
+    @cached_property
+    def decoder(self) -> Decoder | None:
+        """None if the user drives the model by hand, or has chosen an entry point that is no part of the decoder."""
+        is_chosen = self.options.signature is not None or self.entry != self.model.entry_points[0]
+        return None if self.options.stateful else open_decoder(self.model, self.entry if is_chosen else None)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        self.used.add("tokenizer")
+        return open_tokenizer(self.options.tokenizer, self.model)
 
     def inputs_among(self, names: Collection[str] = ()) -> list[Port]:
         """The inputs that arrays of these names must fill: all but the state that they leave out."""

@@ -50,6 +50,15 @@ class LiteRTRunner:
                 self._reference.run(feeds, others, on_tap)
         return outputs
 
+    def run_carrying(self, feeds: Mapping[str, Array], cache: Mapping[str, str], is_first: bool) -> dict[str, Array]:
+        ends = self._entry.inputs, self._entry.outputs
+        inputs, outputs = ({port.name: self._ends.tensors[port.label] for port in end} for end in ends)
+        carried = {inputs[name]: outputs.pop(source) for name, source in cache.items()}
+        with blaming(self._name):
+            given = {t: encode(feeds[name], t) for name, t in inputs.items() if is_first or t not in carried}
+            results = self._session.carry(self._ends.subgraph, given, list(outputs.values()), carried)
+            return {name: decode(value, t) for (name, t), value in zip(outputs.items(), results, strict=True)}
+
     def latency(self, feeds: Mapping[str, Array], duration: float) -> float:
         """Without the copying around an invoke. The state is left as it was."""
         with blaming(self._name):

@@ -56,6 +56,16 @@ class LiteRTSession:
         self._holds_state = self._has_variables or self._has_resources
         return process.ask(_MAIN, "run", inputs, outputs=[self._indices[t] for t in wanted], **self._address(graph))
 
+    def carry(
+        self, graph: Subgraph, given: Mapping[Tensor, Array], wanted: Sequence[Tensor], cache: Mapping[Tensor, Tensor]
+    ) -> list[Array]:
+        """`cache` gives the output that feeds each of its inputs. Those are either all given, or all kept ones."""
+        inputs = [*(tensor for tensor in given if tensor not in cache), *cache]
+        places = {"inputs": inputs, "outputs": [*wanted, *cache.values()]}
+        address = self._address(graph) | {end: [self._indices[t] for t in each] for end, each in places.items()}
+        self._holds_state = self._has_variables or self._has_resources
+        return self._started().ask(_MAIN, "carry", [given[t] for t in inputs if t in given], kept=len(cache), **address)
+
     def latency(self, graph: Subgraph, inputs: Sequence[Array], duration: float) -> float:
         process, slot = self._started(), _MAIN
         if self._exposed or self._has_variables or self._has_resources:

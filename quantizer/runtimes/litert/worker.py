@@ -50,6 +50,7 @@ class Loaded:
         self._interpreter = Interpreter(model_content=self._content, num_threads=self._threads)
         self._runtime = self._interpreter._interpreter
         self._shapes: dict[int, list[tuple[int, ...]]] = {}
+        self._kept: list[np.ndarray] = []
 
     def reset(self) -> None:
         self._interpreter.reset_all_variables()
@@ -67,6 +68,15 @@ class Loaded:
         self._feed(values, subgraph, inputs)
         self._runtime.Invoke(subgraph)
         return [np.asarray(self._runtime.GetTensor(index, subgraph)) for index in outputs]
+
+    def carry(
+        self, *values: np.ndarray, subgraph: int, inputs: list[int], outputs: list[int], kept: int
+    ) -> list[np.ndarray]:
+        """The last `kept` outputs stay here. They are the last inputs of the next call, if it leaves those out."""
+        values = (*values, *self._kept)[: len(inputs)]
+        results = self.run(*values, subgraph=subgraph, inputs=inputs, outputs=outputs)
+        self._kept = results[len(results) - kept :]
+        return results[: len(results) - kept]
 
     def latency(self, *values: np.ndarray, subgraph: int, inputs: list[int], duration: float) -> list[np.ndarray]:
         """The first run, which packs weights, is left out."""

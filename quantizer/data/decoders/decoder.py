@@ -1,0 +1,126 @@
+"""A language model's entry points, and what each of their inputs has to be given."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from quantizer.core.model import EntryPoint, Port
+from quantizer.core.runner import Tap
+from quantizer.numerics import Array
+from quantizer.runtimes.engines import Executor
+
+Role = Literal["tokens", "embeddings", "positions", "mask", "cache", "uses cache", "zeros"]
+
+
+@dataclass(frozen=True, eq=False)
+class Decoder:
+    prefill: EntryPoint  # the one that reads a window's prompt. In an ONNX model it is `decode` too
+    decode: EntryPoint
+    logits: Port  # of `decode`
+    cache: Mapping[str, str]  # by port name: the output that is fed back into each input. Empty if it has no cache
+    roles: Mapping[Port, Role]  # of every input of both
+    embedders: Mapping[Port, EntryPoint]  # what turns tokens into each input of embeddings
+    vocabulary: int
+    prompt: int  # how many tokens `prefill` takes at once
+    context: int  # how many it can attend to
+    grows: bool  # whether its cache starts with no slots, and gains one for each token
+    weights: int  # the number of them, which is about the multiply-adds of one token
+
+    @property
+    def entries(self) -> tuple[EntryPoint, ...]:
+        """All that a window runs."""
+        return tuple(dict.fromkeys((self.decode, self.prefill, *self.embedders.values())))
+
+    def prompt_of(self, count: int) -> int:
+        """How many of a window's tokens go through `prefill`. The rest are decoded, but for the last."""
+        return self.prompt if count >= self.prompt + 2 else (count - 1) // 2
+
+    def feeds(
+        self,
+        executor: Executor | None,
+        entry: EntryPoint,
+        tokens: Array,
+        start: int = 0,
+        taps: Collection[str] = (),
+        on_tap: Tap | None = None,
+    ) -> dict[str, Array]:
+        """Everything that the entry point takes for tokens at the positions from `start`, with an empty cache.
+
+        Too few tokens are padded. The executor runs the embedder, with the taps; without one, embeddings are zero.
+        """
+        text = next(port for port in entry.inputs if self.roles[port] in ("tokens", "embeddings"))
+        ids = np.pad(tokens, (0, (fixed_length(text, self.roles[text]) or len(tokens)) - len(tokens)))
+        positions = np.arange(start, start + len(ids))
+        fed = {}
+        for port in entry.inputs:
+            match self.roles[port]:
+                case "cache":
+                    value = self._empty_cache[port.name]
+                case "tokens":
+                    value = _row(ids, port)
+                case "embeddings":
+                    value = _embedded(executor, self.embedders[port], ids, port, taps, on_tap)
+                case "positions":
+                    value = _row(positions[:1] if fixed_length(port, "positions") == 1 else positions, port)
+                case "mask":
+                    value = self._mask(port, positions, start + len(tokens))
+                case "uses cache":
+                    value = np.full(port.shape, start > 0)
+                case "zeros":
+                    value = _row(0 * ids, port)
+            fed[port.name] = value.astype(_fed_type(port), copy=False)
+        return fed
+
+    def _mask(self, port: Port, positions: Array, filled: int) -> Array:
+        """One row says which slots hold a token. With a row for each position, each sees the slots up to its own."""
+        free_slots = positions[-1] + 1 if self.grows or not self.cache else self.context
+        slots = np.arange(free_slots if port.dynamic[-1] else port.shape[-1])
+        if len(port.shape) <= 2:
+            return _row(slots < filled, port)
+        seen = slots <= positions[:, None]
+        values = np.where(seen, 0, -np.inf) if _fed_type(port).kind == "f" else seen
+        return np.ascontiguousarray(np.broadcast_to(values, (*port.shape[:-2], *seen.shape)))
+
+    @cached_property
+    def _empty_cache(self) -> dict[str, Array]:
+        """Zeros that are never written take no memory."""
+        empty = {}
+        for port in (port for port in self.decode.inputs if port.name in self.cache):
+            shape, free = list(port.shape), [axis for axis, is_free in enumerate(port.dynamic) if is_free]
+            for axis in free:
+                is_slots = axis == free[-1] and axis > 0
+                shape[axis] = (0 if self.grows else self.context) if is_slots else 1
+            empty[port.name] = np.zeros(shape, _fed_type(port))
+            empty[port.name].flags.writeable = False
+        return empty
+
+
+def fixed_length(port: Port, role: Role) -> int | None:
+    """How many tokens an input takes; None if any number."""
+    axis = 1 if role == "embeddings" else -1
+    return 1 if not port.shape else None if port.dynamic[axis] else port.shape[axis]
+
+
+def _fed_type(port: Port) -> np.dtype[np.generic]:
+    return np.dtype(np.float32) if port.quantization else port.dtype
+
+
+def _row(values: Array, port: Port) -> Array:
+    return values.reshape(*[1] * (len(port.shape) - 1), -1) if port.shape else values.reshape(())
+
+
+def _embedded(
+    executor: Executor | None, embedder: EntryPoint, ids: Array, port: Port, taps: Collection[str], on_tap: Tap | None
+) -> Array:
+    shape = (1, len(ids), *port.shape[2:])
+    if executor is None:
+        return np.zeros(shape, np.float32)
+    (taken,), (given,) = embedder.inputs, embedder.outputs
+    parts = np.split(ids.astype(taken.dtype), len(ids) // (fixed_length(taken, "tokens") or len(ids)))
+    rows = [
+        executor[embedder.signature].run({taken.name: _row(part, taken)}, taps, on_tap)[given.name] for part in parts
+    ]
+    return np.stack(rows).reshape(shape)

@@ -1,0 +1,121 @@
+"""Cutting text into the windows that a decoder is run on, and holding some of them out."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from quantizer.core.errors import DataError
+from quantizer.core.runner import Call
+from quantizer.data.decoders.decoder import Decoder
+from quantizer.data.samples import Sample, Samples
+from quantizer.data.tokenizers import Tokenizer
+from quantizer.numerics import Array
+
+#: Predictions in a measured window. Those of one window are alike, so many short windows say more than a few long ones.
+STEPS = 32
+#: Multiply-adds of the decoded tokens in one measurement: about half a minute's, since each reads every weight.
+_WORK, _FEWEST_WINDOWS, _MOST_WINDOWS = 1e11, 8, 32
+#: A calibrating window decodes this many tokens, so that it reaches the layers that prefill does not.
+_CALIBRATING_STEPS = 4
+_SHORTEST = 4
+#: So many tokens in a row, about a dozen words, are the same passage and not just a common phrase.
+_PASSAGE = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Windows:
+    """Makes samples for a decoder. Each begins with what the tokenizer puts before a text."""
+
+    decoder: Decoder
+    tokenizer: Tokenizer | None
+
+    @property
+    def start(self) -> Array:
+        return np.array(self.tokenizer.before if self.tokenizer else (), np.int64)
+
+    def length(self, steps: int = STEPS) -> int:
+        """A prompt, the tokens that are decoded, and the one that follows them."""
+        return min(self.decoder.prompt + steps, self.decoder.context) + 1
+
+    def tiled(self, text: Array, source: str) -> Samples:
+        """Windows to measure on, one after another. The last may be short."""
+        if len(text) < _SHORTEST:
+            raise DataError(f"{source} has only {len(text)} token(s); give a few pages of text")
+        size = self.length() - len(self.start)
+        return self._cut(text, range(0, len(text) - _SHORTEST + 1, size), size, source)
+
+    def covering(self, text: Array, source: str) -> Samples:
+        """Windows to calibrate on, whose prompts are the whole text. They wrap around, so that none is short."""
+        has_prefill = self.decoder.prompt > len(self.start) + 1
+        size = self.length(_CALIBRATING_STEPS if has_prefill else STEPS) - len(self.start)
+        stride = self.decoder.prompt - len(self.start) if has_prefill else size
+        return self._cut(np.resize(text, len(text) + size), range(0, len(text), stride), size, source)
+
+    def _cut(self, text: Array, starts: range, size: int, source: str) -> Samples:
+        return self.samples([text[at : at + size] for at in starts], [f"token {at:,}" for at in starts], source)
+
+    def samples(self, texts: Sequence[Array], names: Sequence[str], source: str) -> Samples:
+        decoder = self.decoder
+
+        def read(indices: Sequence[int]) -> Iterator[Sample]:
+            for index in indices:
+                tokens = np.concatenate([self.start, texts[index]])
+                prompt = decoder.prompt_of(len(tokens))
+                first = Call(decoder.prefill.signature, decoder.feeds(None, decoder.prefill, tokens[:prompt]))
+                then = Call(decoder.decode.signature, decoder.feeds(None, decoder.decode, tokens[prompt : prompt + 1]))
+                yield Sample((first, then), None, names[index], tokens=tokens)
+
+        signature = decoder.decode.signature
+        return Samples(
+            source, range(len(texts)), read, signature_of=lambda _: signature, decoder=decoder, tokenizer=self.tokenizer
+        )
+
+    def text_of(self, samples: Samples) -> Array:
+        """The tokens of tiled windows, joined again."""
+        return np.concatenate([sample.tokens[len(self.start) :] for sample in samples if sample.tokens is not None])
+
+
+def measured_count(decoder: Decoder) -> int:
+    """The most windows that one measurement takes."""
+    return int(np.clip(_WORK / (STEPS * max(decoder.weights, 1)), _FEWEST_WINDOWS, _MOST_WINDOWS))
+
+
+def split_text(data: Samples | None, eval_data: Samples | None) -> tuple[Samples | None, Samples]:
+    """Windows to calibrate on, and windows to measure on. No passage of the second is anywhere in the first."""
+    given = eval_data or data
+    assert given
+    if not given.decoder or (data and not data.decoder):
+        raise DataError("--data and --eval-data must both be text, or both be arrays for the model's inputs")
+    windows, most = Windows(given.decoder, given.tokenizer), measured_count(given.decoder)
+    if not data:
+        return None, given.spread(most)
+    text, whole = windows.text_of(data), data.select(range(max(len(data) - 1, 1)))  # the last window may be short
+    choices = [eval_data.spread(most)] if eval_data else []
+    for held in (*choices, whole.spread(min(max(len(data) // 4, 1), most))):
+        rest = text[~_repeats(text, [windows.text_of(held.select([at])) for at in range(len(held))])]
+        is_own = held in choices
+        if len(rest) >= max(windows.decoder.prompt, len(text) // 2 * is_own) or (is_own and len(rest) == len(text)):
+            break
+    else:
+        raise DataError(
+            f"{data.source} is too short, or repeats itself: of its {len(text):,} tokens, {len(rest):,} are left to "
+            "calibrate on once some are held out. Give a few pages of varied text"
+        )
+    calibration = replace(windows.covering(rest, data.source), warnings=data.warnings, notes=data.notes)
+    if eval_data and not is_own:
+        return calibration.with_warnings("--eval-data repeats --data, so text was held out of --data instead"), held
+    return calibration, held
+
+
+def _repeats(text: Array, passages: Sequence[Array]) -> Array:
+    """Whether each token of the text is in a run that one of the passages has too."""
+    size = min(_PASSAGE, len(text), max(map(len, passages)))
+    factors = np.random.default_rng(0).integers(1 << 62, size=size)
+
+    def hashes(tokens: Array) -> Array:
+        return np.asarray(sliding_window_view(tokens.astype(np.int64), size) @ factors)
+
+    known = np.concatenate([hashes(passage) for passage in passages if len(passage) >= size])
+    return np.convolve(np.isin(hashes(text), known), np.ones(size, bool))

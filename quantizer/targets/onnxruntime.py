@@ -42,6 +42,9 @@ class OnnxRuntime(Target):
     def objection(self, layer: Layer, encoding: Encoding) -> Choice | None:
         if not encoding.has_integer_weights:
             return None
+        if encoding.scheme == "int16x8":
+            # A budget asks for it as the next step up from int8. The runtime would emulate it, more slowly than float.
+            return Choice(replace(encoding, scheme="hybrid"), "no kernels for 16-bit activations")
         per_channel = replace(encoding, granularity="channel", block_size=0)
         if encoding.granularity == "block" and any(weight.columns % encoding.block_size for weight in layer.weights):
             return Choice(per_channel, "the block size does not divide its rows")

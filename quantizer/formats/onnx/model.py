@@ -132,7 +132,7 @@ class OnnxModel:
             return step_down(
                 wanted, lambda encoding: target.objection(layer, encoding) or self._obstacle(place, encoding)
             )
-        return Choice(INT8 if wanted.is_full_integer and place in self._integer_places else UNCHANGED)
+        return Choice(INT8 if wanted.scheme == "int8" and place in self._integer_places else UNCHANGED)
 
     def _obstacle(self, place: Place, encoding: Encoding) -> Choice | None:
         """What in this model keeps the rewrite from an encoding that the runtime has."""

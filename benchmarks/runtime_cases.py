@@ -28,6 +28,9 @@ WEIGHT_ENCODINGS = {
     "int4 weight-only": {"bits": 4, "scheme": "weight-only"},
     "int4 hybrid": {"bits": 4},
     "int4 in blocks": {"bits": 4, "granularity": "block"},
+    "int2 weight-only": {"bits": 2, "scheme": "weight-only"},
+    "int2 hybrid": {"bits": 2},
+    "int2 in blocks": {"bits": 2, "granularity": "block"},
 }
 INTEGER_ENCODINGS = {
     # With float inputs, the operators that XNNPACK does not take would stay float.
@@ -35,6 +38,7 @@ INTEGER_ENCODINGS = {
     "int8": {"scheme": "int8"},
     "int8, int4 weights, per tensor": {"scheme": "int8", "bits": 4, "granularity": "tensor"},
     "int8, int4 weights": {"scheme": "int8", "bits": 4},
+    "int8, int2 weights": {"scheme": "int8", "bits": 2},
     "int16x8, per tensor": {"scheme": "int16x8", "granularity": "tensor"},
     "int16x8": {"scheme": "int16x8"},
 }

@@ -26,7 +26,7 @@ def _choice(key: str, text: str) -> Callable[[Command], Command]:
 @click.argument("model")
 @click.option("-o", "--output", metavar="OUT", help="Where to write it.  [default: NAME.quantized.EXT]")
 @_choice("scheme", "How weights are stored and used. int8 and int16x8 need samples.  [default: hybrid]")
-@click.option("--bits", type=int, metavar="[8|4]", help="The width of integer weights.  [default: 8]")
+@click.option("--bits", type=int, metavar="[8|4|2]", help="The width of integer weights.  [default: 8]")
 @_choice("granularity", "What gets a scale of its own.  [default: channel]")
 @click.option("--block-size", type=int, metavar="N", help="Elements in a block.  [default: 32]")
 @click.option("--min-elements", type=int, metavar="N", help="Leave smaller weights alone.  [default: 1024]")

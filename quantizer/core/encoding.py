@@ -1,6 +1,6 @@
 """How a layer can store its weights and do its arithmetic."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from quantizer.numerics.codecs import CODECS, Codec
@@ -36,6 +36,11 @@ class Encoding:
     def is_packed(self) -> bool:
         """Whether several codes share a byte."""
         return self.codec.per_byte > 1
+
+    @property
+    def wider(self) -> "Encoding":
+        """The next width up from packed codes."""
+        return replace(self, bits=2 * self.bits)
 
     def __str__(self) -> str:
         if not self.has_integer_weights:

@@ -64,6 +64,13 @@ class Codec:
 
 INT8 = Codec(8, clippings=(1.0, 0.97, 0.94, 0.9, 0.85, 0.8))
 INT4 = Codec(4, clippings=(1.0, 0.93, 0.86, 0.79, 0.72, 0.65, 0.58, 0.5, 0.42, 0.34), is_coarse=True)
+#: The best step for normal values is about their deviation, which is a half to a tenth of a run's peak.
+INT2 = Codec(
+    2,
+    clippings=(1.0, 0.8, 0.63, 0.5, 0.42, 0.35, 0.3, 0.25, 0.21, 0.17, 0.13, 0.1),
+    is_coarse=True,
+    has_full_range=True,
+)
 FLOAT16 = Codec(16, is_float=True)
 #: By width in bits.
-CODECS = {codec.bits: codec for codec in (INT8, INT4, FLOAT16)}
+CODECS = {codec.bits: codec for codec in (INT8, INT4, INT2, FLOAT16)}

@@ -171,11 +171,12 @@ def ladder(settings: Settings, target: Target) -> Iterator[Encoding]:
     if base.granularity == "block":
         wide = replace(wide, granularity="channel", block_size=0)
     if base.is_full_integer:
-        yield from dict.fromkeys([base, wide, replace(wide, scheme="int16x8")])
+        narrow = [base, base.wider] if base.is_packed else []
+        yield from dict.fromkeys([*narrow, wide, replace(wide, scheme="int16x8")])
         if target.folds_constants:
             yield replace(wide, scheme="weight-only")
     elif base.has_integer_weights:
-        narrow = [] if settings.bits == 8 else [replace(base, bits=4)]
+        narrow = [replace(base, bits=bits) for bits in (2, 4) if bits >= (settings.bits or 4)]
         yield from dict.fromkeys([*narrow, wide, replace(wide, scheme="weight-only"), FLOAT16])
     elif base == FLOAT16:
         yield FLOAT16

@@ -37,16 +37,20 @@ def load_recipe(source: RecipeSource | None) -> Recipe:
         return Recipe()
     if not isinstance(source, str | os.PathLike):
         return _recipe(source, "the recipe")
-    current().protect(source)
     try:
-        with Path(source).open("rb") as file:
-            return parse_recipe(file.read(MAX_BYTES + 1), str(source))
+        return parse_recipe(_read(Path(source)), str(source))
     except OSError as error:
         name = str(source)
         if named := litert_quantizer.named_recipe(name):
             return named
         hint = "" if "." in name or "/" in name else f"; as a name, {suggestion(name, litert_quantizer.NAMES)}"
         raise OptionError(f"cannot read the recipe {name!r}: {error.strerror}{hint}") from error
+
+
+def _read(path: Path) -> bytes:
+    current().protect(path)
+    with path.open("rb") as file:
+        return file.read(MAX_BYTES + 1)
 
 
 def parse_recipe(content: bytes, where: str) -> Recipe:
@@ -68,6 +72,19 @@ def parse_recipe(content: bytes, where: str) -> Recipe:
         raise OptionError(f"{where} is not valid {'JSON' if is_json else 'TOML'}: {error}") from error
 
 
+def _for_one_model(given: Any, kind: str, where: str) -> Recipe:
+    """From litert-quantizer's rules, one of its names, or a file of its rules beside the file at `where`."""
+    if isinstance(given, str):
+        path = Path(where).parent / given
+        if not os.path.isfile(path) and (named := litert_quantizer.named_recipe(given.removesuffix(".json"))):  # noqa: PTH113
+            return named
+        try:
+            given = json.loads(_read(path))
+        except (OSError, ValueError, RecursionError) as error:
+            raise OptionError(f"{where}, {kind}: {given!r} is neither a recipe's name nor a JSON file") from error
+    return litert_quantizer.translate(listed(given), f"{where}, {kind}")
+
+
 def _recipe(content: Any, where: str) -> Recipe:
     if not content:
         raise OptionError(f"{where} is empty")
@@ -75,6 +92,8 @@ def _recipe(content: Any, where: str) -> Recipe:
         if litert_quantizer.is_theirs(content):
             return litert_quantizer.translate(content, where)
         content = {"rules": content}
+    if isinstance(content, Mapping) and litert_quantizer.is_by_model(content):
+        return litert_quantizer.by_model({kind: _for_one_model(each, kind, where) for kind, each in content.items()})
     # The version comes first, since a newer recipe's keys may well be unknown.
     stated = (
         [v for k, v in content.items() if str(k).strip().lower() == "version"] if isinstance(content, Mapping) else []

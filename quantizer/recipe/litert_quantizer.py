@@ -11,15 +11,19 @@ from quantizer.recipe.rules import Recipe, Rule, Settings, shown, suggestion, tr
 from quantizer.recipe.table import regex, table, text
 from tflite_schema.enums import Op
 
-_HYBRID_8, _HYBRID_4 = (Settings("hybrid", bits, "channel", min_elements=0) for bits in (8, 4))
+_HYBRID_8, _HYBRID_4, _HYBRID_2 = (Settings("hybrid", bits, "channel", min_elements=0) for bits in (8, 4, 2))
 NAMES = {
     "dynamic_wi8_afp32": _HYBRID_8,
     "dynamic_wi8c_afp32": _HYBRID_8,
+    "dynamic_wi8_afp32_litertlm": _HYBRID_8,
     "dynamic_legacy_wi8_afp32": replace(_HYBRID_8, min_elements=1024),
     "dynamic_wi4_afp32": _HYBRID_4,
     "dynamic_wi4c_afp32": _HYBRID_4,
     "dynamic_wi4b32_afp32": replace(_HYBRID_4, granularity="block", block_size=32),
     "dynamic_wi4b64_afp32": replace(_HYBRID_4, granularity="block", block_size=64),
+    "dynamic_wi2c_afp32": _HYBRID_2,
+    "dynamic_wi2b32_afp32": replace(_HYBRID_2, granularity="block", block_size=32),
+    "dynamic_wi2b64_afp32": replace(_HYBRID_2, granularity="block", block_size=64),
     "weight_only_wi8_afp32": replace(_HYBRID_8, scheme="weight-only"),
     "weight_only_wi4_afp32": replace(_HYBRID_4, scheme="weight-only"),
     "static_wi8_ai8": Settings("int8"),
@@ -27,12 +31,17 @@ NAMES = {
     "static_wi8_ai16": Settings("int16x8"),
     "default_a16w8": Settings("int16x8"),
 }
+#: The recipes for Gemma 4 bundles, each with the one that it gives most layers.
+GEMMA_NAMES = {
+    "gemma4_mixed48": "dynamic_wi4c_afp32",
+    "gemma4_mixed48_hr": "dynamic_wi4c_hr_afp32",
+    "gemma4_mixed48_b32": "dynamic_wi4b32_afp32",
+    "gemma4_mixed48_b64": "dynamic_wi4b64_afp32",
+}
 _REFUSED_NAMES = {
-    r"dynamic_wi2\w+": "2-bit weights",
     r"dynamic_wi8b\d+_afp32": "8-bit weights in blocks",
     r"dynamic_\w+_(hr_afp32|hadamard)": "Hadamard rotation",
     r"default_af32w[48]float": "asymmetric weights (weight_only_wi8_afp32 and weight_only_wi4_afp32 are symmetric)",
-    r"gemma\w+|\w+_litertlm": ".litertlm bundles",
 }
 # These only choose scales and roundings, which `--rounding` does here.
 _ROUNDINGS = ("min_max_uniform_quantize", "octav", "mse", "gptq")
@@ -50,7 +59,37 @@ def named_recipe(name: str) -> Recipe | None:
     for pattern, feature in _REFUSED_NAMES.items():
         if re.fullmatch(pattern, key):
             raise _no_equivalent(f"the recipe {name!r}", feature)
+    if key in GEMMA_NAMES and (narrow := named_recipe(GEMMA_NAMES[key])):
+        return _for_gemma(narrow.settings)
     return Recipe(NAMES[key]) if key in NAMES else None
+
+
+def _for_gemma(narrow: Settings) -> Recipe:
+    """Tables and dense layers are narrow, except the projections of the per-layer embeddings."""
+    tables, dense = ("op:EMBEDDING_LOOKUP",), ("op:FULLY_CONNECTED",)
+    rules = (
+        Rule(narrow, tables, member="embedder"),
+        Rule(narrow, tables, member="per_layer_embedder"),
+        Rule(narrow, dense, member="prefill_decode"),
+        Rule(_HYBRID_8, dense, re.compile("per_layer"), member="prefill_decode"),
+    )
+    return Recipe(Settings("unchanged"), rules)
+
+
+def is_by_model(content: Mapping[Any, Any]) -> bool:
+    """Whether it gives a recipe for each model of a .litertlm, by the model's type."""
+    return all(str(key) == "default" or str(key).startswith("tf_lite_") for key in content)
+
+
+def by_model(recipes: Mapping[str, Recipe]) -> Recipe:
+    """A model with a recipe of its own takes nothing from the default one."""
+    default = recipes.get("default", Recipe(Settings("unchanged")))
+    rules = list(default.rules)
+    for kind, recipe in recipes.items():
+        if kind != "default":
+            own = Rule(recipe.settings), *recipe.rules
+            rules += [replace(rule, member=kind.removeprefix("tf_lite_")) for rule in own]
+    return replace(default, rules=tuple(rules))
 
 
 def is_theirs(rules: Sequence[Any]) -> bool:
@@ -99,7 +138,7 @@ def _settings(entries: Mapping[str, Any], where: str) -> Settings:
         raise _no_equivalent(where, f"the algorithm {shown(algorithm)}")
     weights = table(config.get("weight_tensor_config"), _TENSOR_KEYS, f"{where}: weight_tensor_config")
     bits = whole_number(weights.get("num_bits"), f"{where}: num_bits")
-    if bits not in (4, 8) or _word(weights, "dtype", "INT", where) != "INT":
+    if bits not in (2, 4, 8) or _word(weights, "dtype", "INT", where) != "INT":
         raise _no_equivalent(where, f"{bits}-bit {_word(weights, 'dtype', 'INT', where)} weights")
     if not truth(weights.get("symmetric", True), f"{where}: symmetric"):
         raise _no_equivalent(where, 'asymmetric weights ("symmetric": false)')
@@ -130,6 +169,10 @@ def _granularity(weights: Mapping[str, Any], where: str) -> tuple[Granularity, i
         return "block", whole_number(blocks[1] or weights.get("block_size"), f"{where}: block_size", 1)
     if word not in ("CHANNELWISE", "TENSORWISE"):
         raise _no_equivalent(where, f"the granularity {shown(word)}")
+    if size := whole_number(
+        weights.get("block_size", 0), f"{where}: block_size"
+    ):  # as its older recipes ask for blocks
+        return "block", size
     return "channel" if word == "CHANNELWISE" else "tensor", None
 
 

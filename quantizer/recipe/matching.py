@@ -5,6 +5,7 @@ import fnmatch
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from quantizer.core.errors import OptionError
 from quantizer.core.layers import Layer
@@ -34,6 +35,8 @@ class _Index:
                 self._aliases[alias].append(layer)
 
     def select(self, rule: Rule) -> list[Layer]:
+        if rule.member:
+            return self._in_member(rule, f"{rule.member}/")
         selected = [] if rule.patterns else list(self._layers)
         for pattern in rule.patterns:
             found = self._find(pattern)
@@ -42,12 +45,17 @@ class _Index:
             selected += found
         if rule.regex is None:
             return selected
-        # As in litert-quantizer, it searches the names of the layer's outputs, each followed by a semicolon.
-        found = [layer for layer in self._layers if rule.regex.search("".join(f"{x};" for x in layer.outputs))]
+        found = [layer for layer in self._layers if rule.regex.search(_scope(layer))]
         if not found:
             pattern = rule.regex.pattern
             raise OptionError(f"{rule.origin}: the regex {pattern!r} matches no layer; {self._hint(pattern)}")
         return list(set(selected).intersection(found))
+
+    def _in_member(self, rule: Rule, prefix: str) -> list[Layer]:
+        """Such rules are written for a family of bundles, so it is fine for them to match nothing."""
+        found = self.select(replace(rule, member=None, regex=None, may_miss=True))
+        own = [layer for layer in found if layer.name.startswith(prefix)]
+        return [layer for layer in own if rule.regex is None or rule.regex.search(_scope(layer, prefix))]
 
     def _find(self, pattern: str) -> list[Layer]:
         if literal := self._names.get(pattern) or self._aliases.get(pattern):
@@ -68,6 +76,11 @@ class _Index:
         near = [name for name in names if word and word in name][:3] or difflib.get_close_matches(word, names, 3, 0.4)
         listed = ", ".join(repr(names[name]) for name in near)
         return f"did you mean {listed}?" if near else "`quantize-model inspect` lists the names"
+
+
+def _scope(layer: Layer, prefix: str = "") -> str:
+    """What a regex searches. As in litert-quantizer, that is the names of the outputs, each followed by a semicolon."""
+    return "".join(f"{label.removeprefix(prefix)};" for label in layer.outputs)
 
 
 def _glob(pattern: str, table: dict[str, list[Layer]]) -> list[Layer]:

@@ -71,6 +71,7 @@ class Rule:
     regex: re.Pattern[str] | None = None
     origin: str = "the recipe"
     may_miss: bool = False  # whether it is fine for the patterns to match nothing
+    member: str | None = None  # the one model of a bundle that it is for, if the bundle has it
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,7 +139,7 @@ def checked(key: str, value: Any, where: str) -> Any:
         return _runtime_version(value, where)
     number = whole_number(value, where, least=0 if key == "min_elements" else 1)
     if key == "bits" and number not in _BITS:
-        raise OptionError(f"{where} must be {' or '.join(map(str, _BITS))}, not {number}")
+        raise OptionError(f"{where} must be {', '.join(map(str, _BITS[:-1]))} or {_BITS[-1]}, not {number}")
     return number
 
 

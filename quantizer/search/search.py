@@ -18,6 +18,7 @@ from quantizer.search.found import Found
 from quantizer.search.limits import Limits
 from quantizer.search.stopwatch import Stopwatch
 from quantizer.search.trials import Trial, Trials
+from quantizer.search.two_bits import with_two_bits
 
 _TRIALS = 8
 _START_DB = 24.0  # the first aim when the budget is not in decibels: between what int4 and int8 usually give
@@ -35,7 +36,9 @@ def search(job: Job, budget: Budget, baseline: Baseline | None, spares_unjudged:
         if budget.max_latency is not None:
             samples = job.calibrator.samples if job.calibrator else baseline.samples if baseline else None
             stopwatch = stack.enter_context(Stopwatch(job, samples))
-        candidates = find_candidates(job, _criteria(budget, baseline), spares_unjudged, budget.trades_accuracy)
+        criteria = _criteria(budget, baseline)
+        widened = with_two_bits(job, budget.max_size, baseline is not None)
+        candidates = find_candidates(widened, criteria, spares_unjudged, budget.trades_accuracy)
         return _Search(job, budget, baseline, candidates, Limits(job, budget, candidates, stopwatch)).run()
 
 

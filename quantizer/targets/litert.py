@@ -18,7 +18,7 @@ from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Model, Operator
 
 _INT16_SUM = 1 << 16  # so many int16 codes fill a 32-bit sum
-_BLOCK_BITS, _BLOCK_UNIT = 4, 32
+_BLOCK_UNIT = 32
 
 
 class LiteRT(Target):
@@ -49,8 +49,8 @@ class LiteRT(Target):
         blockwise = [encoding for encoding in wanted if encoding.granularity == "block"]
         if any(encoding.block_size % _BLOCK_UNIT for encoding in blockwise):
             raise OptionError(f"--block-size must be a multiple of {_BLOCK_UNIT} for a .tflite model")
-        if any(encoding.bits != _BLOCK_BITS for encoding in blockwise):
-            raise OptionError(f"--granularity block needs --bits {_BLOCK_BITS} for a .tflite model")
+        if not all(encoding.is_packed for encoding in blockwise):
+            raise OptionError("--granularity block needs --bits 4 or 2 for a .tflite model")
 
     def doubts(self) -> list[str]:
         return [warning] if self.release and (warning := numbering.suspicion(self.release)) else []
@@ -59,7 +59,7 @@ class LiteRT(Target):
         if encoding.is_full_integer:
             return _integer_objection(layer, encoding)
         if fault := self._fault(layer, encoding):
-            older = replace(encoding, bits=8) if encoding.is_packed else replace(encoding, scheme="weight-only")
+            older = encoding.wider if encoding.is_packed else replace(encoding, scheme="weight-only")
             return Choice(older, str(fault))
         return weights.objection(layer, encoding) or weights.too_new(layer, encoding, self.release)
 
@@ -159,7 +159,12 @@ class LiteRT(Target):
     def _within_release(self, layer: Layer, wanted: Encoding, choice: Choice) -> Choice:
         best = choice.encoding
         reason = self._why_not(layer, best)
-        for encoding in (best, replace(best, bits=8), replace(best, bits=8, granularity="tensor")):
+        for encoding in (
+            best,
+            best.wider if best.is_packed else best,
+            replace(best, bits=8),
+            replace(best, bits=8, granularity="tensor"),
+        ):
             if not self._why_not(layer, encoding):
                 return choice if encoding == best else Choice(encoding, reason)
         return self.in_float(layer, wanted, reason)
@@ -182,9 +187,11 @@ def _integer_objection(layer: Layer, encoding: Encoding) -> Choice | None:
     if not layer.uses or facts is None:
         return None if encoding == Encoding(encoding.scheme) else Choice(Encoding(encoding.scheme))
     if encoding.is_packed and not (encoding.bits in facts.packed and encoding.scheme == "int8"):
-        return Choice(replace(encoding, bits=8), f"no {encoding.scheme} kernel with int{encoding.bits} weights")
+        return Choice(encoding.wider, f"no {encoding.scheme} kernel with int{encoding.bits} weights")
     if layer.node.code == Op.FULLY_CONNECTED and layer.uses[0].shape[-1] % encoding.codec.per_byte:
-        return Choice(replace(encoding, bits=8), f"int{encoding.bits} needs rows of an even length")
+        return Choice(encoding.wider, f"int{encoding.bits} needs {weights.whole_bytes(encoding)}")
+    if encoding.bits == 2 and encoding.granularity == "tensor":
+        return Choice(encoding.wider, "XNNPACK takes int2 only with a scale for each channel")
     if encoding.granularity == "block":
         return Choice(replace(encoding, granularity="channel", block_size=0), "full-integer kernels take no blocks")
     if encoding.granularity == "channel" and not facts.per_channel:

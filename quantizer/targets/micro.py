@@ -73,6 +73,8 @@ class Micro(LiteRT):
             return Choice(UNCHANGED, "TFLite Micro has no float16")
         if not encoding.is_full_integer and encoding not in (UNCHANGED, _BESIDE_FLOAT):
             return Choice(_BESIDE_FLOAT, "TFLite Micro takes only int8 with one scale beside float arithmetic")
+        if encoding.bits == 2 and layer.uses:
+            return Choice(encoding.wider, "TFLite Micro has no int2 kernels")
         found = super().objection(layer, encoding)
         if found or not (layer.uses and self.runs_on_cpu(layer.node, versions.width_of(encoding))):
             return found

@@ -7,12 +7,15 @@ from quantizer.core.encoding import FLOAT16, UNCHANGED, Choice, Encoding
 from quantizer.core.errors import OptionError
 from quantizer.core.layers import Layer, Use
 from quantizer.core.target import Target
+from quantizer.numerics.codecs import Codec
 from quantizer.targets.rates import ONNX_RUNTIME
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 PRODUCTS = ("MatMul", "Gemm")
 #: The block sizes that MatMulNBits has kernels for.
 KERNEL_BLOCKS = (16, 32, 64, 128, 256)
+#: The oldest release on which MatMulNBits was seen to take 2 bits.
+TWO_BITS_SINCE = "1.24"
 INTEGER_OPSET = 10
 PER_CHANNEL_OPSET = 13
 _LONGEST_SUM = 2**31 // (255 * 127)
@@ -90,8 +93,8 @@ def is_dense(use: Use) -> bool:
     return use.operator in PRODUCTS and use.position == 1 and len(use.shape) == 2 and use.is_direct
 
 
-def padded_columns(columns: int, has_kernel: bool) -> int:
-    unit = KERNEL_BLOCKS[0] if has_kernel else 2
+def padded_columns(columns: int, has_kernel: bool, codec: Codec) -> int:
+    unit = KERNEL_BLOCKS[0] if has_kernel else codec.per_byte
     return -(-columns // unit) * unit
 
 
@@ -138,7 +141,9 @@ def _stored_bytes(layer: Layer, use: Use, encoding: Encoding) -> int:
         scales = 2 * weight.size // encoding.block_size
     else:
         scales = 4 * weight.channels if encoding.granularity == "channel" else 4
-        columns = padded_columns(columns, takes_blocks(use, encoding)) if encoding.is_packed else columns
+        columns = (
+            padded_columns(columns, takes_blocks(use, encoding), encoding.codec) if encoding.is_packed else columns
+        )
     bias_scales = scales if encoding.scheme == "int8" and layer.has_bias else 0
     return encoding.codec.size(weight.channels * columns) + scales + bias_scales + _TENSOR_BYTES
 

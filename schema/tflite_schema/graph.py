@@ -54,12 +54,25 @@ class Quantization:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Blocks:
-    """One scale for every `size` elements of a row. No operator lists the tensors that hold them."""
+    """One scale for each block: usually `size` elements of a row. No operator lists the tensors that hold them."""
 
     scales: "Tensor"
     zero_points: "Tensor | None"
     size: int
     details: Record = field(default_factory=lambda: Record("BlockwiseQuantization"))
+
+    def extents(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """A block's length along each axis of a tensor of that shape."""
+        if given := self.details.get("block_shape"):
+            return (1,) * (len(shape) - len(given)) + tuple(given)
+        if self.details.table == "BlockwiseQuantization":
+            return (1,) * (len(shape) - 1) + (self.size,)
+        # Each index of the listed axes has its own scales. Blocks, if there are any, run along the last other axis.
+        listed = self.details["quantized_dimensions"] or ()
+        extents = [1 if axis in listed else length for axis, length in enumerate(shape)]
+        if self.size and shape:
+            extents[max((axis for axis in range(len(shape)) if axis not in listed), default=-1)] = self.size
+        return tuple(extents)
 
 
 @dataclass(slots=True, eq=False)

@@ -45,10 +45,8 @@ def dequantize(codes: np.ndarray, tensor: Tensor) -> np.ndarray:
         return codes
     try:
         if blocks := tensor.blocks:
-            scales = stored_values(blocks.scales).astype(np.float32).reshape(-1, 1)
-            zero = 0 if blocks.zero_points is None else stored_values(blocks.zero_points).reshape(-1, 1)
-            blocked: np.ndarray = (codes.reshape(-1, blocks.size).astype(np.float32) - zero) * scales
-            return blocked.astype(np.float32, copy=False).reshape(codes.shape)
+            zero_points = None if blocks.zero_points is None else stored_values(blocks.zero_points)
+            return _in_blocks(codes, blocks.extents(codes.shape), stored_values(blocks.scales), zero_points)
         if quantization := tensor.quantization:
             axis = min(quantization.axis, codes.ndim - 1)  # old files give a bias its weights' axis
             along = (-1,) + (1,) * (codes.ndim - 1 - axis) if len(quantization.scale) > 1 else ()
@@ -61,6 +59,30 @@ def dequantize(codes: np.ndarray, tensor: Tensor) -> np.ndarray:
     except ValueError as error:
         raise FormatError(f"the scales of tensor '{tensor.label}' do not fit its shape: {error}") from error
     return codes
+
+
+def _in_blocks(
+    codes: np.ndarray, extents: tuple[int, ...], scales: np.ndarray, zero_points: np.ndarray | None
+) -> np.ndarray:
+    """The last block along an axis may be cut short. Raises ValueError if the scales do not fit."""
+    if len(extents) != codes.ndim or min(extents, default=1) < 1:
+        raise ValueError(f"its blocks have the shape {list(extents)}")
+    counts = [-(-length // extent) for length, extent in zip(codes.shape, extents, strict=True)]
+    # Each axis is split into blocks and the places inside one, so that the scales broadcast.
+    split = [
+        n
+        for count, extent, length in zip(counts, extents, codes.shape, strict=True)
+        for n in (count, min(extent, length))
+    ]
+    padded = [count * extent for count, extent in zip(split[::2], split[1::2], strict=True)]
+    whole = tuple(map(slice, codes.shape))
+    real = np.zeros(padded, np.float32)
+    real[whole] = codes
+    blocked, spread = real.reshape(split), [n for count in counts for n in (count, 1)]
+    if zero_points is not None:
+        blocked -= zero_points.reshape(spread)
+    blocked *= scales.reshape(spread)
+    return real[whole]
 
 
 def _elements(data: NDArray[np.uint8], tensor: Tensor, count: int) -> np.ndarray:

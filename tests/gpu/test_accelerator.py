@@ -23,6 +23,8 @@ ENCODINGS = {
     "float16": {"scheme": "float16"},
     "int4": {"bits": 4},
     "int4 in blocks": {"bits": 4, "granularity": "block"},
+    "int2": {"bits": 2},
+    "int8 with int2 weights": {"scheme": "int8", "bits": 2},
     "int8": {"scheme": "int8"},
     "int8 with int4 weights": {"scheme": "int8", "bits": 4},
     "int16x8": {"scheme": "int16x8"},

@@ -22,7 +22,7 @@ def row(code):
     weights, integer = facts.weights, facts.integer
     stored = ["hybrid"] * bool(weights and weights.hybrid) + ["weight-only", "float16"] * bool(weights)
     forms = [OUTPUT_SCALES.get(integer.rule, "yes") if integer and integer.version(w) else "" for w in (8, 16)]
-    forms[0] += ", int4" * bool(integer and 4 in integer.packed)
+    forms[0] += "".join(f", int{bits}" for bits in (integer.packed if integer else ()))
     widths = [w for w in facts.micro or () if w == FLOAT or (integer and integer.version(w))]
     micro = ", ".join({**SCHEMES, FLOAT: "float" if integer else "as it is"}[w] for w in widths)
     on_npu = [w for w in npu.WIDTHS.get(code, ()) if w != FLOAT and integer and integer.version(w)]

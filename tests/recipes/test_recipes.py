@@ -6,6 +6,7 @@ import pytest
 
 import quantizer
 from quantizer.recipe.rules import byte_count
+from support.bundles import litertlm
 from support.networks import perceptron
 
 MODEL = perceptron()
@@ -48,7 +49,7 @@ def test_a_version_1_recipe_opens_however_it_was_saved(saved, text, retype):
         ("shceme = 'hybrid'", "unknown key 'shceme'; did you mean 'scheme'"),
         ("[[rule]]\nmatch = 'first'", "did you mean 'rules'"),
         ("scheme = 'hybird'", "did you mean 'hybrid'"),
-        ("bits = 6", "must be 8 or 4"),
+        ("bits = 6", "must be 8, 4 or 2"),
         ("bits = true", "must be a whole number"),
         ("bits = 4\nBITS = 8", "twice"),
         ('{"bits": 4, "bits": 8}', "twice"),
@@ -110,6 +111,8 @@ def their_rule(regex=".*", operation="*", algorithm="min_max_uniform_quantize", 
     [
         ("dynamic_wi8_afp32", "int8 hybrid"),
         ("weight_only_wi4_afp32", "int4 weight-only"),
+        ("dynamic_wi2c_afp32", "int2 hybrid"),
+        ("dynamic_wi2b64_afp32", "int4 hybrid, blocks of 64"),
         ("dynamic_wi4b32_afp32", "int4 hybrid, blocks of 32"),
     ],
 )
@@ -128,9 +131,46 @@ def test_litert_quantizers_json_keeps_its_meaning(saved):
 
 
 @pytest.mark.parametrize(
+    ("weights", "encoding"),
+    [
+        ({"num_bits": 2}, "int2 hybrid"),
+        ({"num_bits": 4, "block_size": 0}, "int4 hybrid"),
+        ({"num_bits": 4, "block_size": 32}, "int4 hybrid, blocks of 32"),
+        ({"num_bits": 4, "granularity": "BLOCKWISE_64"}, "int4 hybrid, blocks of 64"),
+    ],
+)
+def test_a_block_size_means_blocks_whatever_the_granularity_says(weights, encoding):
+    assert encodings(recipe=[their_rule(**weights)]) == [encoding] * 3
+
+
+BUNDLE = litertlm({"prefill_decode": perceptron(("a", "per_layer")), "aux": perceptron(("a",)), "embedder": MODEL})
+
+
+def test_a_recipe_for_each_model_of_a_bundle_is_rules_a_name_or_a_file(tmp_path):
+    (tmp_path / "beside.json").write_text(json.dumps([their_rule("^second", num_bits=2)]))
+    by_model = {
+        "tf_lite_prefill_decode": [their_rule("^a;", num_bits=4)],
+        "tf_lite_embedder": "beside.json",
+        "tf_lite_vision_encoder": "dynamic_wi4_afp32",
+        "default": "weight_only_wi8_afp32_recipe.json",
+    }
+    (tmp_path / "recipe.json").write_text(json.dumps(by_model))
+    assert encodings(BUNDLE, recipe=tmp_path / "recipe.json") == [
+        *("int4 hybrid", "unchanged", "int8 weight-only", "unchanged", "int2 hybrid", "unchanged")
+    ]
+    with pytest.raises(quantizer.OptionError, match=r"default: 'gone\.json' is neither"):
+        encodings(BUNDLE, recipe={"default": "gone.json"})
+
+
+def test_the_recipes_for_gemma_keep_the_per_layer_projections_at_8_bits():
+    found = encodings(BUNDLE, recipe="gemma4_mixed48_b32")
+    assert found == ["int4 hybrid, blocks of 32", "int8 hybrid", *["unchanged"] * 4]
+
+
+@pytest.mark.parametrize(
     ("recipe", "feature"),
     [
-        ("dynamic_wi2c_afp32", "2-bit weights"),
+        ([their_rule(num_bits=3)], "3-bit INT weights"),
         ("dynamic_wi4c_hr_afp32", "Hadamard rotation"),
         ("dynamic_wi8b32_afp32", "8-bit weights in blocks"),
         ([their_rule(algorithm="OSCAR")], "the algorithm 'OSCAR'"),

@@ -33,7 +33,7 @@ from quantizer.formats.onnx.passes.prepare import affine, computed
 from quantizer.formats.onnx.work import work_of
 from quantizer.numerics import Array
 from quantizer.numerics.ranges import Distribution
-from quantizer.targets.onnxruntime import OnnxRuntime, needed_opset
+from quantizer.targets.onnxruntime import TWO_BITS_SINCE, OnnxRuntime, needed_opset
 
 OLDEST_OPSET = 9
 #: The length tried for a dynamic axis other than the first. Most strides and windows fit it.
@@ -95,6 +95,8 @@ class OnnxModel:
     def runtime(self) -> str:
         domains = sorted({node.proto.domain for node in self.graph.nodes} - {"", "ai.onnx"})
         extra = f" with {', '.join(ascii(domain)[1:-1] for domain in domains)}" if domains else ""
+        if any(node.proto.op_type == "MatMulNBits" and node.attribute("bits", 4) == 2 for node in self.graph.nodes):
+            extra += f", on ONNX Runtime {TWO_BITS_SINCE}"
         return f"ONNX opset {opset_of(self.stored.proto)}{extra}"
 
     @cached_property

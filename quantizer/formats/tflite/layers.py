@@ -1,5 +1,6 @@
 """A model's operators as layers."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -93,10 +94,14 @@ def _encoding(use: Use, by_output: Encoding) -> Encoding:
     if root.quantization is None and root.blocks is None:
         return UNCHANGED
     per_channel = root.quantization is not None and len(root.quantization.scale) > 1
-    granularity: Granularity = "block" if root.blocks else "channel" if per_channel else "tensor"
+    block_size = 0
+    if root.blocks:  # without a size or a shape, it has a scale for each index of several axes
+        has_blocks = root.blocks.size or root.blocks.details.get("block_shape")
+        per_channel, block_size = True, math.prod(root.blocks.extents(root.shape)) if has_blocks else 0
+    granularity: Granularity = "block" if block_size else "channel" if per_channel else "tensor"
     is_hybrid = use.tensor.type == root.type and use.node.code != Op.GATHER
     scheme = by_output.scheme if by_output.is_full_integer else "hybrid" if is_hybrid else "weight-only"
-    return Encoding(scheme, BITS.get(root.type, 8), granularity, root.blocks.size if root.blocks else 0)
+    return Encoding(scheme, BITS.get(root.type, 8), granularity, block_size)
 
 
 def _why_fixed(node: Node) -> str:

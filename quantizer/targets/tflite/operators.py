@@ -26,6 +26,7 @@ class Weights:
     needs_bias: bool = False
     hybrid: tuple[Granularity, ...] = ()  # empty if there is no hybrid kernel
     hybrid_bits: tuple[int, ...] = (8,)
+    block_bits: tuple[int, ...] = ()
     hybrid_since: Version = ()  # where the operator's version does not tell
     channel_since: Version = ()
 
@@ -85,9 +86,9 @@ def _recurrent(*inputs: int, since: Version = ()) -> Weights:
 
 OPERATORS: dict[int, Facts] = {
     Op.FULLY_CONNECTED: Facts(
-        Integer("multiplies", 4, 7, int16_since=(2, 9), per_channel=True, packed={4: 10}),
+        Integer("multiplies", 4, 7, int16_since=(2, 9), per_channel=True, packed={4: 10, 2: 14}),
         _ALL,
-        Weights((1,), bias=2, hybrid=_BLOCKS, hybrid_bits=(8, 4)),
+        Weights((1,), bias=2, hybrid=_BLOCKS, hybrid_bits=(8, 4, 2), block_bits=(4,)),
     ),
     Op.CONV_2D: Facts(
         Integer("multiplies", 3, 4, per_channel=True, packed={4: 7}),
@@ -109,7 +110,9 @@ OPERATORS: dict[int, Facts] = {
     Op.BATCH_MATMUL: Facts(
         Integer("multiplies", 2, 3), _ALL, Weights((1,), -1, hybrid=_SCALES, channel_since=LITERT["1.3.0"])
     ),
-    Op.EMBEDDING_LOOKUP: Facts(Integer("shares"), _NARROW, Weights((1,), hybrid=_BLOCKS, hybrid_bits=(8, 4))),
+    Op.EMBEDDING_LOOKUP: Facts(
+        Integer("shares"), _NARROW, Weights((1,), hybrid=_BLOCKS, hybrid_bits=(8, 4, 2), block_bits=(4, 2))
+    ),
     Op.GATHER: Facts(Integer("shares", 2, 4), _NARROW, Weights((0,), activation=1)),
     Op.SVDF: Facts(Integer("maps", 3), _NARROW, _recurrent(1, 2)),
     Op.RNN: Facts(weights=_recurrent(1, 2)),

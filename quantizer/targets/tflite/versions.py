@@ -16,18 +16,22 @@ from tflite_schema.graph import Model, Operator, Tensor
 
 METADATA_NAME = "min_runtime_version"
 #: The converter gives these no operator version. Each is the oldest release on which the kernel was seen to be right.
-HYBRID_SINCE: dict[int, Version] = {4: LITERT["1.1.0"]}  # by the weights' bits
+_INT2_SINCE = LITERT["2.1.6"]  # earlier ones load it, but each fails on some shapes
+HYBRID_SINCE: dict[int, Version] = {4: LITERT["1.1.0"], 2: _INT2_SINCE}  # by the weights' bits
 BLOCKS_SINCE = LITERT["2.1.0"]  # 1.4 runs them, but 2.0 is silently wrong on some machines
 FLOAT16_GATHER_SINCE = LITERT["1.3.0"]
 WIDENING_SINCE = LITERT["2.1.3"]  # QUANTIZE from int8 to int16
 _INT16_BY_WEIGHTS_SINCE = LITERT["2.1.4"]  # BATCH_MATMUL
 _DEEP_SUB_SINCE: Version = (2, 8)  # in integers, on more than 4 axes
 #: The version of DEQUANTIZE for codes of fewer than 8 bits, by bits.
-PACKED_DEQUANTIZE = {4: 6}
+PACKED_DEQUANTIZE = {4: 6, 2: 7}
+#: The version of GATHER for a table of codes, by bits.
+GATHER = {8: 2, 4: 7}
 #: By the bits of the activations and of the weights.
 PER_CHANNEL_DENSE_SINCE: dict[tuple[int, int], Version] = {
     (8, 8): (2, 10),
     (8, 4): LITERT["1.1.0"],
+    (8, 2): _INT2_SINCE,
     (16, 8): LITERT["1.1.0"],
 }
 #: By the operator, and the types of its first input and its output.
@@ -37,7 +41,7 @@ _OTHER_KERNELS: dict[tuple[int, int, int], Version] = {
 }
 _STATED_AHEAD = (2, 23)  # what the converter writes for operators that 2.22 already has
 _PLAIN_TYPES = frozenset((TensorType.FLOAT32, TensorType.INT32))
-_BITS: dict[int, int] = {TensorType.INT8: 8, TensorType.INT4: 4}
+_BITS: dict[int, int] = {TensorType.INT8: 8, TensorType.INT4: 4, TensorType.INT2: 2}
 _SCHEMES: dict[int, Scheme] = {TensorType.INT8: "int8", TensorType.INT16: "int16x8"}
 
 
@@ -52,6 +56,8 @@ def hybrid_version(operator: Operator, encoding: Encoding) -> int:
     """The operator's version with hybrid weights. Activations are asymmetric unless the granularity is `tensor`."""
     is_updated = encoding.granularity != "tensor"
     match operator.code:
+        case Op.FULLY_CONNECTED if encoding.bits == 2:
+            return 14
         case Op.FULLY_CONNECTED if is_updated:
             return 12
         case Op.FULLY_CONNECTED:
@@ -65,7 +71,7 @@ def hybrid_version(operator: Operator, encoding: Encoding) -> int:
         case Op.BATCH_MATMUL:
             return 4 if is_updated else 1
         case Op.EMBEDDING_LOOKUP:
-            return 4 if is_updated or encoding.is_packed else 1
+            return 5 if encoding.bits == 2 else 4 if is_updated or encoding.is_packed else 1
         case Op.LSTM:
             return 4 if is_updated else 3
         case Op.SVDF:
@@ -131,8 +137,9 @@ def width_of(encoding: Encoding) -> int:
 def dequantize_version(source: Tensor) -> int:
     if source.type == TensorType.INT8:
         return 5 if source.quantization and len(source.quantization.scale) > 1 else 2
-    versions: dict[int, int] = {TensorType.INT4: 6, TensorType.FLOAT16: 3, TensorType.INT16: 3}
-    return versions.get(source.type, 1)
+    if source.type in _BITS:
+        return PACKED_DEQUANTIZE[_BITS[source.type]]
+    return 3 if source.type in (TensorType.FLOAT16, TensorType.INT16) else 1
 
 
 def stored_encoding(operator: Operator) -> tuple[Encoding | None, bool]:

@@ -37,6 +37,12 @@ def _fallbacks(encoding: Encoding) -> tuple[Encoding, Encoding, Encoding]:
     return replace(encoding, scheme="weight-only"), Encoding(scheme, bits, "channel"), Encoding(scheme, bits, "tensor")
 
 
+def whole_bytes(encoding: Encoding) -> str:
+    """The rows that packed codes fill without splitting a byte."""
+    count = encoding.codec.per_byte
+    return "rows of an even length" if count == 2 else f"rows whose length divides by {count}"
+
+
 def objection(layer: Layer, encoding: Encoding) -> Choice | None:
     operator, facts = layer.node, weight_facts(layer.node.code, layer.declared)
     if not encoding.has_integer_weights or facts is None:
@@ -55,6 +61,8 @@ def objection(layer: Layer, encoding: Encoding) -> Choice | None:
             return Choice(per_channel, "blocks work only in int4 hybrid FULLY_CONNECTED and EMBEDDING_LOOKUP")
         if columns % encoding.block_size or use.shape[0] < 4 or len(use.shape) != 2:
             return Choice(per_channel, "blocks need 4 rows or more, and a size that divides them")
+        if encoding.bits not in facts.block_bits:
+            return Choice(encoding.wider, f"this operator misreads {codes} in blocks")
         if operator.option("fused_activation_function") not in FUSED_ACTIVATIONS:
             return Choice(per_channel, "its fused activation cannot follow blocks")
     if encoding.granularity == "channel" and any(len(each.shape) == 1 for each in layer.uses):
@@ -64,7 +72,9 @@ def objection(layer: Layer, encoding: Encoding) -> Choice | None:
         if encoding.granularity == "channel" and (operator.option("batch_dims") or is_wide):
             return Choice(per_tensor, "this GATHER cannot look up a scale for each row")
         if encoding.is_packed and (use.channel_axis or splits_bytes or operator.option("batch_dims")):
-            return Choice(replace(encoding, bits=8), f"{codes} tables need whole rows of an even length")
+            return Choice(encoding.wider, f"{codes} tables need whole {whole_bytes(encoding)}")
+        if encoding.bits not in versions.GATHER:
+            return Choice(encoding.wider, f"no {codes} GATHER kernel")
         return Choice(weight_only) if encoding.scheme == "hybrid" else None
     if encoding.scheme != "hybrid":
         return None
@@ -84,11 +94,11 @@ def objection(layer: Layer, encoding: Encoding) -> Choice | None:
     if encoding.granularity == "channel" and "channel" not in facts.hybrid:
         return Choice(per_tensor, "")
     if encoding.bits not in facts.hybrid_bits:
-        return Choice(replace(encoding, bits=8), f"no {codes} hybrid kernel")
+        return Choice(encoding.wider, f"no {codes} hybrid kernel")
     if encoding.is_packed and encoding.granularity == "tensor":
         return Choice(replace(encoding, bits=8), f"{codes} hybrid kernels need a scale for each channel")
     if splits_bytes and operator.code != Op.CONV_2D:
-        return Choice(replace(encoding, bits=8), f"{codes} needs rows of an even length")
+        return Choice(encoding.wider, f"{codes} needs {whole_bytes(encoding)}")
     return None
 
 
@@ -111,10 +121,10 @@ def needed_release(layer: Layer, encoding: Encoding, runtime: Version | None) ->
 def too_new(layer: Layer, encoding: Encoding, runtime: Version | None) -> Choice | None:
     if runtime is None or (needed := needed_release(layer, encoding, runtime)) <= runtime:
         return None
-    if encoding.granularity == "block":
+    if encoding.granularity == "block" and encoding.bits == 4:
         older, what = replace(encoding, granularity="channel", block_size=0), "int4 in blocks"
     elif encoding.is_packed:
-        older, what = replace(encoding, bits=8), f"int{encoding.bits}"
+        older, what = encoding.wider, f"int{encoding.bits}"
     elif encoding == FLOAT16:
         older, what = UNCHANGED, "float16"
     else:

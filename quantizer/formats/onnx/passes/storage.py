@@ -1,6 +1,6 @@
 """How an encoded weight is stored, and the standard operators that make it real again.
 
-`Plain` keeps the weight's own layout. `Rows` is MatMulNBits' layout, for 4 bits and for blocks.
+`Plain` keeps the weight's own layout. `Rows` is MatMulNBits' layout, for packed codes and for blocks.
 """
 
 import functools
@@ -11,7 +11,7 @@ import numpy as np
 from quantizer.formats.onnx.file.protos import Type
 from quantizer.formats.onnx.file.stored import Blob
 from quantizer.formats.onnx.passes.draft import Draft, Edit, Steps
-from quantizer.formats.onnx.weights.constants import NIBBLES
+from quantizer.formats.onnx.weights.constants import UNPACKED
 from quantizer.formats.onnx.weights.sites import Order, Use
 from quantizer.numerics import Array
 from quantizer.numerics.encoded import Encoded
@@ -85,7 +85,9 @@ class Rows:
         self._order = (axis, *(each for each in range(len(encoded.shape)) if each != axis))
         self._shape = [encoded.shape[each] for each in self._order]
         self.channels, self.columns = self._shape[0], int(np.prod(self._shape[1:]))
-        self._padded = padded_columns(self.columns, has_kernel) if self._scales.ndim == 1 else self.columns
+        self._padded = (
+            padded_columns(self.columns, has_kernel, encoded.codec) if self._scales.ndim == 1 else self.columns
+        )
         if self._scales.ndim == 2:
             self.block = self.columns // self._scales.shape[1]
         else:
@@ -120,7 +122,8 @@ class Rows:
 
     def _decode(self, steps: Steps, codes: str, scales: str) -> str:
         if self._is_packed:
-            codes = steps.add("Gather", self.draft.constant(NIBBLES), steps.cast(codes, Type.UINT8, Type.INT32))
+            table = self.draft.constant(UNPACKED[self.encoded.bits])
+            codes = steps.add("Gather", table, steps.cast(codes, Type.UINT8, Type.INT32))
             return steps.add("Mul", steps.cast(codes, Type.INT8, Type.FLOAT), scales)
         values = steps.add("Sub", steps.cast(codes, Type.UINT8, Type.FLOAT), self.draft.constant(np.float32(MIDDLE)))
         return steps.add("Mul", values, scales)

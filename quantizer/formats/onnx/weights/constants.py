@@ -15,8 +15,11 @@ from quantizer.numerics import Array
 _CODES = (Type.INT8, Type.UINT8, Type.INT4, Type.UINT4, Type.INT16, Type.UINT16)
 _VARYING = ("RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial", "Dropout")
 _MAX_STEPS = 32
-#: The two signed codes that each byte of unsigned 4-bit codes holds. Gathering from it unpacks them in any opset.
-NIBBLES = np.array([[byte % 16 - 8, byte // 16 - 8] for byte in range(256)], np.int8)
+#: By bits, the signed codes that each byte of unsigned ones holds. Gathering from it unpacks them in any opset.
+UNPACKED = {
+    bits: ((np.arange(256)[:, None] >> np.arange(0, 8, bits)) % 2**bits - 2 ** (bits - 1)).astype(np.int8)
+    for bits in (4, 2)
+}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -105,7 +108,7 @@ def _stored(model: ModelGraph, value: Value) -> Constant | None:
 def _is_lookup(node: Node, operands: Operands) -> bool:
     """A table is worth quantizing even where the rows to take are fixed, as positions often are."""
     table = operands[0]
-    return node.operator == "Gather" and table is not None and len(table.shape) > 1 and table.shape != NIBBLES.shape
+    return node.operator == "Gather" and table is not None and len(table.shape) > 1 and not _unpacks(table)
 
 
 def invariants(node: Node) -> list[tuple[Value, Value]]:
@@ -187,10 +190,16 @@ def _slice(node: Node, x: Constant, *bounds: Constant) -> Constant | None:
     return replace(Constant.of(_made(node, x, (x.shape[0], end), lambda: x.load()[:, :end])), type=x.type)
 
 
+def _unpacks(table: Constant) -> int | None:
+    """The bits of the codes, if it is a table that unpacks bytes."""
+    alike = (bits for bits, known in UNPACKED.items() if table.shape == known.shape)
+    return next((bits for bits in alike if np.array_equal(table.load(), UNPACKED[bits])), None)
+
+
 def _unpack(node: Node, table: Constant, x: Constant) -> Constant | None:
-    if table.shape != NIBBLES.shape or x.source.type != Type.UINT8 or not np.array_equal(table.load(), NIBBLES):
+    if not (bits := _unpacks(table)) or x.source.type != Type.UINT8:
         return None
-    source = replace(_made(node, x, (*x.shape, 2), lambda: NIBBLES[x.load()]), bits=4, type=Type.INT8)
+    source = replace(_made(node, x, (*x.shape, 8 // bits), lambda: UNPACKED[bits][x.load()]), bits=bits, type=Type.INT8)
     return replace(Constant.of(source), type=table.type)
 
 

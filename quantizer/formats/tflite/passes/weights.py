@@ -18,7 +18,7 @@ from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Blocks, Operator, Quantization, Subgraph, Tensor
 from tflite_schema.tables import Record
 
-TYPES = {4: TensorType.INT4, 8: TensorType.INT8, 16: TensorType.FLOAT16}
+TYPES = {2: TensorType.INT2, 4: TensorType.INT4, 8: TensorType.INT8, 16: TensorType.FLOAT16}
 _FLAG = "asymmetric_quantize_inputs"
 _OPTIONS_WITH_FLAG: dict[int, str] = {
     Op.FULLY_CONNECTED: "FullyConnectedOptions",
@@ -178,7 +178,7 @@ class WeightsPass:
         codes.type, codes.quantization = table.type, table.quantization
         lookup = replace(gather, inputs=list(gather.inputs), outputs=[])
         gather.inputs[0], gather.outputs[0] = table, codes
-        gather.version = max(gather.version, {TensorType.INT8: 2, TensorType.INT4: 7}.get(TensorType(table.type), 1))
+        gather.version = max(gather.version, versions.GATHER.get(self._encoded(use).bits, 1))
         if scales is None or not has_row_scales:
             draft.put_after(gather, dequantize(codes, result))
             return

@@ -12,7 +12,8 @@ from quantizer.runtimes.interpreter.kernels.indexing import in_range
 from quantizer.runtimes.interpreter.limits import checked
 from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import Op, TensorType
-from tflite_schema.graph import Operator, Quantization, Tensor
+from tflite_schema.graph import Blocks, Operator, Quantization, Tensor
+from tflite_schema.tables import Record
 from tflite_schema.values import stored_values
 
 
@@ -52,8 +53,10 @@ def embedding_lookup(ids: Array, table: Array, *, operator: Operator) -> Array:
     if tensor.blocks is not None:
         if tensor.blocks.zero_points is not None:
             raise ModelError("blockwise zero points are not supported")
-        scales = stored_values(tensor.blocks.scales).reshape(len(table), -1)[ids]
-        tensor = replace(tensor, shape=rows.shape, blocks=replace(tensor.blocks, scales=Tensor.constant("", scales)))
+        height, *others = tensor.blocks.extents(table.shape)
+        scales = stored_values(tensor.blocks.scales).reshape(-(-len(table) // height), -1)[ids // height]
+        details = Record("BlockwiseQuantization", block_shape=(1, *others))
+        tensor = replace(tensor, shape=rows.shape, blocks=Blocks(Tensor.constant("", scales), None, 0, details))
     elif tensor.quantization is not None:
         # The runtime takes every table for symmetric, and unsigned codes for signed.
         scale = tensor.quantization.scale[ids] if tensor.quantization.scale.size > 1 else tensor.quantization.scale

@@ -9,6 +9,7 @@ from quantizer.core.model import Port
 from quantizer.formats.opening import ModelSource, open_model
 from quantizer.pipeline import planning
 from quantizer.pipeline.preparing import prepare
+from quantizer.pipeline.trained import as_written
 from quantizer.recipe.rules import Recipe
 from quantizer.targets.registry import find_target
 
@@ -20,10 +21,11 @@ def inspect(model: ModelSource) -> dict[str, Any]:
     """A model's inputs, outputs, signatures and layers, and what `quantize` would do by default, as plain data."""
     opened = open_model(model)
     target = find_target(opened.format, {})
-    prepared = prepare(opened, Recipe()).model
-    wanted = {layer: request.choice for layer, request in planning.requests(prepared, Recipe(), target).items()}
-    choices = planning.plan(prepared, wanted, target)
+    prepared = prepare(opened, Recipe())
+    wanted = {layer: request.choice for layer, request in planning.requests(prepared.model, Recipe(), target).items()}
+    choices = planning.plan(prepared.model, wanted, target)
     planned = {layer.name for layer in choices}
+    floats = {layer.name: layer for layer in opened.layers if layer.weights and layer.name in prepared.trained}
     entries = [
         {"name": entry.signature, "inputs": list(map(_port, entry.inputs)), "outputs": list(map(_port, entry.outputs))}
         for entry in opened.entry_points
@@ -37,7 +39,10 @@ def inspect(model: ModelSource) -> dict[str, Any]:
         "inputs": entries[0]["inputs"],
         "outputs": entries[0]["outputs"],
         "signatures": [entry for entry in entries if entry["name"] is not None],
-        "layers": [_layer(layer, choice) for layer, choice in choices.items()],
+        "layers": [
+            _layer(layer, as_written(prepared, layer, choice), floats.get(layer.name))
+            for layer, choice in choices.items()
+        ],
         "other_layers": [{"name": x.name, "operator": x.operator} for x in opened.layers if x.name not in planned],
     }
 
@@ -54,14 +59,15 @@ def _port(port: Port) -> dict[str, Any]:
     }
 
 
-def _layer(layer: Layer, choice: Choice) -> dict[str, Any]:
+def _layer(layer: Layer, choice: Choice, in_file: Layer | None) -> dict[str, Any]:
+    """`in_file` is a trained layer as the file has it, with float weights."""
     return {
         "name": layer.name,
         "operator": layer.operator,
         "weights": [{"name": weight.name, "shape": list(weight.shape)} for weight in layer.weights],
         "elements": layer.elements,
-        "bytes": sum(weight.stored_bytes for weight in layer.weights),
-        "stored_as": "float32" if layer.encoding == UNCHANGED else str(layer.encoding),
+        "bytes": sum(weight.stored_bytes for weight in (in_file or layer).weights),
+        "stored_as": "float32" if in_file or layer.encoding == UNCHANGED else str(layer.encoding),
         "by_default": str(choice.encoding),
         "reason": choice.reason,
     }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from quantizer.core.encoding import Choice, Encoding
 from quantizer.core.layers import Layer
-from quantizer.core.plan import Applied, Plan
+from quantizer.core.plan import TRAINED_WEIGHTS, Applied, Plan
 from quantizer.core.target import Target
 from quantizer.core.timing import Pace, Work
 from quantizer.numerics import Array
@@ -67,12 +68,22 @@ class Preparing:
     evaluate: Callable[[Any], list[Array]]  # the outputs of a model that has no inputs
     set_aside: Callable[[Iterable[Array]], list[Array]]  # the same arrays, in a mapped file once they are large
 
+    @property
+    def is_integer(self) -> bool:
+        """Whether activations are to be integers, which alone makes every factor worth folding."""
+        return self.factors == "any"
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(frozen=True)
 class Prepared:
     model: "Model"
     passes: tuple[Applied, ...] = ()
     warnings: tuple[str, ...] = ()
+
+    @cached_property
+    def trained(self) -> frozenset[str]:
+        """The names of the layers whose fake-quantized weights are now stored as codes."""
+        return frozenset(name for each in self.passes if each.name == TRAINED_WEIGHTS for name in each.layers)
 
     def then(self, model: "Model", name: str, layers: Iterable[str], warnings: Iterable[str]) -> "Prepared":
         """After one more pass. A pass that is applied again is listed once."""
@@ -131,6 +142,9 @@ class Model(Protocol):
 
     def activations(self) -> Collection[str]:
         """The labels whose distributions a full-integer plan needs."""
+
+    def trained_ranges(self) -> Mapping[str, Distribution]:
+        """For those of them whose quantization parameters the model's own fake quantization gives."""
 
     def decide(self, plan: Plan, distributions: Mapping[str, Distribution]) -> Plan:
         """Complete a plan: its activations' parameters, its float passes, and the layers that cannot have what was

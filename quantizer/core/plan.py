@@ -12,6 +12,7 @@ from quantizer.numerics.ranges import QParams
 
 #: The passes that prepare a model, in every format that has them.
 AFFINE, COMPUTED_WEIGHTS, VARIABLES, ARGUMENTS = "fold affine", "fold weights", "fold variables", "move weights"
+TRAINED_WEIGHTS = "store trained codes"
 
 
 @dataclass(frozen=True, slots=True)

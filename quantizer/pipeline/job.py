@@ -16,6 +16,7 @@ from quantizer.core.target import Target
 from quantizer.pipeline import planning
 from quantizer.pipeline.encoding.encoder import WeightEncoder
 from quantizer.pipeline.preparing import prepare
+from quantizer.pipeline.trained import has_trained_ranges, trained_requests
 from quantizer.recipe.rules import Recipe
 from quantizer.runtimes.engines import Executor, Runtime
 from quantizer.targets.registry import find_target
@@ -55,6 +56,7 @@ def open_job(
     model = prepared.model
     requests = planning.requests(model, recipe, target, original)
     _check(model, recipe, target, bool(samples))
+    requests = trained_requests(prepared, requests, target)
     if not samples and any(request.rounding == "calibrated" for request in requests.values()):
         raise OptionError("--rounding calibrated needs --data")
     with runtime.load(model) as reference, runtime.load(original) as exact:
@@ -79,7 +81,7 @@ def _check(model: Model, recipe: Recipe, target: Target, has_samples: bool) -> N
     wanted = {recipe.settings.encoding(), *(rule.settings.over(recipe.settings).encoding() for rule in recipe.rules)}
     target.check(wanted - {UNCHANGED})
     integer = next((encoding.scheme for encoding in wanted if encoding.is_full_integer), None)
-    if integer and not has_samples:
+    if integer and not has_samples and not has_trained_ranges(model):
         raise OptionError(f"--scheme {integer} needs --data or --synthetic: samples for the activations' ranges")
     if not integer and target.has_integer_ends:
         raise OptionError("--input-type and --output-type need --scheme int8 or int16x8")

@@ -14,6 +14,7 @@ from quantizer.recipe.rules import DEFAULT_MIN_ELEMENTS, Recipe, Rule, Settings
 
 Choices = dict[Layer, Choice]
 NO_GAIN = Choice(UNCHANGED, "would make the file larger")
+UNFIT = Choice(UNCHANGED, "no integer kernel takes the zero points or scales that it was trained with")
 _SHARED = "shares a weight with a layer that cannot take it"
 #: Raising a layer of a full-integer model adds conversions. These prices were not measured. They only order the
 #: choices: both exceed the 200 bytes of two conversions, and float costs more than 16 bits as it leaves an NPU.
@@ -132,7 +133,7 @@ def settle(model: Model, wanted: Choices, target: Target) -> Choices:
 def _nearest(model: Model, layer: Layer, wanted: Choice, target: Target) -> Choice:
     encoding = wanted.encoding
     if encoding == UNCHANGED:
-        return Choice(UNCHANGED, layer.fixed or wanted.reason)
+        return Choice(UNCHANGED, wanted.reason if wanted == UNFIT else layer.fixed or wanted.reason)
     if not encoding.is_full_integer and (layer.fixed or not layer.weights):
         return Choice(UNCHANGED, layer.fixed or wanted.reason)
     found = model.choose(layer, encoding, target)

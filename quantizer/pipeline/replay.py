@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from quantizer.core.encoding import UNCHANGED
+from quantizer.core.encoding import UNCHANGED, Encoding
 from quantizer.pipeline.job import Job
 from quantizer.pipeline.preparing import kept_layers
 from quantizer.pipeline.rewriting import Built
@@ -14,7 +14,11 @@ def exact_recipe(job: Job, built: Built) -> Recipe:
     """One rule for each encoding, naming its layers."""
     names = defaultdict(list)
     for layer, choice in built.planned.items():
-        names[choice.encoding, job.requests[layer].rounding].append(layer.name)
+        # Naming a trained layer as unchanged would keep its codes from being stored.
+        is_stored = choice.encoding == UNCHANGED and layer.name in job.prepared.trained
+        names[Encoding("weight-only") if is_stored else choice.encoding, job.requests[layer].rounding].append(
+            layer.name
+        )
     rules = []
     for (encoding, rounding), layers in names.items():
         settings = Settings(encoding.scheme)

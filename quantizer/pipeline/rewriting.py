@@ -1,6 +1,6 @@
 """The last stage: from each layer's choice and encoded weights to the quantized model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from quantizer.core.encoding import UNCHANGED
@@ -13,8 +13,10 @@ from quantizer.numerics.encoded import Encoded
 from quantizer.numerics.ranges import Distribution
 from quantizer.pipeline.job import Job
 from quantizer.pipeline.planning import NO_GAIN, Choices
+from quantizer.pipeline.trained import as_written
 
 _NOT_INTEGER = IntegerInputs()
+_HAS_RANGES = "It computes in float. Where activations have trained 8-bit ranges, --scheme int8 needs no data."
 _NOTES = {
     VARIABLES: "{} read(s) of variables that never change became constants.",
     COMPUTED_WEIGHTS: "{} layer(s) now store constants that the graph computed.",
@@ -45,18 +47,35 @@ def rewrite(
     model, original, target, prepared = job.model, job.original, job.target, job.prepared
     plan = Plan(target, choices, weights)
     may_grow = plan.is_integer or not target.folds_constants
-    plan = model.decide(plan, distributions() if plan.is_integer else {})
+    ranges = {**distributions(), **model.trained_ranges()} if plan.is_integer else {}
+    plan = model.decide(plan, ranges)
     rewritten = model.rewrite(plan)
+    # With nothing more to gain, the result is the user's own file, unless preparing has stored its trained codes.
+    least = prepared if prepared.trained else Prepared(original)
     if rewritten.model is model:
-        rewritten, prepared = replace(rewritten, model=original), Prepared(original)
-    elif not may_grow and rewritten.model.size >= original.size:
+        rewritten, prepared = replace(rewritten, model=least.model), least
+    elif not may_grow and rewritten.model.size >= least.model.size:
         # Each layer's cost is an estimate, and a tiny model's savings can be less than its error.
         choices = {x: c if c.encoding == UNCHANGED else NO_GAIN for x, c in choices.items()}
-        plan, rewritten, prepared = Plan(target, choices), Rewritten(original), Prepared(original)
+        plan, rewritten, prepared = Plan(target, choices), Rewritten(least.model), least
     passes = *prepared.passes, *_applied(plan)
     notes = *(_NOTES[x.name].format(len(x.layers)) for x in passes if x.name in _NOTES), *rewritten.notes
+    if prepared.trained and not plan.is_integer:
+        notes = *[_HAS_RANGES] * any(layer.operator in ("QUANTIZE", "FAKE_QUANT") for layer in model.layers), *notes
     warnings = *prepared.warnings, *plan.warnings, *rewritten.warnings
-    return Built(rewritten.model, choices, _layer_plans(plan), warnings, notes, rewritten.arena_bytes, passes=passes)
+    warnings += () if job.calibrator else tuple(_lacking_ranges(choices, plan, ranges))
+    return Built(
+        rewritten.model, choices, _layer_plans(job, plan), warnings, notes, rewritten.arena_bytes, passes=passes
+    )
+
+
+def _lacking_ranges(choices: Choices, plan: Plan, ranges: Collection[str]) -> Iterator[str]:
+    asked = (layer for layer, choice in choices.items() if layer.weights and choice.encoding.is_full_integer)
+    if left := [x for x in asked if x not in plan.integer and any(y not in ranges for y in (*x.inputs, *x.outputs))]:
+        yield (
+            f"{len(left)} layer(s), such as {left[0].name}, compute in float, since training gave their activations "
+            "no range; --data would calibrate those"
+        )
 
 
 def _applied(plan: Plan) -> list[Applied]:
@@ -71,12 +90,14 @@ def preview(model: Model, target: Target, choices: Choices, weights: Mapping[Wei
     return model.rewrite(model.decide(Plan(target, choices, weights), {})).model
 
 
-def _layer_plans(plan: Plan) -> tuple[LayerPlan, ...]:
+def _layer_plans(job: Job, plan: Plan) -> tuple[LayerPlan, ...]:
     """Each stored copy of a weight counts for the first layer that reads it."""
     rows, originals, copies = [], set[Weight](), set[tuple[Weight, object]]()
-    for layer, choice in plan.choices.items():
-        before = sum(weight.stored_bytes for weight in layer.weights if weight not in originals)
-        originals.update(layer.weights)
+    floats = {layer.name: layer.weights for layer in job.original.layers if layer.name in job.prepared.trained}
+    for layer, planned in plan.choices.items():
+        choice, weights = as_written(job.prepared, layer, planned), floats.get(layer.name) or layer.weights
+        before = sum(weight.stored_bytes for weight in weights if weight not in originals)
+        originals.update(weights)
         after, roundings = 0, []
         for use in layer.uses:
             copy, size, rounding = _as_stored(plan, layer, use)

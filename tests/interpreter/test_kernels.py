@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from quantizer.numerics.fake_quant import round_half_away
 from quantizer.runtimes.interpreter import kernels  # noqa: F401
-from quantizer.runtimes.interpreter.coding import round_half_away
 from quantizer.runtimes.interpreter.registry import KERNELS
 from support.builder import quantization
 from support.kernel_cases import CASES, X, ops

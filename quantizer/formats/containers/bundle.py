@@ -120,6 +120,9 @@ class Bundle:
     def activations(self) -> Collection[str]:
         return [label for member in self.members.values() for label in member.activations()]
 
+    def trained_ranges(self) -> Mapping[str, Distribution]:
+        return {label: each for member in self.members.values() for label, each in member.trained_ranges().items()}
+
     def decide(self, plan: Plan, distributions: Mapping[str, Distribution]) -> Plan:
         parts = {name: x.decide(part_of(plan, name, self.owner), distributions) for name, x in self.members.items()}
         return joined(plan, parts)

@@ -25,12 +25,15 @@ from quantizer.formats.onnx.file.reader import read
 from quantizer.formats.onnx.file.stored import Blob, Stored
 from quantizer.formats.onnx.graph import ModelGraph, Value
 from quantizer.formats.onnx.layers import INT8, Layers, Place
+from quantizer.formats.onnx.operators import WEIGHTS
 from quantizer.formats.onnx.passes import qdq, rewriting
 from quantizer.formats.onnx.passes.float import inlining
 from quantizer.formats.onnx.passes.float.opset import NAME as UPGRADE
 from quantizer.formats.onnx.passes.float.opset import upgraded
-from quantizer.formats.onnx.passes.prepare import affine, computed
+from quantizer.formats.onnx.passes.prepare import affine, computed, trained
+from quantizer.formats.onnx.trained import trained_ranges
 from quantizer.formats.onnx.work import work_of
+from quantizer.formats.trained import symmetric_codes, with_stored_codes
 from quantizer.numerics import Array
 from quantizer.numerics.ranges import Distribution
 from quantizer.targets.onnxruntime import TWO_BITS_SINCE, OnnxRuntime, needed_opset
@@ -116,7 +119,7 @@ class OnnxModel:
 
     def prepared(self, preparing: Preparing) -> Prepared:
         model, result = self, Prepared(self)
-        for each in (computed, affine):
+        for each in (computed, trained, affine):
             with _reading(self.name):
                 change = each.apply(model._layers, preparing)
             if change:
@@ -129,12 +132,22 @@ class OnnxModel:
     def choose(self, layer: Layer, wanted: Encoding, target: Target) -> Choice:
         place = self._layers.places[layer]
         if layer.fixed:
-            return Choice(UNCHANGED, layer.fixed)
+            return self._with_own_codes(layer, wanted, target)
         if place.uses:
             return step_down(
                 wanted, lambda encoding: target.objection(layer, encoding) or self._obstacle(place, encoding)
             )
         return Choice(INT8 if wanted.scheme == "int8" and place in self._integer_places else UNCHANGED)
+
+    def _with_own_codes(self, layer: Layer, wanted: Encoding, target: Target) -> Choice:
+        """A layer whose weights are already codes can still have its activations quantized."""
+        own, place = replace(layer.encoding, scheme="int8", bits=8), self._layers.places[layer]
+        is_decoded = layer.encoding.scheme == "weight-only" and place.node.operator in WEIGHTS
+        is_able = wanted.scheme == "int8" and is_decoded and all(x.constant.source.is_replaceable for x in place.uses)
+        if is_able and not (target.objection(layer, own) or self._obstacle(place, own)):
+            is_able = symmetric_codes(layer.weights[0]) is not None
+            return Choice(own) if is_able else Choice(UNCHANGED, layer.fixed)
+        return Choice(UNCHANGED, layer.fixed)
 
     def _obstacle(self, place: Place, encoding: Encoding) -> Choice | None:
         """What in this model keeps the rewrite from an encoding that the runtime has."""
@@ -161,8 +174,11 @@ class OnnxModel:
     def activations(self) -> Collection[str]:
         return sorted({label for place in self._integer_places for label in qdq.needed_labels(place)})
 
+    def trained_ranges(self) -> Mapping[str, Distribution]:
+        return trained_ranges(self._layers)
+
     def decide(self, plan: Plan, distributions: Mapping[str, Distribution]) -> Plan:
-        plan = rewriting.decide(self._layers.places, plan, distributions)
+        plan = rewriting.decide(self._layers.places, with_stored_codes(plan, lowest=-128), distributions)
         if any(plan.changed()) and self.stored.proto.functions:
             plan = plan.with_steps(Step(inlining.NAME))
         opset = max((needed_opset(encoding) for layer, encoding in plan.changed() if layer.weights), default=0)

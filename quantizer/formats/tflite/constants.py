@@ -11,7 +11,8 @@ from tflite_schema.graph import FormatError, Model, Operator, Tensor
 from tflite_schema.values import real_values, stored_values
 
 _RESHAPES = (Op.RESHAPE, Op.SQUEEZE, Op.EXPAND_DIMS)
-_CONVERSIONS = (Op.DEQUANTIZE, Op.DENSIFY, Op.CAST, Op.QUANTIZE)
+FAKE_QUANTIZERS = (Op.QUANTIZE, Op.FAKE_QUANT)
+_CONVERSIONS = (Op.DEQUANTIZE, Op.DENSIFY, Op.CAST, *FAKE_QUANTIZERS)
 _FOLDED = frozenset({Op.TRANSPOSE, *_RESHAPES, *_CONVERSIONS})
 _FLOATS = (TensorType.FLOAT32, TensorType.FLOAT16, TensorType.BFLOAT16)
 _MAX_STEPS = 8
@@ -27,10 +28,10 @@ class Constant:
 
     @property
     def is_fake_quantized(self) -> bool:
-        return any(step.code == Op.QUANTIZE for step in self.steps)
+        return any(step.code in FAKE_QUANTIZERS for step in self.steps)
 
     def values(self) -> Array:
-        """Real values: a view of the file where they are stored as floats. A QUANTIZE on the way is not applied."""
+        """Real values: a view of the file where they are stored as floats. Fake quantization is not applied."""
         try:
             values = real_values(self.root)
         except FormatError as error:

@@ -36,9 +36,10 @@ from quantizer.formats.tflite.passes.float import (
     unfuse_activation,
 )
 from quantizer.formats.tflite.passes.ports import describe_ports
-from quantizer.formats.tflite.passes.prepare import affine, arguments, computed, variables
+from quantizer.formats.tflite.passes.prepare import affine, arguments, computed, pairs, trained, variables
 from quantizer.formats.tflite.passes.weights import WeightsPass
 from quantizer.formats.tflite.work import arithmetic_of, work_of
+from quantizer.formats.trained import with_stored_codes
 from quantizer.numerics import Array
 from quantizer.numerics.ranges import Distribution
 from quantizer.targets.litert import LiteRT
@@ -173,7 +174,8 @@ class TfliteModel:
             changes(computed)
             if not changes(arguments):
                 break
-        changes(affine)
+        for each in (trained, pairs, affine):
+            changes(each)
         return result
 
     @cached_property
@@ -205,10 +207,16 @@ class TfliteModel:
 
         return activation_labels(self.graph, self.constants)
 
+    def trained_ranges(self) -> Mapping[str, Distribution]:
+        from quantizer.formats.tflite.trained import trained_ranges
+
+        return trained_ranges(self.graph, self.constants, self.layers)
+
     def decide(self, plan: Plan, distributions: Mapping[str, Distribution]) -> Plan:
         if plan.is_integer:
             from quantizer.formats.tflite.passes.integer.deciding import decide
 
+            plan = with_stored_codes(plan, lowest=-127)  # Arm's kernels overflow on -128 times -128
             with reading(self.name):
                 plan = decide(self.graph, self.nodes, self.constants, plan, distributions)
         # Reshaping comes first, so that smoothing's MUL stays right before its layer.

@@ -88,10 +88,3 @@ def _quantize(values: Array, tensor: Tensor, dtype: np.dtype[Any]) -> Array:
     if zero_point.any():
         steps += zero_point.astype(np.float32).reshape(along)
     return steps.clip(low, high, out=steps).astype(dtype)
-
-
-def round_half_away(values: Array) -> Array:
-    """C's `round`. Adding exactly 0.5 would wrongly round up the last float below 0.5."""
-    nearly_half = np.nextafter(0.5, 0, dtype=values.dtype)
-    rounded: Array = np.trunc(values + np.copysign(nearly_half, values))
-    return rounded

@@ -10,7 +10,8 @@ from dataclasses import replace
 import numpy as np
 
 from quantizer.numerics import Array
-from quantizer.runtimes.interpreter.coding import decode, is_quantized, qparams, round_half_away
+from quantizer.numerics.fake_quant import round_half_away
+from quantizer.runtimes.interpreter.coding import decode, is_quantized, qparams
 from quantizer.targets.tflite import xnnpack
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Operator, Tensor

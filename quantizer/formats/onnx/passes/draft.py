@@ -102,9 +102,12 @@ class Draft:
         self._initializers[self.model.main].append(refer(tensor, blob, self._blobs))
         return tensor.name
 
-    def define(self, value: Value, values: Array) -> None:
-        """Store other values under a constant's name, and drop whatever computed it."""
-        tensor = pb.TensorProto(name=value.name, data_type=TYPES[values.dtype], dims=values.shape)
+    def define(self, value: Value, values: Array, kind: int = 0, shape: Sequence[int] = ()) -> None:
+        """Store other values under a constant's name, and drop whatever computed it.
+
+        Packed codes need their `kind` and `shape`.
+        """
+        tensor = pb.TensorProto(name=value.name, data_type=kind or TYPES[values.dtype], dims=shape or values.shape)
         self._initializers[value.graph].append(refer(tensor, Blob.of(values), self._blobs))
         self.dropped.add(value)
         if maker := value.producer:

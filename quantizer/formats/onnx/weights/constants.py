@@ -11,6 +11,7 @@ from quantizer.formats.onnx.file.protos import BITS, FLOATS, MICROSOFT, Type
 from quantizer.formats.onnx.file.stored import byte_count
 from quantizer.formats.onnx.graph import ModelGraph, Node, Value
 from quantizer.numerics import Array
+from tflite_schema.pages import release
 
 _CODES = (Type.INT8, Type.UINT8, Type.INT4, Type.UINT4, Type.INT16, Type.UINT16)
 _VARYING = ("RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial", "Dropout")
@@ -153,7 +154,7 @@ def _made(node: Node, x: Constant, shape: Sequence[int], load: Callable[[], Arra
 
 def _cast(node: Node, x: Constant) -> Constant | None:
     to = node.attribute("to", 0)
-    keeps_values = to in FLOATS or (x.is_codes and to == Type.INT32)
+    keeps_values = to in FLOATS or (x.is_codes and to in (Type.INT32, x.type))
     return replace(x, type=to) if keeps_values and (x.source.type in FLOATS or x.source.bits) else None
 
 
@@ -256,10 +257,21 @@ def _quantize(node: Node, x: Constant, scale: Constant, zero: Constant | None = 
     low = 0 if kind in (Type.UINT4, Type.UINT8, Type.UINT16) else -(1 << bits - 1)
 
     def load() -> Array:
-        codes = np.rint(x.load() / _along(node, x, scale, axis)) + (_along(node, x, zero, axis) if zero else 0)
+        codes = np.rint((values := x.load()) / _along(node, x, scale, axis))
+        codes += _along(node, x, zero, axis) if zero else 0
+        release(values)
         return np.asarray(codes.clip(low, low + (1 << bits) - 1))
 
     return Constant.of(replace(_made(node, x, x.shape, load), bits=bits, type=kind, scales=None))
+
+
+def _clip(node: Node, x: Constant, *bounds: Constant | None) -> Constant | None:
+    """Of codes, which is how training spells a narrow range, or fewer bits than a type has."""
+    if not x.is_codes or x.type in FLOATS:
+        return None
+    given = zip((*bounds, None, None), (-math.inf, math.inf), strict=False)
+    low, high = (float(each.load().item()) if each else widest for each, widest in given)
+    return replace(Constant.of(_made(node, x, x.shape, lambda: x.load().clip(low, high))), type=x.type)
 
 
 _RULES: dict[str, Callable[..., Constant | None]] = {
@@ -271,10 +283,12 @@ _RULES: dict[str, Callable[..., Constant | None]] = {
     "Unsqueeze": _reshape,
     "Expand": _expand,
     "Slice": _slice,
+    "Clip": _clip,
     "Gather": _unpack,
     "Sub": _subtract,
     "Mul": _multiply,
     "QuantizeLinear": _quantize,
     "DequantizeLinear": _dequantize,
+    f"{MICROSOFT}.QuantizeLinear": _quantize,
     f"{MICROSOFT}.DequantizeLinear": _dequantize,
 }

@@ -6,7 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from quantizer.numerics import Array
-from quantizer.runtimes.interpreter.coding import is_quantized, qparams, round_half_away
+from quantizer.numerics.fake_quant import round_half_away
+from quantizer.runtimes.interpreter.coding import is_quantized, qparams
 from quantizer.runtimes.interpreter.kernels import elementwise
 from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import Op, TensorType

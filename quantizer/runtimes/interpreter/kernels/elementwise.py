@@ -8,7 +8,8 @@ import numpy as np
 
 from quantizer.core.errors import ModelError
 from quantizer.numerics import Array
-from quantizer.runtimes.interpreter.coding import dtype_of, round_half_away
+from quantizer.numerics.fake_quant import FakeQuant
+from quantizer.runtimes.interpreter.coding import dtype_of
 from quantizer.runtimes.interpreter.kernels.windows import spread
 from quantizer.runtimes.interpreter.limits import TENSOR_ELEMENTS, checked
 from quantizer.runtimes.interpreter.registry import kernel
@@ -157,14 +158,13 @@ def dequantize_(codes: Array, *, operator: Operator) -> Array:
 
 
 @kernel(Op.FAKE_QUANT)
-def fake_quant(x: Array, *, min: float, max: float, num_bits: int) -> Array:
+def fake_quant(x: Array, *, min: float, max: float, num_bits: int, narrow_range: bool) -> Array:
     if not 1 < num_bits <= 16:
         raise ModelError(f"it cannot round to {num_bits} bits")
-    top = 2**num_bits - 1
-    scale = np.float32(max - min) / np.float32(top)
-    zero = round_half_away(np.asarray(-np.float32(min) / scale)).clip(0, top)
-    low, high = -zero * scale, (top - zero) * scale
-    return round_half_away((x.clip(low, high) - low) * (1 / scale)) * scale + low  # type: ignore[no-any-return]
+    if not max > min:
+        raise ModelError("its range is empty")
+    fake = FakeQuant.spanning(min, max, num_bits, narrow_range)
+    return fake.real(fake.codes(x))
 
 
 @kernel(Op.CAST, stored=True)

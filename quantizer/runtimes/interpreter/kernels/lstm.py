@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from quantizer.numerics import Array
-from quantizer.runtimes.interpreter.coding import decode, encode, is_quantized, qparams, round_half_away
+from quantizer.numerics.fake_quant import round_half_away
+from quantizer.runtimes.interpreter.coding import decode, encode, is_quantized, qparams
 from quantizer.runtimes.interpreter.hybrid import InputRounding, exact
 from quantizer.runtimes.interpreter.kernels.dense import project
 from quantizer.runtimes.interpreter.kernels.elementwise import logistic

@@ -4,8 +4,9 @@ import numpy as np
 
 from quantizer.core.errors import ModelError
 from quantizer.numerics import Array
+from quantizer.numerics.fake_quant import round_half_away
 from quantizer.runtimes.interpreter import limits
-from quantizer.runtimes.interpreter.coding import decode, is_quantized, round_half_away
+from quantizer.runtimes.interpreter.coding import decode, is_quantized
 from quantizer.runtimes.interpreter.kernels.windows import layout, windows
 from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import Op

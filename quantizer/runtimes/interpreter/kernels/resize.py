@@ -3,7 +3,7 @@
 import numpy as np
 
 from quantizer.numerics import Array
-from quantizer.runtimes.interpreter.coding import round_half_away
+from quantizer.numerics.fake_quant import round_half_away
 from quantizer.runtimes.interpreter.limits import checked
 from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import Op

@@ -14,8 +14,6 @@ from quantizer.numerics import Array
 from quantizer.targets.onnxruntime import CONVOLUTIONS
 
 NAME = COMPUTED_WEIGHTS
-#: A weight is found through these, so only what comes before them has to be stored.
-_SEEN_THROUGH = ("Transpose", "Identity", "QuantizeLinear", "DequantizeLinear")
 
 
 def apply(layers: Layers, preparing: Preparing) -> tuple[Draft, list[str]] | None:
@@ -50,10 +48,17 @@ def _operands(node: Node) -> list[Value]:
     return [value for position in positions if (value := node.input(position))]
 
 
+def _is_seen_through(node: Node) -> bool:
+    """Whether a weight is found through it, so that only what comes before has to be stored."""
+    if node.operator in ("Clip", "Cast"):
+        return node.reads[0].comes_from("QuantizeLinear")
+    return node.operator in ("Transpose", "Identity", "QuantizeLinear", "DequantizeLinear")
+
+
 def _first_unknown(value: Value, constants: Constants, handed_in: dict[Value, Value]) -> Value:
     while True:
         maker = value.producer
-        earlier = maker.input(0) if maker and maker.operator in _SEEN_THROUGH else handed_in.get(value)
+        earlier = maker.input(0) if maker and maker.reads and _is_seen_through(maker) else handed_in.get(value)
         if earlier is None or constants[earlier]:
             return value
         value = earlier

@@ -33,7 +33,14 @@ def redirect(draft: Draft, old: Tensor, new: Tensor) -> None:
 
 
 def store_instead(draft: Draft, old: Tensor, stored: Tensor) -> None:
-    """Replace a computed tensor with a constant of its name. What computed it goes once nothing else needs it."""
-    new = Tensor(old.name, stored.shape, stored.type, stored.data, stored.quantization, label=old.label)
+    """Replace a computed tensor with a constant, which takes its name if it has none."""
+    new = Tensor(
+        stored.name or old.name,
+        stored.shape,
+        stored.type,
+        stored.data,
+        stored.quantization,
+        label="" if stored.name else old.label,
+    )
     redirect(draft, old, draft.succeed(draft.twin(old), new))
     draft.twin(old).label = ""

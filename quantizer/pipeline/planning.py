@@ -165,6 +165,24 @@ def _common_storage(encodings: Sequence[Encoding]) -> Encoding:
     return Encoding(encodings[0].scheme, bits, "tensor" if has_one_scale else "channel")
 
 
+def after_refusals(model: Model, choices: Choices, refusals: Mapping[Weight, str], target: Target) -> Choices:
+    """The next choices to try, where some weights have values that their encodings cannot hold.
+
+    Only the scales of blocks are float16, so a scale for each channel may still do. Any other stays float.
+    """
+    choices = dict(choices)
+    for group in sharing_groups(choices):
+        if why := next((refusals[w] for layer in group for w in layer.weights if w in refusals), ""):
+            encodings = {layer: choices[layer].encoding for layer in group}
+            has_blocks = any(encoding.granularity == "block" for encoding in encodings.values())
+            wanted = {
+                layer: Choice(replace(encoding, granularity="channel", block_size=0) if has_blocks else UNCHANGED, why)
+                for layer, encoding in encodings.items()
+            }
+            choices.update(settle(model, wanted, target) if has_blocks else wanted)
+    return choices
+
+
 def ladder(settings: Settings, target: Target) -> Iterator[Encoding]:
     """The encodings that a budget may choose from: from the smallest that the options allow to none at all."""
     base = settings.encoding()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from quantizer.core.encoding import FLOAT16, UNCHANGED, Choice, Encoding, Rounding
+from quantizer.core.encoding import FLOAT16, UNCHANGED, Encoding, Rounding
 from quantizer.core.layers import Weight
 from quantizer.numerics.encoded import Encoded
 from quantizer.pipeline import planning
@@ -51,23 +51,19 @@ def encode_together(job: Job, plans: Iterable[Choices]) -> None:
 
 def build(job: Job, choices: Choices, ready: Mapping[Weight, Encoded] | None = None) -> Built:
     """`ready` holds weights that were calibrated for these choices alone."""
-    forms, ready = weight_forms(job, choices), ready or {}
-    tasks = [(weight, form) for weight, form in forms.items() if weight not in ready]
-    job.encoder.encode(tasks)
-    refusals = {task[0]: job.encoder.refused[task] for task in tasks if task in job.encoder.refused}
-    if refusals:
-        choices = _without(choices, refusals)
+    ready, refusals = ready or {}, dict[Weight, str]()
+    while True:
         forms = weight_forms(job, choices)
+        tasks = [(weight, form) for weight, form in forms.items() if weight not in ready]
+        job.encoder.encode(tasks)
+        refused = {task[0]: job.encoder.refused[task] for task in tasks if task in job.encoder.refused}
+        if not refused:
+            break
+        choices, refusals = planning.after_refusals(job.model, choices, refused, job.target), refusals | refused
     weights = {weight: ready.get(weight) or job.encoder.encoded[weight, form] for weight, form in forms.items()}
     calibrator = job.calibrator
     built = rewrite(job, choices, weights, lambda: calibrator.within(job.recipe.ranges) if calibrator else {})
-    warnings = [f"weight '{weight.name}' was left as it was: {why}" for weight, why in refusals.items()]
+    warnings = [
+        f"weight '{weight.name}' was left as it was: {why}" for weight, why in refusals.items() if weight not in forms
+    ]
     return replace(built, warnings=(*warnings, *built.warnings), is_sequential=bool(ready))
-
-
-def _without(choices: Choices, refusals: Mapping[Weight, str]) -> Choices:
-    choices = dict(choices)
-    for group in planning.sharing_groups(choices):
-        if why := next((refusals[w] for layer in group for w in layer.weights if w in refusals), ""):
-            choices.update(dict.fromkeys(group, Choice(UNCHANGED, why)))
-    return choices

@@ -154,5 +154,5 @@ def _added_nodes(layer: Layer, encoding: Encoding) -> int:
     if encoding == FLOAT16:
         return len(layer.uses)
     if takes_blocks(layer.uses[0], encoding):
-        return 4
+        return 4 + (encoding.scheme == "hybrid")
     return {"hybrid": 11, "int8": 6}.get(encoding.scheme, 5 if is_in_rows(encoding) else 2) * len(layer.uses)

@@ -4,6 +4,7 @@ import functools
 from contextlib import closing
 
 import numpy as np
+import onnxruntime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -305,3 +306,22 @@ def test_an_empty_batch_gives_an_empty_result(options):
     original, _ = tied(product("e", "u", "h"), product("h", "v"), u=W, v=normal(96, 32))
     original.graph.input[0].CopyFrom(info("x", ["batch", "length"], np.int64))
     assert run(quantized(original, **options)[1], {"x": IDS[:, :0]})[0].shape == (2, 0, 32)
+
+
+@pytest.mark.parametrize("option", ["hybrid", "4 bits", "4 bits in blocks", "8 bits in blocks", "int8"])
+@pytest.mark.parametrize("level", ["ORT_DISABLE_ALL", "ORT_ENABLE_ALL"])
+def test_a_product_is_right_where_the_runtime_folds_no_constants(option, level):
+    (original, feeds), (options, least) = dense(256, 64), OPTIONS[option]
+    _, written = quantized(original, **options, data=[feeds], rounding="nearest")
+    settings = onnxruntime.SessionOptions()
+    settings.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
+    plain = onnxruntime.InferenceSession(written.SerializeToString(), settings, disabled_optimizers=["ConstantFolding"])
+    assert snr(run(original, feeds)[0], plain.run(None, feeds)[0]) > least
+
+
+@pytest.mark.parametrize("size", [1e-9, 1e7])
+def test_weights_whose_block_scales_float16_cannot_hold_get_a_scale_for_each_channel(size):
+    original = model([node("MatMul", ["x", "w"], ["y"])], {"x": X}, w=W * np.float32(size))
+    result, written = quantized(original, bits=4, granularity="block")
+    assert str(result.plan[0].encoding) == "int4 hybrid" and not result.warnings
+    assert worst_snr(original, written, {"x": X}) > 15

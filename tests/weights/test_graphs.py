@@ -188,6 +188,19 @@ def test_an_unusable_weight_is_left_as_it_was_with_a_warning(value, options, rea
     assert reason in result.plan[0].reason
 
 
+@pytest.mark.parametrize("size", [1e-7, 1e-12, 1e7])
+@pytest.mark.parametrize("calibrates", [False, True])
+def test_weights_whose_block_scales_float16_cannot_hold_get_a_scale_for_each_channel(size, calibrates):
+    b = Builder()
+    model = b.build(b.dense(b.input((16, 64)), b.random((64, 64), size), bias=False))
+    data = [litert.random_inputs(model, seed) for seed in range(12)] if calibrates else None
+    result = quantizer.quantize(model, bits=4, granularity="block", data=data, check=False)
+    (row,) = result.plan
+    assert str(row.encoding) == "int4 hybrid" and "for float16" in row.reason
+    assert not any("left as it was" in warning for warning in result.warnings)
+    assert litert.agreement(model, result.to_bytes()) > 15
+
+
 def test_a_weight_is_left_alone_where_quantizing_would_grow_the_file():
     b = Builder()
     model = b.build(b.dense(b.input((1, 2)), 1024))

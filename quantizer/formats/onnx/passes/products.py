@@ -53,7 +53,7 @@ class Products:
         edit.become(
             "MatMulNBits",
             self._activations(edit, use),
-            weight.codes,
+            weight.hybrid_codes if is_hybrid else weight.codes,
             weight.kernel_scales,
             domain=MICROSOFT,
             K=weight.columns,

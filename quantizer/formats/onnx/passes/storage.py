@@ -120,6 +120,13 @@ class Rows:
             scales = steps.add("Expand", scales, self.draft.integers([self.channels, self._blocks, 1, 1]))
         return steps.reshape(scales, [-1])
 
+    @functools.cached_property
+    def hybrid_codes(self) -> str:
+        """Computed, as the scales are. Given stored codes and computed scales, the kernel packs the codes without
+        their scales as it loads, and gives zeros. This way both are constants once the runtime has folded them, and
+        neither is if it does not. Storing the scales as the kernel takes them would cost up to 11% more bytes."""
+        return self.draft.shared.reshape(self.codes, [0, 0, -1])
+
     def _decode(self, steps: Steps, codes: str, scales: str) -> str:
         if self._is_packed:
             table = self.draft.constant(UNPACKED[self.encoded.bits])

@@ -22,6 +22,7 @@ _COLOURS = {"good": "green", "fair": "yellow", "poor": "red", "unknown": "yellow
 @click.argument("quantized_model", metavar="QUANTIZED")
 @data_option("--data", "Samples: {kinds}.")
 @click.option("--min-snr", type=float, metavar="DB", help="Exit 1 if the worst output's SNR is lower.")
+@click.option("--max-kl", type=float, metavar="NATS", help="Exit 1 if a language model's KL divergence is higher.")
 @metric_options("Exit 1 if --metric is lower.")
 @click.option("--json", "json_path", metavar="FILE", help="Write the report as JSON; - is standard output.")
 @click.option("--html", "html_path", metavar="FILE", help="Write the report as one offline page.")

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import click
 
+from quantizer.core.runner import DEFAULT_ENGINE
+
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
@@ -55,12 +57,19 @@ state_option = click.option(
     metavar="IN=OUT",
     help="Feed an output back into an input; repeatable. Implies --stateful.",
 )
+
+
+def _engine(ctx: click.Context, param: click.Parameter, value: str) -> str:
+    return DEFAULT_ENGINE if ctx.get_parameter_source("engine") is click.core.ParameterSource.DEFAULT else value
+
+
 engine_option = click.option(
     "--engine",
     type=click.Choice(["reference", "litert"]),
     default="reference",
-    show_default=True,
-    help="What runs a .tflite: the built-in interpreter, or LiteRT itself.",
+    callback=_engine,
+    help="What runs a .tflite: the built-in interpreter, or LiteRT itself.  "
+    "[default: reference, but litert for a quantized language model]",
 )
 
 

@@ -38,6 +38,7 @@ def _choice(key: str, text: str) -> Callable[[Command], Command]:
 @click.option("--synthetic", is_flag=True, help="Calibrate, measure and search on generated samples, without --data.")
 @click.option("--no-check", is_flag=True, help="Without samples, skip the check on generated ones and its repair.")
 @click.option("--min-snr", type=float, metavar="DB", help="Find the smallest model with this SNR or more.")
+@click.option("--max-kl", type=float, metavar="NATS", help="Find the smallest language model within this divergence.")
 @click.option("--max-drop", type=float, metavar="POINTS", help="Find the smallest model that loses no more top-1.")
 @metric_options("Find the smallest model whose --metric is this or more, from 0 to 1.")
 @click.option("--max-size", metavar="SIZE", help="Find the most accurate model within a size, such as 4MB.")
@@ -75,7 +76,7 @@ def command(
     """Quantize MODEL, a .tflite or ONNX file.
 
     With --data the result is more accurate, and is measured. With a budget as well (--min-snr, --max-drop,
-    --min-metric or --max-size), each layer gets the encoding that makes the whole model smallest.
+    --min-metric, --max-kl or --max-size), each layer gets the encoding that makes the whole model smallest.
     """
     source = Path(model)
     output = output or str(source.parent / f"{source.stem}.quantized{source.suffix}")
@@ -116,7 +117,8 @@ def _summary(result: Result, model: str, output: str) -> list[str]:
         lines.append(f"Needs {result.runtime}, or later.")
     if result.outputs:
         return lines + summary.measurement_lines(result.outputs, result.samples, result.is_held_out)
-    diff = "  " + shlex.join(["quantize-model", "diff", model, output, "--data", "SAMPLES"])
+    data = "SAMPLES" if result.check is None or result.check.kl is None else "TEXT.txt"
+    diff = "  " + shlex.join(["quantize-model", "diff", model, output, "--data", data])
     if result.check:
         lines += [check_line(result.check), "Accuracy was not measured on real samples. Do so with:", diff]
     elif any(layer.encoding.scheme != "unchanged" for layer in result.plan):

@@ -10,7 +10,7 @@ from quantizer.core.encoding import Granularity, Rounding, Scheme
 from quantizer.core.errors import OptionError
 from quantizer.core.ledger import recording
 from quantizer.core.progress import Progress, silent
-from quantizer.core.runner import Engine
+from quantizer.core.runner import DEFAULT_ENGINE, Engine
 from quantizer.data.options import Data, Labels, Preprocess, SampleOptions, State
 from quantizer.evaluation.options import Judging
 from quantizer.formats.opening import ModelSource, entry_point, open_model
@@ -18,8 +18,8 @@ from quantizer.pipeline.compiling import with_compiler_figures
 from quantizer.pipeline.job import open_job
 from quantizer.pipeline.stages import build, default_choices
 from quantizer.recipe.files import RecipeSource, load_recipe
-from quantizer.recipe.rules import checked, whole_number
-from quantizer.runtimes.engines import Runtime, usable_cores
+from quantizer.recipe.rules import whole_number
+from quantizer.runtimes.engines import Runtime, checked_engine, usable_cores
 from quantizer.search.budget import Budget
 from quantizer.search.found import Found
 
@@ -62,13 +62,14 @@ def quantize(
     no_check: bool = False,
     min_snr: float | None = None,
     max_drop: float | None = None,
+    max_kl: float | None = None,
     max_size: int | str | None = None,
     max_latency: float | None = None,
     max_arena: int | str | None = None,
     metric: str | Callable[[bytes], float] | None = None,
     min_metric: float | None = None,
     score_threshold: float | None = None,
-    engine: Engine = "reference",
+    engine: Engine = DEFAULT_ENGINE,
     strict: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -90,9 +91,11 @@ def quantize(
     }  # fmt: skip
     wanted = load_recipe(recipe).with_options(options, [skip] if isinstance(skip, str) else skip or ())
     judging = Judging.checked(output_name, None if callable(metric) else metric, score_threshold)
-    budget = Budget.checked(min_snr, max_drop, max_size, judging.metric or metric, min_metric, max_latency, max_arena)
+    budget = Budget.checked(
+        min_snr, max_drop, max_size, judging.metric or metric, min_metric, max_latency, max_arena, max_kl
+    )
     threads = min(usable_cores(), _MOST_THREADS) if threads is None else whole_number(threads, "--threads", 1)
-    runtime = Runtime(checked("engine", engine, "--engine"), threads)
+    runtime = Runtime(checked_engine(engine), threads)
     original = open_model(model, wanted.custom_operators)
     entry = entry_point(original, signature)
 
@@ -100,7 +103,7 @@ def quantize(
         image_range, image_mean, image_std, signature, stateful, state, image_fit, image_channels, labels, preprocess,
         tokenizer,
     )  # fmt: skip
-    generated = WithoutData(entry, reading)
+    generated = WithoutData(original, entry, reading, progress or silent)
     calibration = evaluation = None
     if synthetic and data is not None:
         raise OptionError("--synthetic takes the place of --data; to measure on real samples, give --eval-data")
@@ -113,11 +116,12 @@ def quantize(
     if data is not None:
         wanted = replace(wanted, generated=None)
     elif synthetic or wanted.generated:
-        wanted, calibration = generated.calibration(original, wanted, runtime)
+        wanted, calibration = generated.calibration(wanted, runtime)
     if budget.needs_samples and not evaluation and not synthetic:
         few = "--data has only one distinct sample, which calibrates; give more, or --eval-data"
         advice = "give --data or --synthetic" if data is None else few
         raise OptionError(f"accuracy budgets need samples to measure on: {advice}")
+    budget.check_kl(any(each and each.decoder for each in (calibration, evaluation)))
     if (output_name or judging.metric) and not calibration and not evaluation:
         raise OptionError("--output-name and --metric choose what is measured, so each needs --data")
 

@@ -14,14 +14,18 @@ from quantizer.core.files import replacing, together
 from quantizer.core.ledger import current, recording
 from quantizer.core.progress import Progress
 from quantizer.core.runner import Engine
+from quantizer.data.decoders.driving import verify
 from quantizer.data.loading import load_samples
 from quantizer.data.options import SampleOptions
 from quantizer.data.running import run_samples
 from quantizer.data.spool import Spool
+from quantizer.data.windows import longest
 from quantizer.evaluation.options import Judging
 from quantizer.formats.opening import entry_point, open_model
 from quantizer.numerics import Array
 from quantizer.runtimes.engines import Runtime
+
+_TOKENS = "tokens"  # the array of windows that is written beside a decoder's logits
 
 
 class Column:
@@ -74,15 +78,21 @@ def run_to_file(
     options = SampleOptions(**sample_options)
     opened = open_model(model)
     entry = entry_point(opened, options.signature)
-    columns = [Column(name) for _, name in Judging.checked(output_name).select([entry])]
-    ports = {port.name: port for port in entry.outputs}
     with Runtime(engine).load(opened) as executor, current().watching():
         samples = load_samples(data, opened, options)
+        if decoder := samples.decoder:
+            verify(decoder, executor, opened.name)
+            columns, ports = [Column(decoder.logits.name), Column(_TOKENS)], {}
+            samples = longest(samples)  # one array holds them all
+        else:
+            columns = [Column(name) for _, name in Judging.checked(output_name).select([entry])]
+            ports = {port.name: port for port in entry.outputs}
         for sample, results in run_samples(executor, samples, progress):
+            results |= {} if sample.tokens is None else {_TOKENS: sample.tokens}
             raw = sample.is_codes if raw is None else raw
             for column in columns:
                 value = results[column.name]
-                column.append(as_codes(value, ports[column.name]) if raw else value, sample.name)
+                column.append(as_codes(value, ports[column.name]) if raw and ports else value, sample.name)
     with together(current()), replacing(output) as file, zipfile.ZipFile(file, "w") as archive:
         for column in columns:
             with archive.open(f"{column.name}.npy", "w", force_zip64=True) as member:

@@ -1,11 +1,19 @@
 """What a runtime has to provide."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Literal, NamedTuple, Protocol, cast, runtime_checkable
 
 from quantizer.numerics import Array
 
 Engine = Literal["reference", "litert"]
+
+
+class _Default(str):
+    __slots__ = ()
+
+
+#: Equal to "reference". It is told apart by identity, since a decoder is measured on LiteRT unless an engine is named.
+DEFAULT_ENGINE = cast(Engine, _Default("reference"))
 #: Called with a tensor's label and its real values, each time that it is computed. Must not change the array.
 Tap = Callable[[str, Array], None]
 

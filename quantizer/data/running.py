@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from quantizer.core.progress import Progress, silent
 from quantizer.core.runner import Call, Tap
+from quantizer.data.decoders.decoder import Decoder
 from quantizer.data.decoders.driving import Session
 from quantizer.data.samples import Sample, Samples
 from quantizer.numerics import Array
@@ -49,11 +50,11 @@ def run_samples(
         progress(task, done + 1, before + len(samples))
 
 
-def _run_window(session: Session, tokens: Array) -> tuple[list[Call], dict[str, Array]]:
+def _run_window(session: Session, tokens: Array, steps: int | None = None) -> tuple[list[Call], dict[str, Array]]:
     """Only the last call is kept, since each holds a whole cache."""
     prompt = session.decoder.prompt_of(len(tokens))
     session.prefill(tokens[:prompt])
-    logits = session.decode(tokens[prompt:-1])
+    logits = session.decode(tokens[prompt:-1][:steps])
     return [session.call], {session.decoder.logits.name: logits}
 
 
@@ -64,10 +65,22 @@ def _like(state: Array, given: Array) -> Array:
 
 def single_steps(executor: Executor, samples: Samples, count: int) -> Samples:
     """At most `count` samples that can each run alone. Those from a stream are given the state that it had by then."""
-    if not samples.state:
+    if not (samples.state or samples.decoder):
         return samples.spread(count)
-    alone = replace(samples, stateful=False, state={}).spread(count)
+    alone = replace(samples, stateful=False, state={}, decoder=None).spread(count)
     wanted = set(alone.indices)
-    steps = zip(samples.indices, run_samples(executor, samples), strict=True)
-    kept = {index: sample for index, (sample, _) in steps if index in wanted}
+    if samples.decoder:
+        kept = {index: _first_step(samples.decoder, executor, x) for index, x in zip(alone.indices, alone, strict=True)}
+    else:
+        steps = zip(samples.indices, run_samples(executor, samples), strict=True)
+        kept = {index: sample for index, (sample, _) in steps if index in wanted}
     return replace(alone, read=lambda indices: (kept[index] for index in indices))
+
+
+def _first_step(decoder: Decoder, executor: Executor, window: Sample) -> Sample:
+    """The call that follows a window's prompt, with the cache that the prompt left."""
+    assert window.tokens is not None
+    executor.reset()
+    session = Session(decoder, executor, on_tap=lambda *_: None)  # a tapped session holds the cache itself
+    calls, _ = _run_window(session, window.tokens, steps=1)
+    return replace(window, calls=tuple(calls), tokens=None)

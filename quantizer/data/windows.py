@@ -15,10 +15,10 @@ from quantizer.numerics import Array
 
 #: Predictions in a measured window. Those of one window are alike, so many short windows say more than a few long ones.
 STEPS = 32
-#: Multiply-adds of the decoded tokens in one measurement: about half a minute's, since each reads every weight.
-_WORK, _FEWEST_WINDOWS, _MOST_WINDOWS = 1e11, 8, 32
+#: Multiply-adds of the decoded tokens in one measurement: about a minute's, since each reads every weight.
+_WORK, _FEWEST_WINDOWS, _MOST_WINDOWS = 7e10, 8, 32
 #: A calibrating window decodes this many tokens, so that it reaches the layers that prefill does not.
-_CALIBRATING_STEPS = 4
+CALIBRATING_STEPS = 4
 _SHORTEST = 4
 #: So many tokens in a row, about a dozen words, are the same passage and not just a common phrase.
 _PASSAGE = 16
@@ -49,7 +49,7 @@ class Windows:
     def covering(self, text: Array, source: str) -> Samples:
         """Windows to calibrate on, whose prompts are the whole text. They wrap around, so that none is short."""
         has_prefill = self.decoder.prompt > len(self.start) + 1
-        size = self.length(_CALIBRATING_STEPS if has_prefill else STEPS) - len(self.start)
+        size = self.length(CALIBRATING_STEPS if has_prefill else STEPS) - len(self.start)
         stride = self.decoder.prompt - len(self.start) if has_prefill else size
         return self._cut(np.resize(text, len(text) + size), range(0, len(text), stride), size, source)
 
@@ -82,18 +82,30 @@ def measured_count(decoder: Decoder) -> int:
     return int(np.clip(_WORK / (STEPS * max(decoder.weights, 1)), _FEWEST_WINDOWS, _MOST_WINDOWS))
 
 
+def longest(samples: Samples) -> Samples:
+    """Without the short windows at the ends of texts, whose predictions have less context."""
+    lengths = [len(sample.tokens) for sample in samples if sample.tokens is not None]
+    return samples.select(np.flatnonzero(np.equal(lengths, max(lengths))).tolist())
+
+
+def to_measure(samples: Samples, most: int | None = None) -> Samples:
+    """As many windows as one measurement takes, from all over."""
+    assert samples.decoder
+    count = min(measured_count(samples.decoder), most or len(samples))
+    return longest(samples).spread(count)
+
+
 def split_text(data: Samples | None, eval_data: Samples | None) -> tuple[Samples | None, Samples]:
     """Windows to calibrate on, and windows to measure on. No passage of the second is anywhere in the first."""
     given = eval_data or data
     assert given
     if not given.decoder or (data and not data.decoder):
         raise DataError("--data and --eval-data must both be text, or both be arrays for the model's inputs")
-    windows, most = Windows(given.decoder, given.tokenizer), measured_count(given.decoder)
     if not data:
-        return None, given.spread(most)
-    text, whole = windows.text_of(data), data.select(range(max(len(data) - 1, 1)))  # the last window may be short
-    choices = [eval_data.spread(most)] if eval_data else []
-    for held in (*choices, whole.spread(min(max(len(data) // 4, 1), most))):
+        return None, to_measure(given)
+    windows = Windows(given.decoder, given.tokenizer)
+    text, choices = windows.text_of(data), [to_measure(eval_data)] if eval_data else []
+    for held in (*choices, to_measure(data, max(len(data) // 4, 1))):
         rest = text[~_repeats(text, [windows.text_of(held.select([at])) for at in range(len(held))])]
         is_own = held in choices
         if len(rest) >= max(windows.decoder.prompt, len(text) // 2 * is_own) or (is_own and len(rest) == len(text)):

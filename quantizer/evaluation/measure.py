@@ -7,12 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from quantizer.core.check import Check
 from quantizer.core.progress import Progress, silent
 from quantizer.data.running import run_samples
 from quantizer.data.samples import Sample, Samples
 from quantizer.data.spool import Spool
 from quantizer.evaluation.classes import Picks, assign_labels
+from quantizer.evaluation.metrics.kl import Kl, mean_and_error
 from quantizer.evaluation.outputs import Criterion, Output
+from quantizer.evaluation.predictions import Predictions
 from quantizer.numerics import Array
 from quantizer.numerics.snr import comparable, energy, snr_db
 from quantizer.runtimes.engines import Executor
@@ -56,6 +59,8 @@ def record_baseline(
     baseline = Baseline(samples, tuple(outputs), Spool(), lead_in)
     for sample, results in baseline.run(executor, progress, "Running the float model"):
         baseline.values.append({o.name: results[o.name] for o in outputs if o.signature == sample.calls[-1].signature})
+    if samples.decoder:  # the largest of models must make room for the quantized one
+        executor.set_down()
     return baseline
 
 
@@ -152,6 +157,7 @@ class Measurement:
     outputs: tuple[OutputMeasurement, ...]
     sample_names: tuple[str, ...]
     is_labelled: bool
+    predictions: Predictions | None = None  # of a decoder
 
     @property
     def worst(self) -> OutputMeasurement:
@@ -172,17 +178,28 @@ class Measurement:
         """The worst of the outputs and parts that the metric applies to."""
         return min((score.value for score in self.scores(metric)), default=1.0)
 
+    @property
+    def kl(self) -> float | None:
+        """Of a decoder, in nats a token."""
+        return next((mean_and_error(score.terms)[0] for score in self.scores(Kl.name)), None)
+
+    def as_check(self, inputs: str) -> Check:
+        """For samples that were generated, which `inputs` describes."""
+        return Check(self.snr_db, len(self.sample_names), False, inputs, kl=self.kl)
+
 
 def measure(
     baseline: Baseline, quantized: Executor, progress: Progress = silent, task: str = "Measuring"
 ) -> Measurement:
     outputs, groups = list(map(OutputMeasurement, baseline.outputs)), baseline.groups
-    names, labels = [], []
+    names, labels, predictions = [], [], Predictions(baseline.samples) if baseline.samples.decoder else None
     for index, (sample, results) in enumerate(baseline.run(quantized, progress, task)):
         expected = baseline.values[index]
         for each in outputs:
             if each.output.signature == sample.calls[-1].signature:
                 each.add(expected[each.name], results[each.name], index, int(groups[index]))
+                if predictions and sample.tokens is not None:
+                    predictions.add(sample.name, sample.tokens, expected[each.name], results[each.name])
         names.append(sample.name)
         labels.append(sample.label)
     outputs = [each for each in outputs if each.positions]
@@ -193,4 +210,4 @@ def measure(
         if None not in truth:
             assign_labels([each.picks for each in own], np.array(truth))
             is_labelled = True
-    return Measurement(tuple(outputs), tuple(names), is_labelled)
+    return Measurement(tuple(outputs), tuple(names), is_labelled, predictions)

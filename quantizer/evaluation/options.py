@@ -44,6 +44,8 @@ def _metric_name(value: Any) -> str:
     from quantizer.evaluation.metrics.registry import TASK_METRICS
 
     word = value.strip().lower().replace("-", "").replace("_", "") if isinstance(value, str) else ""
+    if word == "kl":
+        raise OptionError("--metric cannot be kl: a language model always gets it, and its budget is --max-kl")
     if word not in TASK_METRICS:
         raise OptionError(f"--metric cannot be {shown(value)}; {suggestion(word, TASK_METRICS)}")
     return word

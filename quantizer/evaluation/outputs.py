@@ -4,13 +4,19 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from quantizer.core.errors import ModelError, OptionError
 from quantizer.core.model import EntryPoint, Model
+from quantizer.data.decoders.decoder import Decoder
+from quantizer.data.decoders.driving import verify
 from quantizer.data.running import run_samples
 from quantizer.data.samples import Samples
 from quantizer.evaluation.metrics.base import Fit, Metric, Share, Thresholded
+from quantizer.evaluation.metrics.kl import Kl
 from quantizer.evaluation.metrics.registry import TASK_METRICS
 from quantizer.evaluation.metrics.snr import Snr
+from quantizer.evaluation.metrics.top1 import Top1
 from quantizer.evaluation.options import Judging
 from quantizer.evaluation.parts import Part, Tails, find_parts
 from quantizer.evaluation.profile import Profile
@@ -57,6 +63,8 @@ _SNR = Snr()
 
 def find_outputs(model: Model, executor: Executor, samples: Samples, judging: Judging) -> tuple[Output, ...]:
     """Those of every signature that the samples feed."""
+    if samples.decoder:
+        return (_logits(samples.decoder, judging, executor, model),)
     feeding = {entry_point(model, signature): own for signature, own in samples.by_signature().items()}
     selected, tails = judging.select(list(feeding)), Tails(model.layers)
     if not selected:
@@ -72,6 +80,19 @@ def find_outputs(model: Model, executor: Executor, samples: Samples, judging: Ju
     return tuple(
         replace(output, tasks=tuple(t for t in tasks if t[:2] == (output.signature, output.name))) for output in outputs
     )
+
+
+def _logits(decoder: Decoder, judging: Judging, executor: Executor, model: Model) -> Output:
+    """A decoder's cache is no result. It is judged by what it does to the logits."""
+    signature, port = decoder.decode.signature, decoder.logits
+    if judging.metric not in (None, Top1.name) or not {port.name, port.label}.issuperset(judging.output_names):
+        raise OptionError(
+            f"on text, a language model is judged by output '{port.name}', with --max-kl or --metric top1"
+        )
+    verify(decoder, executor, model.name)
+    top1 = Top1(Profile(port.name, [np.zeros((1, decoder.vocabulary))]), judging.threshold)
+    tasks = Criterion(signature, port.name, Kl()), Criterion(signature, port.name, top1, fit=Fit.LIKELY)
+    return Output(signature, port.name, port.label, tasks=tasks)
 
 
 def _profiles(

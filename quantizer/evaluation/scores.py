@@ -45,7 +45,7 @@ class ScoresRuntime(Runtime):
 
     def load(self, model: Model) -> Executor:
         executor = super().load(model)
-        return Executor(lambda signature: _ScoresRunner(executor[signature], self.scores))
+        return Executor(lambda signature: _ScoresRunner(executor[signature], self.scores), model)
 
 
 class _ScoresRunner:

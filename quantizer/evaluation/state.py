@@ -27,6 +27,8 @@ class Remarks(NamedTuple):
 
 
 def unmeasured_state(model: Model, executor: Executor, samples: Samples) -> Remarks:
+    if samples.decoder:  # its cache was carried
+        return Remarks()
     warnings, notes = [], []
     for signature, own in samples.by_signature().items():
         pairs = [(a, b) for a, b in state_pairs(entry_point(model, signature)) if a not in samples.state]

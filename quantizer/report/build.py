@@ -17,6 +17,7 @@ from quantizer.evaluation.weights import histogram, weight_pairs
 from quantizer.numerics.snr import decibels
 from quantizer.report.findings import LayerReport, ModelReport, Picture, SamplesReport
 from quantizer.report.outputs import output_reports, poor_metrics, task_metrics
+from quantizer.report.passages import worst_passages
 from quantizer.report.report import Report
 from quantizer.search.curve import Curve
 from quantizer.version import __version__
@@ -29,6 +30,7 @@ def build_report(
     found: Comparison,
     *,
     min_snr: float | None = None,
+    max_kl: float | None = None,
     metric: str | None = None,
     min_metric: float | None = None,
     plan: Sequence[LayerPlan] = (),
@@ -62,8 +64,10 @@ def build_report(
         latency=latency,
         metric=metric,
         min_metric=min_metric,
-        pictures=tuple(_pictures(measurement, samples)) if measurement and samples else (),
+        pictures=tuple(_pictures(measurement, samples)) if measurement and samples and not samples.decoder else (),
         check=check,
+        max_kl=max_kl,
+        passages=worst_passages(measurement.predictions) if measurement and measurement.predictions else (),
     )
 
 

@@ -53,6 +53,42 @@ class Picture:
 
 
 @dataclass(frozen=True, slots=True)
+class Guess:
+    """The token that a model found likeliest."""
+
+    text: str
+    probability: float
+
+
+@dataclass(frozen=True, slots=True)
+class TokenReport:
+    """A token of the text, and what each model expected in its place."""
+
+    text: str
+    kl: float
+    float_guess: Guess
+    guess: Guess
+
+
+@dataclass(frozen=True, slots=True)
+class Passage:
+    """A window of text on which a decoder was measured."""
+
+    name: str
+    kl: float
+    lead: str  # the end of its prompt
+    tokens: tuple[TokenReport, ...]
+
+    @property
+    def worst(self) -> TokenReport:
+        return max(self.tokens, key=lambda token: token.kl)
+
+    @property
+    def before_worst(self) -> str:
+        return self.lead + "".join(token.text for token in self.tokens[: self.tokens.index(self.worst)])
+
+
+@dataclass(frozen=True, slots=True)
 class OutputReport:
     """Shares run from 0 to 1. With `parts`, `snr_db` is the worst one's."""
 
@@ -69,6 +105,7 @@ class OutputReport:
     parts: tuple[PartReport, ...] = ()
     metrics: dict[str, float] = field(default_factory=dict, hash=False)
     signature: str | None = None  # only where several were measured
+    tokens: int | None = None  # how many of a decoder's predictions were measured
 
     @property
     def title(self) -> str:
@@ -120,10 +157,18 @@ class Findings:
     notes: tuple[str, ...] = ()
     latency: Latency | None = None  # as `quantize` gave it
     check: Check | None = None  # on generated samples, where `snr_db` is None
+    max_kl: float | None = None
+    passages: tuple[Passage, ...] = ()  # those that hold a decoder's most changed predictions
+
+    @property
+    def kl(self) -> float | None:
+        """Of a decoder on text, in nats a token. The verdict then goes by it."""
+        return self.metrics.get("kl")
 
     @property
     def passed(self) -> bool | None:
-        """Whether it meets `min_snr_db` and `min_metric`; None without either."""
-        pairs = (self.snr_db, self.min_snr_db), (self.metrics.get(self.metric or ""), self.min_metric)
+        """Whether it meets `min_snr_db`, `min_metric` and `max_kl`; None without any."""
+        task = self.metrics.get(self.metric or "")
+        pairs = (self.snr_db, self.min_snr_db), (task, self.min_metric), (self.max_kl, self.kl)
         results = [value >= least for value, least in pairs if value is not None and least is not None]
         return all(results) if results else None

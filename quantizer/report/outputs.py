@@ -5,13 +5,18 @@ from collections.abc import Container, Iterator
 
 from quantizer.evaluation.measure import Measurement, OutputMeasurement, Score
 from quantizer.evaluation.metrics.base import Fit, Share
+from quantizer.evaluation.metrics.kl import mean_and_error
 from quantizer.evaluation.metrics.registry import TASK_METRICS
+from quantizer.evaluation.predictions import Predictions
 from quantizer.numerics import Array
+from quantizer.numerics.divergence import POOR_KL
 from quantizer.report.findings import OutputReport, PartReport, WorstSample
 from quantizer.report.verdict import POOR_DB
 from quantizer.report.words import metric_title
 
 _POOR_DROP = 0.05  # of top-1 accuracy
+#: A perplexity over this power of the vocabulary is near guessing. Small models get 0.3 to 0.4 on ordinary text.
+_LOST = 0.75
 
 
 def output_reports(measurement: Measurement) -> tuple[OutputReport, ...]:
@@ -34,7 +39,8 @@ def output_reports(measurement: Measurement) -> tuple[OutputReport, ...]:
             float_top1_accuracy=_share(float_correct),
             worst_samples=tuple(WorstSample(measurement.sample_names[i], snr) for i, snr in output.worst_samples()),
             parts=tuple(PartReport(part.axis, part.start, part.stop, snr) for part, snr in parts if part),
-            metrics=task_metrics(output),
+            metrics=task_metrics(measurement if measurement.predictions else output),
+            tokens=measurement.predictions.count if measurement.predictions else None,
             signature=output.output.signature if has_signatures else None,
         )
 
@@ -47,6 +53,10 @@ def task_metrics(measured: Measurement | OutputMeasurement) -> dict[str, float]:
     for score in _task_scores(measured):
         name = score.criterion.metric.name
         found[name] = min(score.value, found.get(name, 1.0))
+    if isinstance(measured, Measurement) and measured.predictions:
+        (kl, error), (before, after) = mean_and_error(measured.scores("kl")[0].terms), measured.predictions.perplexities
+        found = {"kl": kl, **({} if error is None else {"kl_error": error}), **found}
+        found |= {"perplexity": after, "float_perplexity": before}
     return found
 
 
@@ -74,6 +84,22 @@ def measurement_warnings(measurement: Measurement, budgeted: Container[str | Non
                 f"{though}. Quantizing with --metric {name} --min-metric 0.95 would hold it"
             )
     yield from _label_warnings(measurement)
+    if measurement.predictions:
+        yield from _text_warnings(measurement.predictions, None if "kl" in budgeted else measurement.kl)
+
+
+def _text_warnings(predictions: Predictions, kl: float | None) -> Iterator[str]:
+    decoder, (perplexity, _) = predictions.samples.decoder, predictions.perplexities
+    if decoder and perplexity > decoder.vocabulary**_LOST:
+        yield (
+            f"the float model itself can hardly predict this text (perplexity {perplexity:,.0f} among "
+            f"{decoder.vocabulary:,} tokens), so the figures say little. Check that the tokenizer is the model's own"
+        )
+    if kl is not None and kl > POOR_KL:
+        yield (
+            f"the result is poor: a KL divergence of {kl:.2g} nats a token. "
+            "Quantizing with --max-kl 0.1 would keep the sensitive layers in more bits"
+        )
 
 
 def _label_warnings(measurement: Measurement) -> Iterator[str]:

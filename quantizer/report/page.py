@@ -4,6 +4,7 @@ from pathlib import PureWindowsPath
 
 import jinja2
 
+from quantizer.numerics.divergence import GOOD_KL, POOR_KL
 from quantizer.report import charts, verdict, words
 from quantizer.report.findings import Findings
 from tflite_schema.graph import printable
@@ -40,6 +41,8 @@ def render_page(report: Findings) -> str:
         change=lambda *args: verdict.change(*args).replace("x ", "\N{MULTIPLICATION SIGN} "),
         poor_db=verdict.POOR_DB,
         good_db=verdict.GOOD_DB,
+        good_kl=GOOD_KL,
+        poor_kl=POOR_KL,
         costliest=[layer for layer in report.layers[:_COSTLIEST] if layer.error_share],
         encodings=sorted({layer.encoding for layer in report.layers if layer.encoding}),
         rows_at_first=_ROWS_AT_FIRST,

@@ -11,7 +11,15 @@ from quantizer.core.plan import LayerPlan
 from quantizer.core.timing import Latency
 from quantizer.report.columns import columns, counted
 from quantizer.report.verdict import change
-from quantizer.report.words import metric_title, ratio_text, share_text, shortened, size_text, snr_text
+from quantizer.report.words import (
+    metric_title,
+    prediction_lines,
+    ratio_text,
+    share_text,
+    shortened,
+    size_text,
+    snr_text,
+)
 
 if TYPE_CHECKING:
     from quantizer.report.findings import OutputReport
@@ -48,6 +56,9 @@ def latency_line(latency: Latency) -> str:
 
 
 def measurement_lines(outputs: Sequence[OutputReport], samples: int, are_unseen: bool) -> list[str]:
+    if tokens := outputs[0].tokens:
+        heading = f"Measured on {counted(tokens, 'token')} in {counted(samples, 'passage')} that did not calibrate:"
+        return [heading, *columns(prediction_lines(outputs[0].metrics), "<<")]
     worst = sorted(outputs, key=lambda output: output.snr_db)[:_MOST_OUTPUTS]
     rows = []
     for output in worst:

@@ -4,9 +4,9 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from quantizer.report.columns import columns
-from quantizer.report.findings import Findings
+from quantizer.report.findings import Findings, Guess
 from quantizer.report.verdict import change, classifier, verdict
-from quantizer.report.words import metric_title, share_text, shortened, size_text, snr_text, time_text
+from quantizer.report.words import metric_title, prediction_lines, share_text, shortened, size_text, snr_text, time_text
 from tflite_schema.graph import printable
 
 _OUTPUTS = 4
@@ -20,14 +20,44 @@ def render_text(report: Findings, width: int = 100) -> str:
         found.title,
         *(line for text in (found.detail, *report.notes) for line in textwrap.wrap(printable(text), width)),
     ]
-    parts = (head, list(_totals(report, width)), list(_outputs(report, width)), list(_layers(report, width)))
+    sections = (_totals, _outputs, _layers) if report.kl is None else (_text_totals, _passages, _layers)
+    parts = (head, *(list(section(report, width)) for section in sections))
     return "\n\n".join("\n".join(part) for part in parts if part)
 
 
+def _sizes(report: Findings) -> str:
+    before, after = report.float_model.bytes, report.quantized_model.bytes
+    return f"{size_text(before)} -> {size_text(after)} ({change(before, after, 'smaller', 'larger')})"
+
+
+def _times(report: Findings) -> str:
+    before, after = report.float_model.latency_ms, report.quantized_model.latency_ms
+    if before is None or after is None:
+        return ""
+    return f"{time_text(before)} -> {time_text(after)} ({change(before, after, 'faster', 'slower')})"
+
+
+def _text_totals(report: Findings, width: int) -> Iterator[str]:
+    rows = ("Size", _sizes(report)), *prediction_lines(report.metrics), ("Time for a token", _times(report))
+    return (f"{title:<18}{figures}" for title, figures in rows if figures)
+
+
+def _passages(report: Findings, width: int) -> Iterator[str]:
+    def guessed(guess: Guess) -> str:
+        return f"{shortened(repr(guess.text), 14)} {guess.probability:.0%}"
+
+    rows = [
+        (guessed(each.worst.float_guess), guessed(each.worst.guess), f"{each.worst.kl:.2g}") for each in report.passages
+    ]
+    header = "Float expects", "Quantized expects", "KL"
+    room = max(width - len(columns([("", *row) for row in (header, *rows)], "<<<>")[0]) - 3, 20)
+    leads = ["..." + printable(each.before_worst)[-room:] for each in report.passages]
+    rows_with_leads = [(lead, *row) for lead, row in zip(leads, rows, strict=True)]
+    yield from _table(("Most changed, after", *header), rows_with_leads, width, left=3)
+
+
 def _totals(report: Findings, width: int) -> Iterator[str]:
-    before, after = report.float_model, report.quantized_model
-    sizes = f"{size_text(before.bytes)} -> {size_text(after.bytes)}"
-    yield f"Size     {sizes} ({change(before.bytes, after.bytes, 'smaller', 'larger')})"
+    yield f"Size     {_sizes(report)}"
     if output := classifier(report):
         same = f"the same class for {share_text(output.top1_agreement)} of samples"
         accuracy = f"{share_text(output.float_top1_accuracy)} -> {share_text(output.top1_accuracy)}"
@@ -35,9 +65,8 @@ def _totals(report: Findings, width: int) -> Iterator[str]:
     shown = [f"{metric_title(k)} {v:.4f}" for k, v in report.metrics.items() if k != "top1" or not classifier(report)]
     if shown:
         yield f"Task     {', '.join(shown)}"
-    if before.latency_ms is not None and after.latency_ms is not None:
-        times = f"{time_text(before.latency_ms)} -> {time_text(after.latency_ms)}"
-        yield f"Latency  {times} ({change(before.latency_ms, after.latency_ms, 'faster', 'slower')})"
+    if times := _times(report):
+        yield f"Latency  {times}"
     worst = min(report.outputs, key=lambda output: output.snr_db, default=None)
     if worst and worst.worst_samples:
         named = [

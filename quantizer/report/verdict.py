@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from quantizer.core.check import Check
+from quantizer.numerics.divergence import GOOD_KL, POOR_KL
 from quantizer.numerics.snr import POOR_DB as POOR_DB
 from quantizer.numerics.snr import SNR_LIMIT_DB
 from quantizer.report.columns import counted
-from quantizer.report.words import metric_title
+from quantizer.report.words import kl_text, metric_title
 
 if TYPE_CHECKING:
     from quantizer.report.findings import Findings, OutputReport
@@ -33,18 +34,21 @@ class Verdict:
 
 def verdict(report: Findings) -> Verdict:
     if report.snr_db is None and (check := report.check):
-        is_poor = check.snr_db < POOR_DB
+        is_poor = check.snr_db < POOR_DB if check.kl is None else check.kl > POOR_KL
         title = f"{'Far from the float model' if is_poor else 'Checked only'} on generated samples"
         return Verdict("poor" if is_poor else "unknown", title, f"{check_line(check)} Real samples can differ.")
     if report.snr_db is None or report.samples is None:
         return Verdict("unknown", "Accuracy not measured", "No samples were given, so only the weights were compared.")
     worst = min(report.outputs, key=lambda output: output.snr_db)
     grade, title = _judged(report, worst)
-    inputs = counted(report.samples.count, "random input" if report.samples.is_random else "sample")
+    noun = "passage" if worst.tokens else "random input" if report.samples.is_random else "sample"
+    inputs = counted(report.samples.count, noun)
     if worst.broken_samples:
         detail = f"{worst.name} has NaN, infinity or another size for {worst.broken_samples:,} of {inputs}."
     elif report.snr_db == SNR_LIMIT_DB:
         detail = f"No output differs on {inputs}."
+    elif worst.tokens:
+        detail = f"A KL divergence of {kl_text(report.metrics)}, on {counted(worst.tokens, 'token')} in {inputs}."
     else:
         where = " in the worst part" if worst.parts else " in the worst output" * (len(report.outputs) > 1)
         detail = f"{report.snr_db:.1f} dB SNR on {inputs}: the error is {error_size(report.snr_db)} the signal{where}."
@@ -58,6 +62,7 @@ def verdict(report: Findings) -> Verdict:
 
 def check_line(check: Check) -> str:
     figure = "no difference" if check.snr_db == SNR_LIMIT_DB else f"{check.snr_db:.1f} dB SNR"
+    figure = figure if check.kl is None else f"a KL divergence of {check.kl:.2g} nats a token"
     repair = "" if check.snr_db_before is None else f", repaired from {check.snr_db_before:.1f} dB"
     return f"Checked on {check.samples} {check.inputs}: {figure}{repair}."
 
@@ -65,6 +70,9 @@ def check_line(check: Check) -> str:
 def _against_threshold(report: Findings) -> str:
     """With an extra decimal, so that a near miss does not read as "30.0 is below 30"."""
     word, relation = ("Pass", "meets") if report.passed else ("Fail", "is below")
+    if report.kl is not None and report.max_kl is not None and (report.passed or report.kl > report.max_kl):
+        relation = "is within" if report.passed else "is over"
+        return f"{word}: a KL divergence of {report.kl:.4g} {relation} the allowed {report.max_kl:g}"
     value, least = report.metrics.get(report.metric or ""), report.min_metric
     if report.metric and value is not None and least is not None and (report.passed or value < least):
         return f"{word}: {metric_title(report.metric)} of {value:.4f} {relation} the required {least:g}"
@@ -74,11 +82,11 @@ def _against_threshold(report: Findings) -> str:
 def _judged(report: Findings, worst: OutputReport) -> tuple[Grade, str]:
     if worst.broken_samples:
         return "poor", "The quantized model is broken"
-    if worst.snr_db < POOR_DB:
+    if worst.snr_db < POOR_DB if report.kl is None else report.kl > POOR_KL:
         return "poor", "Far from the float model"
     if report.poor_metrics:
         return "poor", "Less accurate than the float model"
-    if worst.snr_db < GOOD_DB:
+    if worst.snr_db < GOOD_DB if report.kl is None else report.kl > GOOD_KL:
         return "fair", "Near the float model, with some loss"
     return "good", "The same as the float model" if worst.snr_db == SNR_LIMIT_DB else "Close to the float model"
 

@@ -49,10 +49,11 @@ def result_warnings(job: Job, found: Found, budget: Budget, held_out: Samples | 
         if covered.isdisjoint((*s.criterion[:2], part) for part in (None, s.criterion.part))
     ]
     worst = min(others, key=lambda score: score.value, default=None)
-    if worst and worst.value < POOR_DB and not is_covered:
+    if worst and worst.value < POOR_DB and not is_covered and not measurement.predictions:
         where = f"{'a part of ' * bool(worst.criterion.part)}output '{worst.criterion.output}'"
         yield (
             f"the result is poor: {worst.value:.1f} dB in {where}. "
             "--min-snr 30 would keep the sensitive layers in more bits"
         )
-    yield from measurement_warnings(measurement, (budget.task, "top1" * (budget.max_drop is not None)))
+    budgeted = budget.task, "top1" * (budget.max_drop is not None), "kl" * budget.judges_accuracy
+    yield from measurement_warnings(measurement, budgeted)

@@ -1,5 +1,7 @@
 """Numbers and names as a person reads them."""
 
+from collections.abc import Mapping
+
 from quantizer.core.timing import Latency
 from quantizer.numerics.snr import SNR_LIMIT_DB
 from tflite_schema.graph import printable
@@ -36,6 +38,20 @@ def share_text(share: float | None) -> str:
 
 def metric_title(name: str) -> str:
     return _METRIC_TITLES.get(name, printable(name))
+
+
+def kl_text(metrics: Mapping[str, float]) -> str:
+    error = f" +/- {metrics['kl_error']:.2g}" if metrics.get("kl_error") else ""
+    return f"{metrics['kl']:.3g}{error} nats a token"
+
+
+def prediction_lines(metrics: Mapping[str, float]) -> list[tuple[str, str]]:
+    """A decoder's measures, each with its title."""
+    return [
+        ("KL divergence", kl_text(metrics)),
+        ("Perplexity", f"{metrics['perplexity']:.4g}, against {metrics['float_perplexity']:.4g} in float"),
+        ("Top-1 agreement", share_text(metrics["top1"])),
+    ]
 
 
 def ratio_text(latency: Latency) -> str:

@@ -1,21 +1,26 @@
 """Choosing what runs a model. Each runtime is imported when first needed, to keep start-up short."""
 
+import importlib.util
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from quantizer.core.errors import OptionError
 from quantizer.core.model import EntryPoint, Model
-from quantizer.core.runner import Engine, Runner
+from quantizer.core.runner import DEFAULT_ENGINE, Engine, Runner
 from quantizer.formats.opening import entry_point, member_for
+from quantizer.recipe.rules import checked
+from tflite_schema.pages import release
+
+_RELEASED_ELEMENTS = 1 << 16  # a smaller weight is not worth the system call
 
 
 class Executor:
     """A model's runners by signature, each opened on first use. They share the model's state."""
 
-    def __init__(self, open_runner: Callable[[str | None], Runner]) -> None:
-        self._open, self._runners = open_runner, dict[str | None, Runner]()
+    def __init__(self, open_runner: Callable[[str | None], Runner], model: Model | None = None) -> None:
+        self._open, self._model, self._runners = open_runner, model, dict[str | None, Runner]()
 
     def __getitem__(self, signature: str | None) -> Runner:
         if signature not in self._runners:
@@ -29,6 +34,13 @@ class Executor:
     def close(self) -> None:
         for runner in self._runners.values():
             runner.close()
+
+    def set_down(self) -> None:
+        """Give back the runtime's memory and the model's mapped pages. Using it takes them again."""
+        self.close()
+        for weight in {weight for layer in (self._model.layers if self._model else ()) for weight in layer.weights}:
+            if weight.size >= _RELEASED_ELEMENTS:
+                release(weight.load())
 
     def __enter__(self) -> Self:
         return self
@@ -57,7 +69,23 @@ class Runtime:
             firsts.setdefault(member, runner)
             return runner
 
-        return Executor(open_signature)
+        return Executor(open_signature, model)
+
+    def measuring(self, model: Model, is_decoder: bool) -> Executor:
+        """Loads a quantized model."""
+        return self.for_results(model, is_decoder).load(model)
+
+    def for_results(self, model: Model, is_decoder: bool) -> "Runtime":
+        """What runs quantized models. A decoder gets LiteRT, where the interpreter would unpack every weight to float.
+
+        The float model stays on this one, which reads its weights in place. LiteRT would hold them three times.
+        """
+        is_open = is_decoder and model.format == "tflite" and self.engine is DEFAULT_ENGINE
+        return replace(self, engine="litert") if is_open and importlib.util.find_spec("ai_edge_litert") else self
+
+
+def checked_engine(engine: Engine) -> Engine:
+    return engine if engine is DEFAULT_ENGINE else checked("engine", engine, "--engine")
 
 
 def real_runtime(model: Model) -> Runtime:

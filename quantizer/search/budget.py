@@ -7,6 +7,7 @@ from typing import Any
 from quantizer.core.errors import OptionError
 from quantizer.core.target import Target
 from quantizer.evaluation.options import least_share
+from quantizer.numerics.snr import decibels
 from quantizer.recipe.rules import byte_count, finite_number
 
 
@@ -20,6 +21,7 @@ class Budget:
     own: tuple[Callable[[bytes], float], float] | None = None
     max_latency: float | None = None
     max_arena: int | None = None
+    max_kl: float | None = None  # in nats. It is among the floors too, in decibels
 
     @classmethod
     def checked(
@@ -31,6 +33,7 @@ class Budget:
         min_metric: Any,
         max_latency: Any = None,
         max_arena: Any = None,
+        max_kl: Any = None,
     ) -> "Budget":
         """`metric` is a function, or a name that has been checked."""
         floors = {} if min_snr is None else {"snr": finite_number(min_snr, "--min-snr")}
@@ -38,6 +41,10 @@ class Budget:
             raise OptionError("--min-metric and --metric go together: a metric's name or, in Python, a function")
         if isinstance(metric, str) and min_metric is not None:
             floors[metric] = least_share(min_metric)
+        if max_kl is not None:
+            if (max_kl := finite_number(max_kl, "--max-kl")) <= 0:
+                raise OptionError(f"--max-kl is in nats a token, above 0, such as 0.1, not {max_kl:g}")
+            floors["kl"] = decibels(max_kl)
         max_drop = None if max_drop is None else finite_number(max_drop, "--max-drop")
         if not 0 <= (max_drop or 0) <= 100:
             raise OptionError(f"--max-drop is in points of top-1 accuracy, from 0 to 100, not {max_drop:g}")
@@ -53,6 +60,7 @@ class Budget:
             own,
             max_latency,
             None if max_arena is None else byte_count(max_arena, "--max-arena"),
+            max_kl,
         )
 
     @property
@@ -62,7 +70,7 @@ class Budget:
     @property
     def task(self) -> str | None:
         """The metric that `--min-metric` is for."""
-        return next((name for name in self.floors if name != "snr"), None)
+        return next((name for name in self.floors if name not in ("snr", "kl")), None)
 
     @property
     def needs_samples(self) -> bool:
@@ -80,6 +88,13 @@ class Budget:
     def trades_accuracy(self) -> bool:
         """Whether it says how far accuracy may be given up for size. A limit on time or memory alone does not."""
         return self.judges_accuracy or self.max_size is not None
+
+    def check_kl(self, has_text: bool) -> None:
+        if self.max_kl is not None and not has_text:
+            raise OptionError(
+                "--max-kl is for a model that predicts the next token, and needs text, a flat array of token ids "
+                "or --synthetic"
+            )
 
     def check(self, target: Target) -> None:
         if self.max_latency is not None and not target.is_timed_here:

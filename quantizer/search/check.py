@@ -22,7 +22,6 @@ from quantizer.numerics.snr import POOR_DB
 from quantizer.pipeline.job import Job
 from quantizer.search.found import Found
 from quantizer.search.trial_run import TrialRun, refuse_large
-from tflite_schema.pages import release
 
 #: Generated pictures and sounds mostly read within 3 dB of real ones, so this much stands for 22 dB. Other generated
 #: inputs are a rougher guess, on which bytes and time are spent only when the result is plainly poor.
@@ -35,7 +34,7 @@ _FEWEST, _FIRST_MOST, _MOST = 2, 8, 16
 _STEPS, _STEPS_WORK = 16, 3e8
 _KEEPS_STATE = ("RNN", "LSTM", "SVDF", "ASSIGN_VARIABLE")
 #: Whatever a model that is odd, or that does not take what was guessed, can raise. None may fail the user's run.
-_FAILURES = (QuantizerError, ArithmeticError, LookupError, MemoryError, OSError, ValueError)
+FAILURES = (QuantizerError, ArithmeticError, LookupError, MemoryError, OSError, ValueError)
 
 
 class _Broken(ModelError):
@@ -55,8 +54,12 @@ def checked(
             return _checked(job, found, entry, source, work, may_repair)
     except _Broken as error:
         return job, replace(found, warnings=(*found.warnings, f"the float model runs, but {error}"))
-    except _FAILURES as error:
-        return job, found.with_note(f"Not checked on generated samples: {_cause(error)}.")
+    except FAILURES as error:
+        return job, unchecked(found, error)
+
+
+def unchecked(found: Found, error: Exception) -> Found:
+    return found.with_note(f"Not checked on generated samples: {_cause(error)}.")
 
 
 def _checked(
@@ -76,7 +79,7 @@ def _checked(
             if repair := repaired(job, found.built, source, outputs, work):
                 job, found = repair.job, replace(found, built=repair.built)
                 measured, before_db = repair.after, repair.before_db
-        except _FAILURES as error:
+        except FAILURES as error:
             found = found.with_note(f"Not repaired: {_cause(error)}.")
     if others := [f"'{each.signature}'" for each in job.model.entry_points if each.signature != entry.signature]:
         found = found.with_note(f"Not checked: signature {', '.join(others)}. --signature chooses the one to check.")
@@ -125,9 +128,8 @@ def _measure(job: Job, quantized: Model, samples: Samples, outputs: Sequence[Out
     """And the SNR to expect on real samples. The two models are loaded one after the other, to halve the memory."""
     with job.runtime.load(job.original) as reference:
         baseline = record_baseline(reference, samples, outputs, job.progress)
+        reference.set_down()
     del reference
-    for weight in (weight for layer in job.model.layers for weight in layer.weights if weight.size > 1 << 16):
-        release(weight.load())
     try:
         with job.runtime.load(quantized) as executor:
             measured = measure(baseline, executor, job.progress, "Checking on generated samples")

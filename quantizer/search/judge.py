@@ -51,7 +51,8 @@ class Judge:
         if value >= least:  # otherwise it fails whatever the margin, which takes time to measure
             self._margins[name] = value - assured(name, evidence.held_out, evidence.calibrating())
         sure = value - self._margins[name]
-        text, bound = (f"{value:.1f} dB", f"{sure:.1f}") if name == "snr" else (f"{name} {value:.3f}", f"{sure:.3f}")
+        figure, bound = _figure(name, value), _figure(name, sure)
+        text = {"snr": f"{figure} dB", "kl": f"a KL divergence of {figure}"}.get(name, f"{name} {figure}")
         text += "" if bound in text else f" ({bound} with the margin for so few samples)"
         spare = evidence.held_out.scores(name)[0].criterion.metric.spare_db(sure, least)
         return Verdict(text if sure < least else "", spare)
@@ -68,6 +69,10 @@ class Judge:
                 raise OptionError(f"metric= must return a number, not {type(score).__name__}")
             if not float(score) >= least:
                 yield f"a metric of {float(score):g}"
+
+
+def _figure(name: str, value: float) -> str:
+    return {"snr": f"{value:.1f}", "kl": f"{10 ** (-value / 10):.3g}"}.get(name, f"{value:.3f}")
 
 
 def refuse_empty(budget: Budget, exact: Measurement) -> None:

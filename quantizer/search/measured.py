@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from quantizer.core.errors import OptionError
 from quantizer.data.samples import Samples
 from quantizer.evaluation.measure import measure, record_baseline
 from quantizer.evaluation.options import Judging
@@ -24,18 +25,21 @@ def find_model(job: Job, budget: Budget, held_out: Samples | None, judging: Judg
     """
     calibration = job.calibrator.samples if job.calibrator else None
     examples = _examples(calibration, held_out)
+    decoder = examples and examples.decoder
+    if decoder and budget.max_drop is not None:
+        raise OptionError("--max-drop is for classifiers; on text, use --max-kl or --metric top1 with --min-metric")
     outputs = find_outputs(job.model, job.reference, examples, judging) if examples else ()
     job = protect_outputs(job, outputs, judging.metric, keeps_snr=budget.min_snr is not None)
     lead_in = calibration if continues and calibration and calibration.stateful else None
     baseline = record_baseline(job.exact, held_out, outputs, job.progress, lead_in) if held_out else None
     if budget.is_given:
-        if baseline and (budget.task or budget.max_drop is not None):
+        if baseline and (budget.task or budget.max_drop is not None) and not decoder:
             refuse_empty(budget, measure(baseline, job.reference, job.progress, "Checking the samples"))
         found = search(job, budget, baseline, spares_unjudged=not judging.output_names)
     else:
         choices = default_choices(job)
         built = sequential.build_sequentially(job, choices) if sequential.applies(job, choices) else build(job, choices)
-        with job.runtime.load(built.model) as quantized:
+        with job.runtime.measuring(built.model, bool(decoder)) as quantized:
             found = Found(built, measure(baseline, quantized, job.progress) if baseline else None)
     notes = [note for each in (calibration, held_out) if each for note in each.notes]
     notes += [
@@ -59,8 +63,7 @@ def _examples(calibration: Samples | None, held_out: Samples | None) -> Samples 
 
 
 def _unmeasured_signatures(job: Job, held_out: Samples) -> list[str]:
-    fed = held_out.by_signature().keys()
+    fed = [entry.signature for entry in held_out.decoder.entries] if held_out.decoder else list(held_out.by_signature())
     others = [f"'{entry.signature}'" for entry in job.model.entry_points if entry.signature not in fed]
-    return [f"Not measured: signature {', '.join(others)}. --data SIGNATURE=PATH gives each its own samples."] * bool(
-        others
-    )
+    advice = "" if held_out.decoder else " --data SIGNATURE=PATH gives each its own samples."
+    return [f"Not measured: signature {', '.join(others)}.{advice}"] * bool(others)

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 from quantizer.evaluation.measure import Baseline, Measurement
 from quantizer.evaluation.metrics.base import Share
+from quantizer.evaluation.metrics.kl import Kl
 from quantizer.evaluation.outputs import Criterion
 from quantizer.numerics.snr import decibels
 from quantizer.pipeline.job import Job
@@ -25,7 +26,9 @@ _START_DB = 24.0  # the first aim when the budget is not in decibels: between wh
 _WORTH_A_TRY = 0.98  # of the size
 _SMALL_ELEMENTS = 1 << 22
 _CURVE_POINTS = 40
-_FEW_SAMPLES = 16
+_FEW_SAMPLES, _FEW_TOKENS = 16, 128
+#: The measures that layers' noises add up to, with their titles.
+_PREDICTED = {"snr": "SNR (dB)", Kl.name: "-10 log10 KL (dB)"}
 
 
 def search(job: Job, budget: Budget, baseline: Baseline | None, spares_unjudged: bool = True) -> Found:
@@ -49,7 +52,9 @@ class _Search:
         self._job, self._budget, self._baseline = job, budget, baseline
         self._candidates, self._limits, self._allocator = candidates, limits, limits.allocator()
         self._trials = Trials(job, budget, baseline, candidates)
-        self._aim = _START_DB if budget.min_snr is None else budget.min_snr
+        #: What the curve shows, and what the better of two models has more of.
+        self._measure = Kl.name if baseline and baseline.samples.decoder else budget.task or "snr"
+        self._aim = budget.floors.get(Kl.name if self._measure == Kl.name else "snr", _START_DB)
 
     def run(self) -> Found:
         trial, miss = self._within_limits()
@@ -97,7 +102,7 @@ class _Search:
         assert limit is not None
         trial = self._best_within(limit)
         if trial.size > limit:
-            accuracy = f", at {trial.measurement.snr_db:.1f} dB" if trial.measurement else ""
+            accuracy = f", at {_accuracy(trial.measurement)}" if trial.measurement else ""
             return trial, f"--max-size {limit:,} cannot be met: the smallest model has {trial.size:,} bytes{accuracy}"
         if accurate and trial.verdict.shortfall:
             return trial, (
@@ -162,7 +167,7 @@ class _Search:
         return best
 
     def _value(self, measurement: Measurement) -> float:
-        return measurement.value(self._budget.task or "snr")
+        return measurement.value(self._measure)
 
     def _curve(self, chosen: Trial) -> Curve | None:
         if not chosen.measurement:
@@ -178,14 +183,15 @@ class _Search:
         trials = [*self._trials.plain.values(), *self._trials.sequential]
         points = [measured(trial, trial.measurement) for trial in trials if trial.measurement]
         offset = chosen.size - limits.size(chosen.picks)
-        for picks in () if budget.task else self._allocator.frontier(_CURVE_POINTS):  # only SNR can be predicted
+        for picks in self._allocator.frontier(_CURVE_POINTS) if self._measure in _PREDICTED else ():
             if picks not in self._trials.plain:
                 points.append(
                     CurvePoint(round(limits.size(picks) + offset), self._predicted(picks), False, limits.time(picks))
                 )
         points.sort(key=lambda point: point.bytes)
-        least, marked = budget.floors.get(budget.task or "snr"), measured(chosen, chosen.measurement)
-        return Curve(budget.task or "SNR (dB)", tuple(points), marked, least, budget.max_size, budget.max_latency)
+        least, marked = budget.floors.get(self._measure), measured(chosen, chosen.measurement)
+        title = _PREDICTED.get(self._measure, self._measure)
+        return Curve(title, tuple(points), marked, least, budget.max_size, budget.max_latency)
 
     def _warnings(self, measurement: Measurement | None) -> Iterator[str]:
         budget, unseen = self._budget, self._candidates.unseen
@@ -215,13 +221,25 @@ class _Search:
             yield f"{count} samples cannot show a drop of {drop:g} points; measure on {math.ceil(100 / drop)} or more"
         elif least < 1 and cases * (1 - least) < 0.999:
             yield f"the samples hold too few cases to show {budget.task} of {least:g}; measure on more"
+        elif measurement.predictions:
+            if budget.needs_samples and (tokens := measurement.predictions.count) < _FEW_TOKENS:
+                yield f"the budget was verified on only {tokens} token(s); give more text"
         elif budget.needs_samples and count < _FEW_SAMPLES:
             yield f"the budget was verified on only {count} sample(s) that differ; measure on {_FEW_SAMPLES} or more"
 
 
+def _accuracy(measurement: Measurement) -> str:
+    return f"{measurement.snr_db:.1f} dB" if measurement.kl is None else f"a KL divergence of {measurement.kl:.3g}"
+
+
 def _criteria(budget: Budget, baseline: Baseline | None) -> list[Criterion]:
-    """What layers are ranked by: the task's metric if that is the only measure of accuracy, and else SNR as well."""
+    """What layers are ranked by: the task's metric if that is the only measure of accuracy, and else SNR as well.
+
+    A decoder's are always ranked by KL.
+    """
     outputs = baseline.outputs if baseline else ()
+    if divergence := [each for output in outputs for each in output.tasks if isinstance(each.metric, Kl)]:
+        return divergence
     tasks = [each for output in outputs for each in output.tasks if each.metric.name == budget.task]
     is_only_task = tasks and budget.min_snr is None and budget.max_drop is None
     return tasks if is_only_task else [*(each for output in outputs for each in output.snrs), *tasks]

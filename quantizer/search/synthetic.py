@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from quantizer.core.check import Check
 from quantizer.core.errors import OptionError
 from quantizer.core.model import EntryPoint, Model
 from quantizer.data.generators.pixel_range import PixelRange
@@ -21,6 +20,8 @@ from quantizer.search.measured import find_model
 _CALIBRATING, _HELD_OUT = 96, 64
 #: Calibration fits the model to generated samples, which therefore flatter it: by up to 5 dB in the benchmarks.
 MARGIN_DB = 6.0
+#: A decoder's own text is much like real text.
+_TEXT_MARGIN_DB = 1.0
 _CALIBRATION_SEED = 1000  # after the seeds that measure
 
 
@@ -46,21 +47,28 @@ def calibration_samples(source: Source, plan: Generated) -> Samples:
     return source.samples(range(_CALIBRATION_SEED, _CALIBRATION_SEED + plan.samples))
 
 
-def search_on(source: Source, job: Job, budget: Budget, judging: Judging) -> Found:
+def held_out_samples(source: Source) -> Samples:
+    return source.samples(range(_HELD_OUT))
+
+
+def search_on(held_out: Samples, job: Job, budget: Budget, judging: Judging) -> Found:
     """A budget search with a margin, whose figures are moved to where they are called generated."""
-    share = 10 ** (-MARGIN_DB / 20)  # of the error that the budget allows
-    floors = {name: x + MARGIN_DB if name == "snr" else 1 - (1 - x) * share for name, x in budget.floors.items()}
+    margin_db = _TEXT_MARGIN_DB if held_out.decoder else MARGIN_DB
+    share = 10 ** (-margin_db / 20)  # of the error that the budget allows
+    floors = {
+        name: x + margin_db if name in ("snr", "kl") else 1 - (1 - x) * share for name, x in budget.floors.items()
+    }
     widened = replace(budget, floors=floors, max_drop=budget.max_drop and budget.max_drop * share)
-    found = find_model(job, widened, source.samples(range(_HELD_OUT)), judging)
+    found = find_model(job, widened, held_out, judging)
     measured = found.measurement
     assert measured is not None
     if budget.needs_samples:
-        found = found.with_note(f"Generated samples can flatter, so the budget was given {MARGIN_DB:g} dB of margin.")
-    margin = f" and with {MARGIN_DB:g} dB of margin" * budget.needs_samples
+        found = found.with_note(f"Generated samples can flatter, so the budget was given {margin_db:g} dB of margin.")
+    margin = f" and with {margin_db:g} dB of margin" * budget.needs_samples
     return replace(
         found,
         measurement=None,
-        check=Check(measured.snr_db, _HELD_OUT, False, source.description),
+        check=measured.as_check(held_out.source),
         curve=found.curve and replace(found.curve, measure=f"{found.curve.measure} on generated samples"),
         miss=found.miss and f"on generated samples{margin}, {found.miss}",
     )

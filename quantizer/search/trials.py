@@ -33,6 +33,7 @@ class Trial:
 class Trials:
     def __init__(self, job: Job, budget: Budget, baseline: Baseline | None, candidates: Candidates) -> None:
         self._job, self._judge, self._baseline, self._candidates = job, Judge(budget), baseline, candidates
+        self._is_decoder = bool(baseline and baseline.samples.decoder)
         self.plain: dict[Picks, Trial] = {}
         self.sequential: list[Trial] = []
 
@@ -60,7 +61,7 @@ class Trials:
 
     def _verify(self, picks: Picks, built: Built) -> Trial:
         task = f"Verifying candidate {len(self.plain) + len(self.sequential) + 1}"
-        with self._job.runtime.load(built.model) as quantized:
+        with self._job.runtime.measuring(built.model, self._is_decoder) as quantized:
 
             def measured(baseline: Baseline | None) -> Measurement | None:
                 return measure(baseline, quantized, self._job.progress, task) if baseline else None
@@ -72,6 +73,8 @@ class Trials:
     def _calibrating(self) -> Baseline | None:
         """Samples that calibrated, to show the scatter where few were held out."""
         job, held_out = self._job, self._baseline
+        if self._is_decoder:  # its windows hold hundreds of predictions, and more would take minutes
+            return None
         if not held_out or not job.calibrator or held_out.independent_count >= _ENOUGH_SAMPLES // 2:
             return None
         samples = job.calibrator.samples.spread(_ENOUGH_SAMPLES - held_out.independent_count)

@@ -36,7 +36,7 @@ class Decoder:
 
     def prompt_of(self, count: int) -> int:
         """How many of a window's tokens go through `prefill`. The rest are decoded, but for the last."""
-        return self.prompt if count >= self.prompt + 2 else (count - 1) // 2
+        return self.prompt if count >= self.prompt + 2 else count // 4
 
     def feeds(
         self,

@@ -1,6 +1,7 @@
 """Running a decoder as its runtime does: a prompt through prefill, then a token at a time with the cache carried."""
 
 from collections.abc import Collection
+from contextlib import suppress
 
 import numpy as np
 
@@ -13,8 +14,8 @@ from quantizer.numerics import Array
 from quantizer.numerics.divergence import divergences
 from quantizer.runtimes.engines import Executor, Runtime
 
-_TRIAL_TOKENS = 8
-#: In nats. Rounding alone gave under 1e-8 in float32, and a model with 8-bit activations stays under a tenth of this.
+_TRIAL_TOKENS = 5
+#: In nats. A wrong mask or cache gives 1 or so, and float32 rounding under 1e-6. The rest is room for 8-bit kernels.
 _SAME_KL = 0.02
 
 
@@ -74,11 +75,12 @@ def open_decoder(model: Model, chosen: EntryPoint | None = None) -> Decoder | No
     if decoder is None or decoder.cache:
         return decoder
     tokens = _trial_tokens(decoder)
-    with Runtime().load(model) as executor:
+    with Runtime().load(model) as executor, suppress(ModelError):
         first, second = (
             predict(decoder, executor, np.r_[tokens[:2], rest], 0)[:2] for rest in (tokens[2:], tokens[:1:-1])
         )
-    return decoder if np.allclose(first, second, rtol=0, atol=1e-4 * float(np.ptp(first))) else None
+        return decoder if np.allclose(first, second, rtol=0, atol=1e-4 * float(np.ptp(first))) else None
+    return None
 
 
 def verify(decoder: Decoder, executor: Executor, name: str) -> None:
@@ -87,14 +89,14 @@ def verify(decoder: Decoder, executor: Executor, name: str) -> None:
     prompt = min(decoder.prompt, len(tokens) - 2)
     try:
         stepped, prefilled = predict(decoder, executor, tokens, 0), predict(decoder, executor, tokens, prompt)
-        forgetful = predict(decoder, executor, np.r_[(tokens[:2] + 1) % decoder.vocabulary, tokens[2]], 0)[2:]
+        forgetful = predict(decoder, executor, np.r_[(tokens[0] + 1) % decoder.vocabulary, tokens[1]], 0)
     except ModelError as error:
         raise Undrivable(name, str(error)) from error
     if not np.isfinite(stepped.max(-1)).all():
         raise Undrivable(name, "it gives NaN or infinity")
     if not divergences(stepped[prompt:], prefilled).max() <= _SAME_KL:
         raise Undrivable(name, "prefill and decode disagree, so its mask, positions or cache work in an unknown way")
-    if np.array_equal(stepped[2:3], forgetful):
+    if np.array_equal(stepped[1], forgetful[1]):
         raise Undrivable(name, "earlier tokens have no effect on it, so its mask or cache works in an unknown way")
 
 

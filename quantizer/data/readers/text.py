@@ -62,6 +62,8 @@ def token_ids(arrays: Mapping[str, StoredArray | Array], request: Request, sourc
     named = [array for name, array in arrays.items() if name != "attention_mask"]
     if len(named) != 1 or named[0].dtype.kind not in "iu" or not (decoder := request.decoder):
         return None
+    if not decoder.cache and len(named[0].shape) > 1 and len(arrays) == len(decoder.decode.inputs):
+        return None  # they are the model's inputs as they stand
     if np.prod(named[0].shape, dtype=float) > MAX_TOKENS:
         raise _too_long(source, f"{MAX_TOKENS:,} tokens")
     ids, mask = _whole(named[0]), arrays.get("attention_mask")

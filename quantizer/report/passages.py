@@ -1,0 +1,30 @@
+"""The passages on which a quantized decoder's predictions changed most."""
+
+from quantizer.evaluation.predictions import Guesses, Predictions, Window
+from quantizer.report.findings import Guess, Passage, TokenReport
+
+_PASSAGES, _LEAD_TOKENS = 3, 12
+
+
+def worst_passages(predictions: Predictions) -> tuple[Passage, ...]:
+    tokenizer = predictions.samples.tokenizer
+
+    def spelled(tokens: list[int]) -> list[str]:
+        return tokenizer.spelled(tokens) if tokenizer else [f" {token}" for token in tokens]
+
+    def passage(window: Window) -> Passage:
+        count = len(window.nats)
+        tokens = window.tokens[-count - _LEAD_TOKENS :].tolist()
+        texts, first = spelled(tokens), len(tokens) - count
+
+        def guess(guesses: Guesses, at: int) -> Guess:
+            return Guess(spelled([tokens[first + at - 1], int(guesses.choices[at])])[1], float(guesses.chances[at]))
+
+        predicted = (
+            TokenReport(texts[first + at], float(window.nats[at]), guess(window.before, at), guess(window.after, at))
+            for at in range(count)
+        )
+        return Passage(window.name, float(window.nats.mean()), "".join(texts[:first]), tuple(predicted))
+
+    changed = [window for window in predictions.windows if window.nats.any()]
+    return tuple(map(passage, sorted(changed, key=lambda window: -window.nats.max())[:_PASSAGES]))

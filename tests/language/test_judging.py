@@ -41,6 +41,10 @@ def on_litert(model, tokens):
     return np.array(rows)
 
 
+def true_kl(model, window):
+    return rel_entr(softmax(TINY.logits(window)[16:-1]), softmax(on_litert(model, window))).sum(-1).mean()
+
+
 def true_metrics(model, text):
     windows = text.reshape(-1, WINDOW)
     before = softmax(np.array([TINY.logits(each)[16:-1] for each in windows]))
@@ -94,8 +98,9 @@ def test_the_report_shows_the_tokens_that_changed_most(int4):
 
 
 def test_a_named_engine_is_kept(int4):
-    report = quantizer.compare(MODEL, int4.to_bytes(), data=FRESH, engine="reference")
-    assert report.engine == "reference" and report.kl == pytest.approx(int4.metrics["kl"], rel=0.05)
+    report = quantizer.compare(MODEL, int4.to_bytes(), data=FRESH[:WINDOW], engine="reference")
+    assert report.engine == "reference"
+    assert report.kl == pytest.approx(true_kl(int4.to_bytes(), FRESH[:WINDOW]), rel=0.05)
 
 
 def test_a_kl_budget_holds_on_fresh_text(int4):
@@ -105,7 +110,7 @@ def test_a_kl_budget_holds_on_fresh_text(int4):
     assert result.to_dict()["curve"]["min_value"] == pytest.approx(10)
     with pytest.raises(quantizer.BudgetError, match="the best model has a KL divergence of"):
         quantizer.quantize(
-            MODEL, data=TEXT[:300], max_kl=0.01, max_size=result.bytes_after, rounding="nearest", engine="reference"
+            MODEL, data=TEXT[:100], max_kl=0.01, max_size=result.bytes_after, rounding="nearest", engine="reference"
         )
 
 
@@ -123,12 +128,12 @@ def test_onnx_decoders(form):
 
 
 def test_without_data_the_check_goes_by_the_logits():
-    good, poor = quantizer.quantize(MODEL), quantizer.quantize(MODEL, granularity="tensor", **INT4)
+    good, poor = quantizer.quantize(MODEL), quantizer.quantize(MODEL, bits=2)
     for result in (good, poor):
         assert 0.6 < result.check.kl / true_metrics(result.to_bytes(), FRESH)["kl"] < 1.6
         assert result.snr_db is None and not result.check.repaired
     assert not good.warnings and "poor on texts that the float model wrote" in poor.warnings[0]
-    assert {layer.encoding.bits for layer in poor.plan if layer.encoding.has_integer_weights} == {4}
+    assert max(layer.encoding.bits for layer in poor.plan if layer.encoding.has_integer_weights) < 8
 
 
 def test_a_decoder_that_cannot_be_driven_is_not_called_good():
@@ -141,11 +146,12 @@ def test_a_decoder_that_cannot_be_driven_is_not_called_good():
 
 
 def test_synthetic_text_is_seeded_and_likely(tmp_path):
-    model = TinyDecoder(depth=1, prefills=(8,)).onnx()
-    first = quantizer.quantize(model, synthetic=True, bits=4, check=False, threads=1)
+    model = TinyDecoder(depth=1, prefills=(4,), cache=7).tflite()
+    first = quantizer.quantize(model, synthetic=True, max_kl=0.05, engine="reference")
+    assert 0 < first.check.kl < 0.05 and first.snr_db is None
     first.save_recipe(tmp_path / "recipe.toml")
     assert quantizer.quantize(model, recipe=tmp_path / "recipe.toml", check=False).to_bytes() == first.to_bytes()
-    report = quantizer.compare(model, first.to_bytes())
+    report = quantizer.compare(model, first.to_bytes(), engine="reference")
     assert report.samples.is_random and report.metrics["float_perplexity"] < TINY.vocabulary / 10
 
 

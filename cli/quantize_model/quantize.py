@@ -31,6 +31,7 @@ def _choice(key: str, text: str) -> Callable[[Command], Command]:
 @click.option("--block-size", type=int, metavar="N", help="Elements in a block.  [default: 32]")
 @click.option("--min-elements", type=int, metavar="N", help="Leave smaller weights alone.  [default: 1024]")
 @_choice("rounding", "auto takes the best that the data allows.  [default: auto]")
+@_choice("rotation", "Of dense layers' inputs. auto rotates where that lowers the error.  [default: auto]")
 @click.option("--skip", multiple=True, metavar="PATTERN", help="Leave layers alone: a name, a glob, or op:CONV_2D.")
 @click.option("--recipe", metavar="FILE_OR_NAME", help="Per-layer rules, or a litert-quantizer recipe.")
 @data_option("--data", "Samples to calibrate on: {kinds}.")

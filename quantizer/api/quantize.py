@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from quantizer.api.result import BudgetError, Result
 from quantizer.api.without_data import WithoutData
-from quantizer.core.encoding import Granularity, Rounding, Scheme
+from quantizer.core.encoding import Granularity, Rotation, Rounding, Scheme
 from quantizer.core.errors import OptionError
 from quantizer.core.ledger import recording
 from quantizer.core.progress import Progress, silent
@@ -36,6 +36,7 @@ def quantize(
     block_size: int | None = None,
     min_elements: int | None = None,
     rounding: Rounding | None = None,
+    rotation: Rotation | None = None,
     skip: str | Sequence[str] = (),
     recipe: RecipeSource | None = None,
     target: str | None = None,
@@ -87,7 +88,7 @@ def quantize(
     options = {
         "scheme": scheme, "bits": bits, "granularity": granularity, "block_size": block_size,
         "min_elements": min_elements, "rounding": rounding, "target": target, "runtime_version": runtime_version,
-        "input_type": input_type, "output_type": output_type, "allow_float": allow_float,
+        "input_type": input_type, "output_type": output_type, "allow_float": allow_float, "rotation": rotation,
     }  # fmt: skip
     wanted = load_recipe(recipe).with_options(options, [skip] if isinstance(skip, str) else skip or ())
     judging = Judging.checked(output_name, None if callable(metric) else metric, score_threshold)

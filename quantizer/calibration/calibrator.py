@@ -1,19 +1,29 @@
 """What the calibration samples show of the float model. Each statistic is gathered when first needed."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
+from quantizer.calibration.decoder_route import decoder_route
 from quantizer.calibration.headroom import with_headroom
 from quantizer.calibration.hessians import gather_hessians, operands_by_weight
 from quantizer.calibration.ranges import collect_distributions, without_outliers
+from quantizer.calibration.routes import Route, plain_route
+from quantizer.calibration.stage_statistics import StageStatistics
+from quantizer.calibration.walk import CannotWalk, advance, excerpt_for
 from quantizer.core.layers import Operand, Weight
 from quantizer.core.model import Model
 from quantizer.core.progress import Progress
+from quantizer.core.statistics import InputStatistics
 from quantizer.data.samples import Samples
-from quantizer.numerics.hessian import Hessian
 from quantizer.numerics.ranges import Distribution
-from quantizer.runtimes.engines import Executor
+from quantizer.runtimes.engines import Executor, Runtime
+
+#: A decoder is calibrated on as many tokens as these multiply-adds allow: about a minute's for each pass.
+_WORK, _FEWEST_TOKENS, _MOST_TOKENS = 2.2e12, 1 << 12, 1 << 14
 
 
 @dataclass(frozen=True)
@@ -22,6 +32,7 @@ class Calibrator:
     executor: Executor
     samples: Samples
     progress: Progress
+    runtime: Runtime
 
     @cached_property
     def operands(self) -> dict[Weight, list[Operand]]:
@@ -29,7 +40,7 @@ class Calibrator:
 
     @cached_property
     def typical_samples(self) -> Samples:
-        return without_outliers(self.samples)
+        return self.samples if self.samples.decoder else without_outliers(self.samples)
 
     @cached_property
     def distributions(self) -> Mapping[str, Distribution]:
@@ -41,6 +52,44 @@ class Calibrator:
         seen = self.distributions
         return {**seen, **{label: seen[label].clamped(*ends) for label, ends in ranges.items() if label in seen}}
 
-    def hessians(self, weights: Sequence[Weight]) -> Iterator[tuple[Weight, Hessian | None, bool]]:
-        operands = {weight: self.operands[weight] for weight in weights}
-        return gather_hessians(self.executor, self.typical_samples, operands, self.progress)
+    @cached_property
+    def route(self) -> Route | None:
+        """For a walk with all the samples that are worth taking."""
+        samples = self.typical_samples
+        if not samples.decoder:
+            return plain_route(self.model, self.executor, samples)
+        tokens = int(np.clip(_WORK / samples.decoder.weights, _FEWEST_TOKENS, _MOST_TOKENS))
+        return decoder_route(self.model, self.executor, samples, tokens, _FEWEST_TOKENS)
+
+    def stage_statistics(self, route: Route) -> StageStatistics:
+        return StageStatistics(route, self.operands, self._tables)
+
+    @cached_property
+    def _tables(self) -> set[Weight]:
+        return {layer.weights[0] for layer in self.model.layers if layer.looks_up_rows}
+
+    def statistics(self, weights: Sequence[Weight]) -> Iterator[InputStatistics]:
+        """In the float model. A decoder is walked, since its samples run whole would be slow and hold every block."""
+        left = dict.fromkeys(weights)
+        for found in self._walked(self.route, left) if self.samples.decoder and self.route else ():
+            yield found
+            for weight in found.corrects_bias:
+                left.pop(weight, None)
+        yield from gather_hessians(
+            self.executor, self.typical_samples, left, self.operands, self._tables, self.progress
+        )
+
+    def _walked(self, route: Route, wanted: Collection[Weight]) -> Iterator[InputStatistics]:
+        statistics, walkers = self.stage_statistics(route), route.start(self.executor)
+        last = max(
+            (at for at, stage in enumerate(route.stages) for x in stage.readers if x.weights[0] in wanted), default=0
+        )
+        with self.runtime.pooled() as runtime, suppress(CannotWalk):
+            for done, stage in enumerate(route.stages[: last + 1]):
+                self.progress("Calibrating block by block", done, last + 1)
+                walkers = stage.entered(walkers)
+                for group in statistics.groups(stage):
+                    if any(layer.weights[0] in wanted for layer in group):
+                        yield statistics.of(group, walkers)
+                if done < last:
+                    walkers = advance(runtime, excerpt_for(self.model, stage, walkers[0]), stage, walkers)

@@ -2,12 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from quantizer.core.layers import Layer, Operand, Weight
 from quantizer.core.progress import Progress
+from quantizer.core.statistics import InputStatistics
 from quantizer.data.running import run_samples
 from quantizer.data.samples import Samples
 from quantizer.numerics import Array
@@ -19,19 +20,29 @@ MAX_BYTES = 1 << 30
 #: A convolution has many positions in each sample, and more than this many in all add little but time.
 _ROWS_PER_COLUMN = 16
 _FEWEST_ROWS = 1 << 14
+#: A tied table's rows are also looked up, and there every direction counts alike. This share of the head's mean power
+#: stands for that. It measured 3% better than none on SmolLM2.
+_LOOKUP_SHARE = 0.1
+
+#: All that a weight is multiplied by: each tensor's label, and how it is unfolded.
+_Input = tuple[tuple[str, Callable[[Array], Array]], ...]
 
 
 def operands_by_weight(layers: Sequence[Layer]) -> dict[Weight, list[Operand]]:
-    """The weights that can be calibrated: every layer that reads one multiplies it in the same way."""
+    """The weights that can be calibrated: every layer that reads one multiplies it in the same way, or looks it up."""
     found: dict[Weight, list[Operand | None]] = defaultdict(list)
     for layer in layers:
-        for weight in layer.weights:
+        for weight in () if layer.looks_up_rows else layer.weights:
             found[weight].append(layer.operand)
     return {
         weight: [operand for operand in operands if operand]
         for weight, operands in found.items()
         if all(operands) and len({operand and operand.groups for operand in operands}) == 1
     }
+
+
+def for_tables(hessian: Hessian | None, weights: Iterable[Weight], tables: Container[Weight]) -> Hessian | None:
+    return hessian.with_floor(_LOOKUP_SHARE) if hessian and any(weight in tables for weight in weights) else hessian
 
 
 def thinned(rows: Array, samples: int, generator: "np.random.Generator") -> Array | slice:
@@ -41,49 +52,63 @@ def thinned(rows: Array, samples: int, generator: "np.random.Generator") -> Arra
 
 
 def gather_hessians(
-    executor: Executor, samples: Samples, operands: Mapping[Weight, list[Operand]], progress: Progress
-) -> Iterator[tuple[Weight, Hessian | None, bool]]:
-    """Each weight with its layers' Hessian, and whether its bias can be corrected."""
-    for batch in _batches(operands):
+    executor: Executor,
+    samples: Samples,
+    weights: Iterable[Weight],
+    operands: Mapping[Weight, list[Operand]],
+    tables: Container[Weight],
+    progress: Progress,
+) -> Iterator[InputStatistics]:
+    """Of these weights' inputs, each once for all the weights that share it."""
+    sharing: dict[_Input, dict[Weight, bool]] = defaultdict(dict)
+    for weight, own in operands.items():
+        sharing[_input_of(own)][weight] = len(own) == 1 and own[0].corrects_bias
+    needs = {_input_of(operands[w]): bytes_needed(operands[w][0].groups, w.columns) for w in weights}
+    for batch in _batches(needs):
         accumulators = _accumulate(executor, samples, batch, progress)
-        for weight, readers in batch.items():
+        for shared in batch:
             with np.errstate(all="ignore"):
-                hessian = accumulators.pop(weight).finish()
-            yield weight, hessian, len(readers) == 1 and readers[0].corrects_bias
+                hessian = accumulators.pop(shared).finish()
+            yield InputStatistics(sharing[shared], for_tables(hessian, sharing[shared], tables))
 
 
-def _batches(operands: Mapping[Weight, list[Operand]]) -> Iterator[dict[Weight, list[Operand]]]:
-    batch: dict[Weight, list[Operand]] = {}
-    held = 0
-    for weight, readers in operands.items():
-        needed = bytes_needed(readers[0].groups, weight.size // weight.channels)
+def _input_of(operands: Sequence[Operand]) -> _Input:
+    return tuple((operand.label, operand.unfold) for operand in operands)
+
+
+def _batches(needs: Mapping[_Input, int]) -> Iterator[list[_Input]]:
+    batch, held = list[_Input](), 0
+    for shared, needed in needs.items():
         if batch and held + needed > MAX_BYTES:
             yield batch
-            batch, held = {}, 0
-        batch[weight] = readers
+            batch, held = [], 0
+        batch.append(shared)
         held += needed
-    yield batch
+    if batch:
+        yield batch
 
 
 def _accumulate(
-    executor: Executor, samples: Samples, operands: Mapping[Weight, list[Operand]], progress: Progress
-) -> dict[Weight, HessianAccumulator]:
-    accumulators = {weight: HessianAccumulator() for weight in operands}
-    readers: dict[str, list[tuple[Weight, Operand, np.random.Generator]]] = defaultdict(list)
-    for weight in operands:
-        for operand in operands[weight]:
-            readers[operand.label].append((weight, operand, np.random.default_rng(0)))
+    executor: Executor, samples: Samples, inputs: Sequence[_Input], progress: Progress
+) -> dict[_Input, HessianAccumulator]:
+    accumulators = {shared: HessianAccumulator() for shared in inputs}
+    readers: dict[str, list[tuple[_Input, Callable[[Array], Array], np.random.Generator]]] = defaultdict(list)
+    for shared in inputs:
+        for label, unfold in shared:
+            readers[label].append((shared, unfold, np.random.default_rng(0)))
 
     unreached = set(readers)
 
     def on_tap(label: str, value: Array) -> None:
         unreached.discard(label)
-        for weight, operand, generator in readers[label] if value.size else ():
-            rows = operand.unfold(value)
-            accumulators[weight].add(rows[:, thinned(rows, len(samples), generator)])
+        for shared, unfold, generator in readers[label] if value.size else ():
+            rows = unfold(value)
+            accumulators[shared].add(rows[:, thinned(rows, len(samples), generator)])
 
     with np.errstate(all="ignore"):  # a Hessian that is not finite is dropped afterwards
         for _ in run_samples(executor, samples, progress, "Calibrating", readers.keys(), on_tap):
             pass
-    # Rounding fitted to some of a weight's readers would put its error where the others may feel it most.
-    return accumulators | {weight: HessianAccumulator() for label in unreached for weight, _, _ in readers[label]}
+    # Rounding fitted to some of a weight's readers would put its error where the others may feel it most. But a
+    # decoder's signatures only repeat each other.
+    partial = () if samples.decoder else (shared for label in unreached for shared, _, _ in readers[label])
+    return accumulators | {shared: HessianAccumulator() for shared in partial}

@@ -1,92 +1,136 @@
-"""All the samples taken through a model together, a layer at a time, in float and quantized side by side."""
+"""All the samples taken through a model together, a stage at a time, so that only one stage is ever loaded."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 
-import numpy as np
-
-from quantizer.calibration.hessians import thinned
-from quantizer.core.layers import Layer, Operand
-from quantizer.core.model import EntryPoint
-from quantizer.core.runner import Runner
-from quantizer.data.samples import Samples
+from quantizer.core.errors import ModelError
+from quantizer.core.layers import Layer
+from quantizer.core.model import Model, Port
 from quantizer.data.spool import Spool
 from quantizer.numerics import Array
-from quantizer.numerics.snr import energies
+from quantizer.runtimes.engines import Runtime
+from tflite_schema.pages import release
 
-#: Of temporary files, for the activations of all samples twice over.
-#: Fewer samples are taken to keep within it, down to `_FEWEST`.
-MAX_BYTES = 3 << 29
-_FEWEST = 64
-_IN_MEMORY_BYTES = 1 << 20  # of each tensor
-_FLOAT, _QUANTIZED = 0, 1
+#: Of one tensor's values over all samples. The rest go to a temporary file.
+_IN_MEMORY_BYTES = 48 << 20
+
+#: Gives a tensor's value, wherever that is kept.
+Held = Callable[[], Array]
 
 
-class Walk:
-    """Holds each sample's live tensors on disk. Step through every layer, in order."""
+@dataclass(frozen=True, slots=True)
+class Walker:
+    """One sample on its way."""
 
-    def __init__(self, reference: Runner, entry: EntryPoint, layers: Sequence[Layer], samples: Samples) -> None:
-        self._reference, self.signature = reference, entry.signature
-        self._last_reader = {label: layer for layer in layers for label in layer.inputs}
-        # A whole run of one sample gives the sizes, and shows where a layer run alone would differ, as with state.
-        self._first: dict[str, Array] = {}
-        reference.reset()
-        first = next(iter(samples)).feeds
-        reference.run(first, self._last_reader.keys(), self._first.__setitem__)
-        self._first.update({port.label: first[port.name] for port in entry.inputs})
-        count = min(len(samples), MAX_BYTES // (2 * self._peak_bytes(entry, layers) + 1))
-        chosen = np.linspace(0, len(samples) - 1, count if count >= min(len(samples), _FEWEST) else 0).astype(int)
-        self._count = len(chosen)
-        #: By label: every sample's values in the float model, and in the quantized one.
-        self._live = {port.label: (spool := Spool(_IN_MEMORY_BYTES), spool) for port in entry.inputs}
-        for sample in samples.select(chosen.tolist()):
-            for port in entry.inputs:
-                self._live[port.label][0].append({port.label: sample.feeds[port.name]})
+    sample: int
+    live: Mapping[str, Held]  # by label, the tensors that are still to be read
 
-    def _peak_bytes(self, entry: EntryPoint, layers: Sequence[Layer]) -> int:
-        sizes = {label: value.nbytes for label, value in self._first.items()}
-        peak = live = sum(sizes[port.label] for port in entry.inputs)
-        for layer in layers:
-            live += sum(sizes.get(label, 0) for label in layer.outputs)
-            peak = max(peak, live)
-            live -= sum(sizes.get(label, 0) for label in set(layer.inputs) if self._last_reader[label] is layer)
-        return peak
 
-    def reaches(self, layer: Layer) -> bool:
-        return bool(self._count) and all(label in self._live for label in layer.inputs)
+@dataclass(frozen=True)
+class Stage:
+    """The layers from one that multiplies a new input by weights, up to the next that does."""
 
-    def unfolded(self, operand: Operand) -> Iterator[tuple[Array, Array]]:
-        generator = np.random.default_rng(0)
-        for index in range(self._count):
-            exact, noisy = (side[index][operand.label] for side in self._live[operand.label])
-            if exact.size and exact.shape == noisy.shape:
-                rows = operand.unfold(exact)
-                kept = thinned(rows, self._count, generator)
-                yield rows[:, kept], operand.unfold(noisy)[:, kept]
+    layers: list[Layer]
+    readers: list[Layer]  # all that multiply that input, of this stage or a later one
+    needed: frozenset[str]  # the labels that are read after it
+    #: Where a walk goes on in another signature, what each walker becomes there first.
+    enter: Callable[[Walker], list[Walker]] | None = None
 
-    def step(self, layer: Layer, quantized: Runner | None = None) -> None:
-        """Run the layer on every sample: as it was, and as `quantized` has it, if it is quantized."""
-        for label in layer.outputs if self.reaches(layer) else ():
-            if label in self._first and self._is_faithful(layer, label):
-                self._live[label] = (
-                    self._computed(self._reference, layer, label, _FLOAT),
-                    self._computed(quantized or self._reference, layer, label, _QUANTIZED),
-                )
-        for label in layer.inputs:
-            if self._last_reader[label] is layer:
-                self._live.pop(label, None)
+    @property
+    def results(self) -> list[str]:
+        return [label for layer in self.layers for label in layer.outputs if label in self.needed]
 
-    def _given(self, layer: Layer, side: int, index: int) -> dict[str, Array]:
-        return {label: self._live[label][side][index][label] for label in layer.inputs}
+    def entered(self, walkers: list[Walker]) -> list[Walker]:
+        return [each for walker in walkers for each in self.enter(walker)] if self.enter else walkers
 
-    def _is_faithful(self, layer: Layer, label: str) -> bool:
-        value = self._reference.compute(label, self._given(layer, _FLOAT, 0))
-        signal, noise = (0.0, np.inf) if value is None else energies(self._first[label], value)
-        return noise <= 1e-6 * signal
 
-    def _computed(self, runner: Runner, layer: Layer, label: str, side: int) -> Spool:
-        values = Spool(_IN_MEMORY_BYTES)
-        for index in range(self._count):
-            value = runner.compute(label, self._given(layer, side, index))
-            assert value is not None  # the float model's gave one, and a rewrite keeps a layer's inputs and outputs
-            values.append({label: value})
-        return values
+def leading_to(layers: Sequence[Layer], wanted: Collection[str], given: Collection[str] = ()) -> list[Layer]:
+    """Those that the labels `wanted` depend on, short of those `given`. None of them is inside a subgraph."""
+    needed, found = set(wanted).difference(given), []
+    for layer in reversed(layers):
+        if not needed.isdisjoint(layer.outputs):
+            found.append(layer)
+            needed.update(label for label in layer.inputs if label not in given)
+    return found[::-1]
+
+
+def in_stages(layers: Sequence[Layer], kept: Collection[str] = ()) -> list[Stage]:
+    """`kept` are labels that are still needed after the last."""
+    readers: dict[str, list[Layer]] = {}
+    runs: list[tuple[list[Layer], list[Layer]]] = [([], [])]
+    for layer in layers:
+        if layer.operand:
+            if layer.operand.label not in readers:
+                runs.append(([], readers.setdefault(layer.operand.label, [])))
+            readers[layer.operand.label].append(layer)
+        runs[-1][0].append(layer)
+    stages, needed = [], set(kept)
+    for run, own in reversed(runs):
+        stages.append(Stage(run, own, frozenset(needed)))
+        needed.update(label for layer in run for label in layer.inputs)
+        needed.difference_update(label for layer in run for label in layer.outputs)
+    return stages[::-1]
+
+
+class CannotWalk(Exception):
+    """A stage cannot run alone. The weights from there on are calibrated by running the whole model."""
+
+
+def excerpt_for(model: Model, stage: Stage, walker: Walker) -> Model | None:
+    """The stage as a model of its own. None if it has no results."""
+    if not stage.results:
+        return None
+    read = dict.fromkeys(label for layer in stage.layers for label in layer.inputs if label in walker.live)
+    if part := model.excerpt({label: walker.live[label]() for label in read}, stage.results):
+        return part
+    raise CannotWalk
+
+
+def advance(runtime: Runtime, part: Model | None, stage: Stage, walkers: Sequence[Walker]) -> list[Walker]:
+    """The walkers once they have been through `part`, which is the stage's excerpt or a quantized copy of it."""
+    try:
+        results = list(_results(runtime, part, walkers)) if part else [{}] * len(walkers)
+    except ModelError as error:
+        raise CannotWalk from error
+    for layer in stage.layers:
+        for weight in layer.weights:
+            release(weight.load())
+    return [
+        Walker(walker.sample, {label: held for label, held in walker.live.items() if label in stage.needed} | fresh)
+        for walker, fresh in zip(walkers, results, strict=True)
+    ]
+
+
+def _results(runtime: Runtime, part: Model, walkers: Sequence[Walker]) -> Iterator[dict[str, Held]]:
+    entry = part.entry_points[0]
+    keepers = {port: Keeper() for port in entry.outputs}
+    with runtime.load(part) as executor:
+        runner = executor[entry.signature]
+        for walker in walkers:
+            runner.reset()
+            results = runner.run({port.name: _shaped(walker.live[port.label](), port) for port in entry.inputs})
+            yield {port.label: keeper.hold(results[port.name]) for port, keeper in keepers.items()}
+
+
+def _shaped(value: Array, port: Port) -> Array:
+    """A value from another signature may lack axes of length 1."""
+    return value.reshape(port.shape) if value.ndim < len(port.shape) and value.size == math.prod(port.shape) else value
+
+
+class Keeper:
+    """Holds one tensor's values."""
+
+    def __init__(self) -> None:
+        self._bytes, self._spool = 0, Spool(1)
+
+    def hold(self, value: Array) -> Held:
+        self._bytes += value.nbytes
+        if self._bytes <= _IN_MEMORY_BYTES:
+            return lambda: value
+        self._spool.append({"": value})
+        return partial(self._read, len(self._spool) - 1)
+
+    def _read(self, index: int) -> Array:
+        return self._spool[index][""]

@@ -9,6 +9,7 @@ from quantizer.numerics.codecs import CODECS, Codec
 Scheme = Literal["hybrid", "weight-only", "float16", "int8", "int16x8", "unchanged"]
 Granularity = Literal["channel", "tensor", "block"]
 Rounding = Literal["auto", "nearest", "balanced", "calibrated"]
+Rotation = Literal["auto", "hadamard", "none"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,8 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from quantizer.core.encoding import UNCHANGED, Encoding
 from quantizer.numerics import Array
+from quantizer.numerics.rotation import PLAIN, Basis
 
 #: A constant this large is listed as a weight even where its operator has no quantized form, to say why it stays.
 REPORTED_ELEMENTS = 1024
@@ -39,7 +42,7 @@ class Weight:
     load: Callable[[], Array]  # its real values; for float weights a view of the file where possible
     kernel_axes: tuple[int, ...] = ()  # a convolution's spatial axes
     scales: Array | None = None  # if it is already quantized
-    input_factors: Array | None = None  # what its layer's input is first multiplied by, for each column
+    basis: Basis = PLAIN  # that its rows are stored in
     uses: Sequence["Use"] = field(default=(), repr=False)  # by every layer
     is_folded: bool = True  # whether it can be stored as its layers read it, with no operator between
     shares_zero_points: bool = False  # whether the file would keep its zero points for a larger weight anyway
@@ -55,6 +58,11 @@ class Weight:
     @property
     def columns(self) -> int:
         return self.size // self.channels
+
+    def matrix(self, values: Array | None = None) -> Array:
+        """The matrix view of its own values, or of others in its shape."""
+        values = self.load().reshape(self.shape) if values is None else values
+        return np.moveaxis(values, self.channel_axis, 0).reshape(self.channels, -1).astype(np.float32, copy=False)
 
 
 @dataclass(slots=True, eq=False)
@@ -81,11 +89,13 @@ class Operand:
 
     label: str
     #: Its value as (groups, positions, columns): the matrix view's rows fall into that many equal runs, and each
-    #: run is multiplied by its own (positions, columns) matrix.
+    #: run is multiplied by its own (positions, columns) matrix. Those that do the same compare equal.
     unfold: Callable[[Array], Array]
     groups: int = 1
     corrects_bias: bool = False  # whether the rewrite applies `Encoded.bias_shift`
-    rescales_input: bool = False  # whether it applies `Encoded.input_factors`, if the layer is hybrid
+    rescales_input: bool = False  # whether it applies the factors of `Encoded.basis`, if the layer is hybrid
+    rotates_input: bool = False  # the same for its rotation
+    is_linear: bool = False  # whether the layer's output is just that product and a bias, with its channels last
 
 
 @dataclass(slots=True, eq=False)
@@ -102,6 +112,7 @@ class Layer:
     fixed: str = ""  # why its weights cannot be changed, if so
     is_depthwise: bool = False
     operand: Operand | None = None
+    looks_up_rows: bool = False  # whether it picks whole rows of its only weight's matrix view, as a last axis
     uses: Sequence[Use] = ()
     has_bias: bool = False
     declared: CustomOperator | None = None

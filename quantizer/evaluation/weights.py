@@ -36,7 +36,7 @@ def _rows(weight: Weight, values: Array | None = None) -> Array:
 def _aligned(original: Weight, stored: Weight) -> tuple[Array, Array] | None:
     """Both as matrices with a row for each of the stored weight's channels, for the input that the stored one gets."""
     pair = _as_rows(original, stored)
-    return pair if pair is None or stored.input_factors is None else (pair[0] / stored.input_factors, pair[1])
+    return pair and (stored.basis.of_weights(pair[0]), pair[1])
 
 
 def _as_rows(original: Weight, stored: Weight) -> tuple[Array, Array] | None:

@@ -27,17 +27,25 @@ class Schedule:
         for step in self._pending.pop(layer, ()):
             self._passes[step.name].apply(self._draft, self._sites[layer] if layer else self._sites, step)
 
+    def discard(self, layer: Layer) -> None:
+        """For a layer that reads what another's steps gave."""
+        self._pending.pop(layer, None)
+
     def apply_rest(self) -> None:
         for layer in list(self._pending):
             self.apply(layer)
 
 
-#: Names the smoothing pass of every format, and in a .tflite file the factors that it adds.
-SMOOTHING = "smoothing"
+#: These name the two passes in every format, and in a .tflite file the constants that they add.
+SMOOTHING, ROTATION = "smoothing", "rotation"
 
 
-def smoothing_steps(plan: Plan) -> Iterable[Step]:
-    """A step for each hybrid layer whose weights were encoded to make up for factors on its input."""
+def basis_steps(plan: Plan) -> Iterable[Step]:
+    """For each layer whose weights were encoded in another basis, the steps that put its activations in it too."""
     for layer, encoding in plan.changed():
-        if encoding.scheme == "hybrid" and (factors := plan.weights[layer.weights[0]].input_factors) is not None:
-            yield Step(SMOOTHING, layer, factors)
+        if layer.weights and not encoding.is_full_integer:
+            basis = plan.weights[layer.weights[0]].basis
+            if basis.factors is not None:
+                yield Step(SMOOTHING, layer, basis.factors)
+            if basis.group:
+                yield Step(ROTATION, layer, basis.group)

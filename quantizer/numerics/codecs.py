@@ -1,6 +1,7 @@
 """The widths at which a weight can be stored: each one's range, packing and size."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +10,7 @@ from quantizer.numerics import Array
 from tflite_schema.values import unpack
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Codec:
     """Signed integer codes, or floats. Codes narrower than a byte share it, the first in the lowest bits."""
 
@@ -31,6 +32,14 @@ class Codec:
     def lowest(self) -> int:
         """The smallest code."""
         return -self.limit - self.has_full_range
+
+    @cached_property
+    def in_blocks(self) -> "Codec":
+        """With a scale for each block. Those kernels read the lowest packed code correctly, and a block is too short
+        to gain from hard clipping. On SmolLM2, 16 shares measured no better than 8."""
+        least = self.clippings[(len(self.clippings) - 1) // 2]
+        shares = tuple(np.linspace(1.04, least, 8).tolist())
+        return replace(self, clippings=shares, has_full_range=self.per_byte > 1)
 
     @property
     def per_byte(self) -> int:

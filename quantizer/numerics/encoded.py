@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from quantizer.numerics import Array
 from quantizer.numerics.codecs import CODECS, Codec
+from quantizer.numerics.rotation import PLAIN, Basis
 
 #: To the nearest code, by SQuant, or by GPTQ.
 Method = Literal["nearest", "balanced", "calibrated"]
@@ -21,7 +22,7 @@ class Encoded:
     `data` holds the codes as the codec packs them. `scales` is None for float16, and otherwise float32:
     (1,) for the tensor, (channels,) along `channel_axis`, or (channels, blocks) over each row of the matrix view.
     `bias_shift`, added to the layer's bias, cancels the mean error that rounding leaves in each output channel.
-    With `input_factors`, the layer's input must first be multiplied by them along its last axis.
+    The matrix view's rows are in `basis`, which its layers' inputs, or the rows that they look up, must be given too.
     `rounding` is the method that really produced the codes, after any fallback; None for float16.
     With `paired_axes`, the codes leave headroom for a kernel that sums over those axes (see headroom.py).
     """
@@ -32,7 +33,7 @@ class Encoded:
     data: NDArray[np.uint8]
     scales: NDArray[np.float32] | None
     bias_shift: NDArray[np.float32] | None = None
-    input_factors: NDArray[np.float32] | None = None
+    basis: Basis = PLAIN
     rounding: Method | None = "nearest"
     paired_axes: tuple[int, ...] = ()
 

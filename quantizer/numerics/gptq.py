@@ -12,14 +12,13 @@ import numpy as np
 from quantizer.numerics import Array, scaling
 from quantizer.numerics.codecs import Codec
 from quantizer.numerics.headroom import PAIR_LIMIT
-from quantizer.numerics.hessian import Hessian
+from quantizer.numerics.hessian import LARGE_COLUMNS, Hessian
 
 #: Added to the Hessian's diagonal so that few samples are not overfitted: the paper's 1% of the diagonal's mean, and
 #: a share of each entry itself, which is this when there are as many rows of samples as columns and falls with more.
 _DAMPING, _SHRINKAGE = 0.01, 0.1
 _BATCH = 64  # columns that take in all earlier errors with one matrix product
 _PIECE_ELEMENTS = 1 << 24  # weights rounded at a time: 64 MiB for each scratch array
-_LARGE_COLUMNS = 2048  # from here the memory that SciPy saves is worth the time to import it
 
 
 @dataclass(frozen=True)
@@ -30,16 +29,14 @@ class Cholesky:
     upper: Array  # (groups, columns, columns): U, in that order
     pivots: Array  # (groups, columns): D
     importance: Array  # (groups, columns): the diagonal, in the weights' own order
-
-    def rescaled(self, factors: Array) -> "Cholesky":
-        """For one group's inputs with each column multiplied by its factor."""
-        ordered = factors[self.order]
-        upper = self.upper * ordered[:, :, None] / ordered[:, None, :]
-        return Cholesky(self.order, upper, self.pivots * ordered**2, self.importance * factors**2)
+    level: Array  # (groups, 1): the unit of `pivots` and `importance`
 
 
-def factorize(hessian: Hessian, about_mean: bool) -> Cholesky | None:
-    """None if the inputs hardly vary. With `about_mean` the mean error is ignored, since the bias will cancel it."""
+def factorize(hessian: Hessian, about_mean: bool, block: int = 0) -> Cholesky | None:
+    """None if the inputs hardly vary. With `about_mean` the mean error is ignored, since the bias will cancel it.
+
+    With `block`, each run of that many columns stays together in the order.
+    """
     mean, covariance = hessian.mean, hessian.covariance
     if covariance.ndim != 3 or not np.einsum("gii->", covariance) > 1e-10 * np.einsum("gi,gi->", mean, mean):
         return None
@@ -50,7 +47,7 @@ def factorize(hessian: Hessian, about_mean: bool) -> Cholesky | None:
     shrinkage = _SHRINKAGE * diagonal.shape[1] / hessian.rows
     importance = (diagonal * (1 + shrinkage) / level + _DAMPING * (1 + 3 * shrinkage)).astype(np.float32)
     # The Cholesky factor of the matrix in reverse order, reversed again, is upper triangular.
-    rising = np.argsort(importance, axis=1, kind="stable")
+    rising = _rising(importance, block or importance.shape[1])
     matrix = np.stack([each.take(order, 0).take(order, 1) for each, order in zip(covariance, rising, strict=True)])
     matrix /= level[:, :, None]
     np.einsum("gii->gi", matrix)[:] = np.take_along_axis(importance, rising, 1)
@@ -60,11 +57,18 @@ def factorize(hessian: Hessian, about_mean: bool) -> Cholesky | None:
         return None
     roots = np.einsum("gii->gi", lower).copy()
     lower /= roots[:, None, :]
-    return Cholesky(rising[:, ::-1], np.ascontiguousarray(lower[:, ::-1, ::-1]), roots[:, ::-1] ** 2, importance)
+    upper = np.ascontiguousarray(lower[:, ::-1, ::-1])
+    return Cholesky(rising[:, ::-1], upper, roots[:, ::-1] ** 2, importance, level)
+
+
+def _rising(importance: Array, block: int) -> Array:
+    runs = importance.reshape(len(importance), -1, block)
+    within = np.argsort(runs, axis=2, kind="stable") + np.arange(0, importance.shape[1], block)[:, None]
+    return np.take_along_axis(within, np.argsort(runs.sum(2), 1, kind="stable")[..., None], 1).reshape(len(runs), -1)
 
 
 def _cholesky(matrix: Array) -> Array:
-    if matrix.shape[1] < _LARGE_COLUMNS:
+    if matrix.shape[1] < LARGE_COLUMNS:
         return np.linalg.cholesky(matrix)
     from scipy.linalg import cholesky  # NumPy's would work in float64, in four times the memory
 
@@ -72,63 +76,65 @@ def _cholesky(matrix: Array) -> Array:
 
 
 def gptq(
-    matrix: Array, cholesky: Cholesky, codec: Codec, run: int, granularity: str, partners: Array | None = None
+    matrix: Array, cholesky: Cholesky, codec: Codec, granularity: str, partners: Array | None = None, spans: int = 1
 ) -> tuple[Array, Array]:
-    """int8 codes for a matrix view, and (channels, runs) scales: one for every `run` columns, or all equal.
+    """int8 codes for a matrix view, and a scale for each row: all equal if the granularity is "tensor".
 
     With `partners`, each column's code and its partner's add up to no more than PAIR_LIMIT.
+    With `spans`, the groups are parts of the same rows, and so share their scales.
     """
     groups, columns = cholesky.order.shape
     weights = matrix.reshape(groups, -1, columns)
     if partners is None:
-        candidates = _candidate_scales(weights.reshape(*weights.shape[:2], -1, run), cholesky, codec, granularity)
+        candidates = _candidate_scales(weights, cholesky, codec, granularity)
     else:
         candidates = _paired_scales(weights, partners, codec, granularity)
+    if spans > 1:
+        candidates = np.broadcast_to(candidates.max(1, keepdims=True), candidates.shape)
     codes, scales = np.empty(weights.shape, np.int8), np.empty(candidates.shape[1:], np.float32)
     step = max(_PIECE_ELEMENTS // (groups * columns * len(candidates)), 1)
     for start in range(0, weights.shape[1], step):
         rows = slice(start, start + step)
-        codes[:, rows], scales[:, rows] = _best_of(weights[:, rows], candidates[:, :, rows], cholesky, codec, partners)
-    return codes.reshape(matrix.shape), scales.reshape(len(matrix), -1)
+        tried = candidates[:, :, rows]
+        codes[:, rows], scales[:, rows] = _best_of(weights[:, rows], tried, cholesky, codec, partners, spans > 1)
+    return codes.reshape(matrix.shape), scales.reshape(-1)
 
 
-def _candidate_scales(runs: Array, cholesky: Cholesky, codec: Codec, granularity: str) -> Array:
-    """The scales to try for each row, shaped (candidates, groups, rows, runs)."""
-    groups, _, count, run = runs.shape
-    importance = cholesky.importance.reshape(groups, 1, count, run)
+def _candidate_scales(weights: Array, cholesky: Cholesky, codec: Codec, granularity: str) -> Array:
+    """The scales to try for each row, shaped (candidates, groups, rows)."""
     if granularity == "tensor":
-        flat = np.broadcast_to(importance, runs.shape).reshape(1, -1)
-        return np.broadcast_to(scaling.search_scales(runs.reshape(1, -1), codec, False, flat), (1, *runs.shape[:3]))
-    peak = scaling.peaks(runs)
-    if granularity == "block":
-        return np.stack([scaling.search_scales(runs, codec, True, importance), scaling.scales_for(peak, codec, True)])
+        flat = np.broadcast_to(cholesky.importance[:, None], weights.shape).reshape(1, -1)
+        scale = scaling.search_scales(weights.reshape(1, -1), codec, False, flat)
+        return np.broadcast_to(scale, (1, *weights.shape[:2]))
+    peak = scaling.peaks(weights)
     return np.stack([scaling.scales_for(peak * np.float32(share), codec) for share in codec.clippings])
 
 
 def _paired_scales(weights: Array, partners: Array, codec: Codec, granularity: str) -> Array:
     """The same, from the largest weight or sum of a pair."""
-    peak = scaling.peaks(weights)[..., None]
+    peak = scaling.peaks(weights)
     if len(first := np.flatnonzero(partners > np.arange(len(partners)))):
-        peak = np.maximum(peak, scaling.peaks(weights[..., first] + weights[..., partners[first]])[..., None])
+        peak = np.maximum(peak, scaling.peaks(weights[..., first] + weights[..., partners[first]]))
     if granularity == "tensor":
         return np.broadcast_to(scaling.scales_for(peak.max(keepdims=True), codec), (1, *peak.shape))
     return np.stack([scaling.scales_for(peak * np.float32(share), codec) for share in codec.clippings])
 
 
 def _best_of(
-    weights: Array, candidates: Array, cholesky: Cholesky, codec: Codec, partners: Array | None
+    weights: Array, candidates: Array, cholesky: Cholesky, codec: Codec, partners: Array | None, are_spans: bool
 ) -> tuple[Array, Array]:
     """Round each row under every candidate's scales, and keep what leaves it the least output error."""
     groups, rows, columns = weights.shape
     every_group = np.arange(groups)[:, None]
     # In units of each row's first scale, since squares of tiny or huge weights leave float32's range.
-    unit = candidates[0].max(-1, keepdims=True)
-    ordered = (weights / unit).mT[every_group, cholesky.order]
-    steps = (candidates / unit).transpose(1, 3, 0, 2).reshape(groups, -1, len(candidates) * rows)
-    steps = steps[every_group, cholesky.order // (columns // steps.shape[1])] if steps.shape[1] > 1 else steps
+    unit = candidates[0]
+    ordered = (weights / unit[..., None]).mT[every_group, cholesky.order]
+    steps = (candidates / unit).swapaxes(0, 1).reshape(groups, 1, -1)
     places = np.argsort(cholesky.order, 1)
     partners = None if partners is None else places[every_group, partners[cholesky.order]]
     codes, loss = _round_in_order(np.tile(ordered, len(candidates)), steps, cholesky, codec, partners)
+    if are_spans:
+        loss = np.broadcast_to((loss * cholesky.level).sum(0), loss.shape)
     best = loss.reshape(groups, len(candidates), rows).argmin(1)
     chosen = np.take_along_axis(codes.reshape(groups, columns, -1, rows), best[:, None, None], 2)[:, :, 0]
     return chosen[every_group, places].mT, candidates[best, every_group, np.arange(rows)]
@@ -164,10 +170,10 @@ def _round_in_order(
 
 def bias_shift(error: Array, hessian: Hessian) -> Array:
     """What to add to the bias for a matrix view's `error`: the float weights minus the rounded ones."""
-    groups, columns = hessian.mean.shape
-    variance = hessian.covariance if hessian.covariance.ndim == 2 else np.einsum("gii->gi", hessian.covariance)
+    mean, variance = hessian.whole_rows(hessian.mean), hessian.whole_rows(hessian.variance)
+    groups, columns = mean.shape
     # The shift is scaled down by the share of the measured mean that sampling noise alone could explain.
-    size = np.maximum((hessian.mean.astype(np.float64) ** 2).sum(1), 1e-300)
+    size = np.maximum((mean.astype(np.float64) ** 2).sum(1), 1e-300)
     trust = (1 - variance.sum(1) / hessian.rows / size).clip(0, 1)
-    shift: Array = np.einsum("grc,gc->gr", error.reshape(groups, -1, columns), hessian.mean) * trust[:, None]
+    shift: Array = np.einsum("grc,gc->gr", error.reshape(groups, -1, columns), mean) * trust[:, None]
     return shift.reshape(-1).astype(np.float32)

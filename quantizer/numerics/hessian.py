@@ -1,15 +1,19 @@
 """The Hessian of a layer's output error: the mean outer product of its inputs, kept as a mean and a covariance."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from quantizer.numerics import Array
+from quantizer.numerics.rotation import LARGEST_GROUP, Basis
 
-#: Wider inputs get only a mean and a variance for each column. A covariance this wide takes 256 MiB.
+#: A covariance this wide takes 256 MiB. Wider inputs are cut into spans of at most half that, whose correlations with
+#: each other are dropped. Those that do not divide so get only a mean and a variance for each column.
 MAX_COLUMNS = 8192
+LARGE_COLUMNS = 2048  # from here the memory that SciPy saves is worth the time to import it
 BATCH_ROWS = 1024  # rows wait for this many, since BLAS is slow on thin batches
-_EXAMPLES = 128  # rows that are kept as they are, to judge smoothing by
+_EXAMPLES = 128  # rows that are kept as they are, to judge the rounding of activations by
 
 
 @dataclass(frozen=True)
@@ -18,10 +22,50 @@ class Hessian:
     mean: Array  # (groups, columns)
     covariance: Array  # (groups, columns, columns) about the mean, or (groups, columns): only its diagonal
     examples: Array  # (groups, a few rows, columns)
+    spans: int = 1  # if more than one, the groups are consecutive parts of the same rows
+
+    @property
+    def variance(self) -> Array:
+        return self.covariance if self.covariance.ndim == 2 else np.einsum("gii->gi", self.covariance)
+
+    def whole_rows(self, values: Array) -> Array:
+        """(groups, ..., columns) with the spans joined again."""
+        return np.concatenate(values, axis=-1)[None] if self.spans > 1 else values
+
+    def in_basis(self, basis: Basis) -> "Hessian":
+        """Of the inputs as that basis has them."""
+        parts = [None] * self.spans if basis.factors is None else np.split(basis.factors, self.spans)
+        bases = [Basis(factors, basis.group) for factors in parts]
+
+        def changed(values: Array) -> Array:
+            return np.stack([each.of_inputs(rows) for each, rows in zip(bases, values, strict=True)])
+
+        covariance = changed(changed(self.covariance).mT)
+        return Hessian(self.rows, changed(self.mean), covariance, changed(self.examples), self.spans)
+
+    def with_floor(self, share: float) -> "Hessian":
+        """With that share of the mean diagonal added to every column's variance."""
+        floor = np.float32(share * np.mean(self.variance + self.mean**2))
+        spread = np.eye(self.mean.shape[1], dtype=np.float32) if self.covariance.ndim == 3 else 1
+        return replace(self, covariance=self.covariance + floor * spread)
+
+
+def spans_for(groups: int, columns: int) -> int:
+    if columns <= MAX_COLUMNS or groups > 1:
+        return 1
+    unit = math.gcd(columns, LARGEST_GROUP)  # so that no rotation, and no usual block, lies in two spans
+    fitting = (n for n in range(2, 16 * columns // MAX_COLUMNS) if 2 * columns <= n * MAX_COLUMNS)
+    return next((count for count in fitting if columns % (count * unit) == 0), 1)
+
+
+def in_spans(rows: Array, spans: int) -> Array:
+    """(groups, rows, columns), with a lone group's columns cut into that many groups."""
+    return rows.reshape(rows.shape[1], spans, -1).swapaxes(0, 1) if spans > 1 else rows
 
 
 def bytes_needed(groups: int, columns: int) -> int:
-    return 4 * groups * columns * (BATCH_ROWS + _EXAMPLES + (columns if columns <= MAX_COLUMNS else 1))
+    width = columns // spans_for(groups, columns)
+    return 4 * groups * columns * (BATCH_ROWS + _EXAMPLES + (width if width <= MAX_COLUMNS else 1))
 
 
 class HessianAccumulator:
@@ -31,7 +75,8 @@ class HessianAccumulator:
 
     def add(self, rows: Array) -> None:
         """`rows` is (groups, positions, columns)."""
-        self._pending.append(rows)
+        self._spans = spans_for(len(rows), rows.shape[2])
+        self._pending.append(in_spans(rows, self._spans))
         self._pending_rows += rows.shape[1]
         if self._pending_rows >= BATCH_ROWS:
             self._flush()
@@ -63,4 +108,4 @@ class HessianAccumulator:
         covariance = self._products
         covariance /= np.float32(self._rows)
         covariance -= shift[:, :, None] * shift[:, None, :] if covariance.ndim == 3 else shift * shift
-        return Hessian(self._rows, self._origin[:, 0] + shift, covariance, self._examples)
+        return Hessian(self._rows, self._origin[:, 0] + shift, covariance, self._examples, self._spans)

@@ -1,4 +1,4 @@
-"""A convolution's input as the rows that its weights multiply."""
+"""A layer's input as the rows that its weights multiply."""
 
 import math
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Window:
     transposed: bool = False  # `pads` then crop the output
     channels_first: bool = False  # of the input, and of each row of the weights' matrix view
 
-    def unfold(self, x: Array) -> Array:
+    def __call__(self, x: Array) -> Array:
         """(groups, positions, columns) for a batch of inputs."""
         if self.channels_first:
             x = np.moveaxis(x, 1, -1)
@@ -61,6 +61,13 @@ def _spread(x: Array, strides: tuple[int, ...]) -> Array:
     return spread
 
 
-def dense_rows(x: Array, columns: int, transposed: bool = False) -> Array:
-    """(1, positions, columns) for a matrix product's input."""
-    return (x.swapaxes(-1, -2) if transposed else x).reshape(1, -1, columns)
+@dataclass(frozen=True)
+class Rows:
+    """A matrix product's geometry."""
+
+    columns: int
+    transposed: bool = False
+
+    def __call__(self, x: Array) -> Array:
+        """(1, positions, columns) for its input. A vector has no axes to swap."""
+        return (x.swapaxes(-1, -2) if self.transposed and x.ndim > 1 else x).reshape(1, -1, self.columns)

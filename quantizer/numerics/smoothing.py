@@ -17,13 +17,14 @@ _LEAST_DB = 1.25  # a quarter of the noise; less is not worth another operator, 
 _SMALLEST_FACTOR = 1e-3  # so that no column of weights grows more than a thousandfold
 
 
-def input_factors(matrix: Array, hessian: Hessian) -> Array | None:
-    """What to multiply each input column of an int8 hybrid dense or 1x1 layer by; None where that does not pay."""
-    if hessian.covariance.ndim != 3:
-        return None
-    weights, rows = matrix.astype(np.float64), hessian.examples[0].astype(np.float64)
-    variance = hessian.covariance[0].diagonal().clip(0).astype(np.float64)
-    power, weight_power = variance + hessian.mean[0].astype(np.float64) ** 2, (weights**2).mean(0)
+def input_factors(matrix: Array, elements: int, hessian: Hessian) -> Array | None:
+    """What to multiply each input column of an int8 hybrid dense or 1x1 layer by; None where that does not pay.
+
+    `matrix` holds some rows of weights that have that many elements in all.
+    """
+    weights, rows = matrix.astype(np.float64), hessian.whole_rows(hessian.examples)[0].astype(np.float64)
+    variance = hessian.variance.reshape(-1).clip(0).astype(np.float64)
+    power, weight_power = variance + hessian.mean.reshape(-1).astype(np.float64) ** 2, (weights**2).mean(0)
     # A column that hardly matters must not look like an outlier for having tiny weights.
     imbalance = (power / np.maximum(weight_power, 0.01 * weight_power.mean() + 1e-300)) ** 0.25
     typical = np.median(imbalance)
@@ -37,6 +38,6 @@ def input_factors(matrix: Array, hessian: Hessian) -> Array | None:
         weight_steps = np.abs(stored).max(1) / 127
         return float(np.mean(input_steps**2) * (stored**2).sum() + (weight_steps**2).sum() * (variance @ factors**2))
 
-    worth = max(_DB_PER_BYTE_PER_WEIGHT * (4 * len(factors) + _OPERATOR_BYTES) / matrix.size, _LEAST_DB)
+    worth = max(_DB_PER_BYTE_PER_WEIGHT * (4 * len(factors) + _OPERATOR_BYTES) / elements, _LEAST_DB)
     pays = noise(factors) < noise(np.ones_like(factors)) * 10 ** (-worth / 10)
     return factors.astype(np.float32) if pays else None

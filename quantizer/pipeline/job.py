@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from quantizer.core.encoding import UNCHANGED
@@ -44,6 +45,11 @@ class Job:
     prepared: Prepared
     guarded: frozenset[Layer] = frozenset()  # a budget may raise these above their request, but not lower them
 
+    @cached_property
+    def elements(self) -> int:
+        """Of all the weights, each counted once."""
+        return sum(weight.size for weight in {weight for layer in self.requests for weight in layer.weights})
+
 
 @contextmanager
 def open_job(
@@ -71,9 +77,9 @@ def open_job(
 def calibrated_on(job: Job, samples: Samples) -> Job:
     from quantizer.calibration.calibrator import Calibrator
 
-    calibrator = Calibrator(job.model, job.reference, samples, job.progress)
+    calibrator = Calibrator(job.model, job.reference, samples, job.progress, job.runtime)
     return replace(
-        job, calibrator=calibrator, encoder=WeightEncoder(job.runtime.threads or 1, calibrator.hessians, job.progress)
+        job, calibrator=calibrator, encoder=WeightEncoder(job.runtime.threads or 1, calibrator.statistics, job.progress)
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from quantizer.core.encoding import FLOAT16, UNCHANGED, Choice, Encoding, Rounding
+from quantizer.core.encoding import FLOAT16, UNCHANGED, Choice, Encoding, Rotation, Rounding
 from quantizer.core.layers import Layer, Weight
 from quantizer.core.model import Model
 from quantizer.core.target import Target
@@ -28,6 +28,7 @@ class Request:
     choice: Choice
     rounding: Rounding
     is_open: bool  # whether a budget may give it another encoding
+    rotation: Rotation = "auto"
 
 
 def requests(model: Model, recipe: Recipe, target: Target, original: Model | None = None) -> dict[Layer, Request]:
@@ -49,9 +50,10 @@ def requests(model: Model, recipe: Recipe, target: Target, original: Model | Non
         rule = rules.get(layer.name)
         settings, encoding = resolved(rule and rule.settings)
         if layer.weights or is_integer or encoding.is_full_integer:
-            result[layer] = _request(layer, rule, settings, encoding, target)
+            request = _request(layer, rule, settings, encoding, target)
+            result[layer] = replace(request, rotation=settings.rotation) if settings.rotation else request
     precise = precise_choices({layer: request.choice.encoding for layer, request in result.items() if request.is_open})
-    result |= {layer: Request(choice, result[layer].rounding, False) for layer, choice in precise.items()}
+    result |= {layer: replace(result[layer], choice=choice, is_open=False) for layer, choice in precise.items()}
     return result
 
 

@@ -16,17 +16,16 @@ def exact_recipe(job: Job, built: Built) -> Recipe:
     for layer, choice in built.planned.items():
         # Naming a trained layer as unchanged would keep its codes from being stored.
         is_stored = choice.encoding == UNCHANGED and layer.name in job.prepared.trained
-        names[Encoding("weight-only") if is_stored else choice.encoding, job.requests[layer].rounding].append(
-            layer.name
-        )
+        encoding, request = Encoding("weight-only") if is_stored else choice.encoding, job.requests[layer]
+        names[encoding, request.rounding, request.rotation].append(layer.name)
     rules = []
-    for (encoding, rounding), layers in names.items():
+    for (encoding, rounding, rotation), layers in names.items():
         settings = Settings(encoding.scheme)
         if encoding.has_integer_weights:
             settings = Settings(encoding.scheme, encoding.bits, encoding.granularity, encoding.block_size or None)
         if encoding != UNCHANGED or rounding != "auto":
             settings = replace(settings, rounding=rounding)
-        rules.append(Rule(settings, tuple(layers)))
+        rules.append(Rule(settings if rotation == "auto" else replace(settings, rotation=rotation), tuple(layers)))
     # These two decide what is folded as the model is prepared.
     if kept := kept_layers(job.original, job.recipe) - {layer.name for layer in built.planned}:
         rules.append(Rule(Settings("unchanged"), tuple(sorted(kept))))

@@ -1,6 +1,6 @@
 """The last stage: from each layer's choice and encoded weights to the quantized model."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from quantizer.core.encoding import UNCHANGED
@@ -8,7 +8,7 @@ from quantizer.core.layers import Layer, Use, Weight
 from quantizer.core.model import Model, Prepared, Rewritten
 from quantizer.core.plan import AFFINE, ARGUMENTS, COMPUTED_WEIGHTS, VARIABLES, Applied, IntegerInputs, LayerPlan, Plan
 from quantizer.core.target import Target
-from quantizer.formats.float_passes import SMOOTHING
+from quantizer.formats.float_passes import ROTATION, SMOOTHING
 from quantizer.numerics.encoded import Encoded
 from quantizer.numerics.ranges import Distribution
 from quantizer.pipeline.job import Job
@@ -23,6 +23,7 @@ _NOTES = {
     ARGUMENTS: "{} call(s) no longer pass weights to their subgraphs, which now hold them.",
     AFFINE: "{} normalization(s) or constant factors and offsets were folded into the layers before them.",
     SMOOTHING: "{} layer(s) now scale down their input's outliers first, and their weights make up for it.",
+    ROTATION: "{} layer(s) now store their weights under a Hadamard rotation, which is undone as the model runs.",
 }
 
 
@@ -85,9 +86,23 @@ def _applied(plan: Plan) -> list[Applied]:
     return [Applied(name, tuple(names)) for name, names in layers.items()]
 
 
-def preview(model: Model, target: Target, choices: Choices, weights: Mapping[Weight, Encoded]) -> Model:
-    """The model with just these layers quantized, even where that saves nothing. None may be full-integer."""
-    return model.rewrite(model.decide(Plan(target, choices, weights), {})).model
+def preview(
+    part: Model, target: Target, choices: Choices, weights: Mapping[Weight, Encoded], layers: Sequence[Layer]
+) -> Model:
+    """An excerpt with those of these layers quantized whose weights are at hand. None may be full-integer."""
+    twins, own, encoded = {layer.outputs: layer for layer in part.layers}, Choices(), dict[Weight, Encoded]()
+    for layer in layers:
+        twin = twins.get(layer.outputs)
+        is_ready = layer in choices and layer.weights and all(weight in weights for weight in layer.weights)
+        # Without its other readers, a shared weight may be stored another way round.
+        if twin and is_ready and _layouts(twin) == _layouts(layer):
+            own[twin] = choices[layer]
+            encoded |= {ours: weights[theirs] for ours, theirs in zip(twin.weights, layer.weights, strict=True)}
+    return part.rewrite(part.decide(Plan(target, own, encoded), {})).model
+
+
+def _layouts(layer: Layer) -> list[tuple[tuple[int, ...], int]]:
+    return [(weight.shape, weight.channel_axis) for weight in layer.weights]
 
 
 def _layer_plans(job: Job, plan: Plan) -> tuple[LayerPlan, ...]:

@@ -1,82 +1,78 @@
-"""Calibrating each layer on what the quantized layers before it really give, so that it makes up for their error.
+"""Calibrating each stage on what the quantized stages before it really give, so that it makes up for their error.
 
-It costs about twice the time of calibrating on the float model, and measures better only where convolutions have
-4 bits.
+It costs about twice the time of calibrating on the float model. Only one stage is ever rewritten or loaded.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
-from quantizer.calibration.walk import Walk
-from quantizer.core.encoding import UNCHANGED
-from quantizer.core.layers import Layer, Weight
-from quantizer.formats.opening import entry_point
-from quantizer.numerics import hessian
+from quantizer.calibration.routes import Route
+from quantizer.calibration.walk import CannotWalk, advance, excerpt_for
+from quantizer.core.layers import Weight
 from quantizer.numerics.encoded import Encoded
-from quantizer.pipeline import planning
-from quantizer.pipeline.encoding.encoder import encode_refitted
+from quantizer.numerics.scaling import Unencodable
+from quantizer.pipeline.encoding.calibrated import SharedInput
+from quantizer.pipeline.encoding.store import Store
 from quantizer.pipeline.encoding.streaming import Form
+from quantizer.pipeline.forms import weight_forms
 from quantizer.pipeline.job import Job
 from quantizer.pipeline.planning import Choices
 from quantizer.pipeline.rewriting import Built, preview
-from quantizer.pipeline.stages import build, weight_forms
-
-#: Each layer takes a rewrite of the model, which is quadratic, and the whole is held in memory.
-MAX_LAYERS = 1500
-MAX_ELEMENTS = 1 << 28
+from quantizer.pipeline.stages import build
 
 
 def applies(job: Job, choices: Choices) -> bool:
-    layers = job.model.layers
-    return (
-        job.calibrator is not None
-        and not job.calibrator.samples.stateful
-        and len(job.calibrator.samples.by_signature()) == 1
-        and job.recipe.statistics != "float"
-        and len(layers) <= MAX_LAYERS
-        and sum(layer.elements for layer in layers) <= MAX_ELEMENTS
-        and not any(choice.encoding.is_full_integer for choice in choices.values())
-        and any(
-            form.bits < 8 and form.method == "calibrated" and (weight.kernel_axes or job.recipe.statistics)
-            for weight, form in weight_forms(job, choices).items()
-        )
-    )
+    """By default where it measures better: for convolutions and decoders under 8 bits."""
+    calibrator = job.calibrator
+    if not calibrator or job.recipe.statistics == "float" or any(c.encoding.is_full_integer for c in choices.values()):
+        return False
+    is_for_all = job.recipe.statistics or calibrator.samples.decoder
+    narrow = (w for w, form in weight_forms(job, choices).items() if form.bits < 8 and form.method == "calibrated")
+    return any(is_for_all or weight.kernel_axes for weight in narrow) and calibrator.route is not None
 
 
 def build_sequentially(job: Job, choices: Choices) -> Built:
-    """Layers that cannot be calibrated this way, such as those inside loops, get the float model's statistics."""
-    layers, forms = job.model.layers, weight_forms(job, choices)
-    groups = {layer: group for group in planning.sharing_groups(choices) for layer in group}
+    """Layers that a walk does not reach, such as those inside loops, get the float model's statistics."""
+    assert job.calibrator and job.calibrator.route
+    forms = weight_forms(job, choices)
+    job.encoder.encode(task for task in forms.items() if task[1].method != "calibrated")
+    places = {weight: place for place, weight in enumerate(forms)}
+    store = Store([form.length(weight) * (form.method == "calibrated") for weight, form in forms.items()], spill=False)
     ready: dict[Weight, Encoded] = {}
+    with suppress(CannotWalk):
+        for weight, encoded in _walked(job, job.calibrator.route, choices, forms):
+            store.writer(places[weight])(encoded.data)
+            ready[weight] = replace(encoded, data=np.zeros(0, np.uint8))
+    stored = store.finish()
+    return build(job, choices, {weight: replace(x, data=stored[places[weight]]) for weight, x in ready.items()})
+
+
+def _walked(job: Job, route: Route, choices: Choices, forms: Mapping[Weight, Form]) -> Iterator[tuple[Weight, Encoded]]:
+    """A tied table is encoded last, for the head, so the blocks are calibrated on its float rows."""
     assert job.calibrator
-    signature = next(iter(job.calibrator.samples)).calls[-1].signature
-    with np.errstate(all="ignore"):
-        walk = Walk(job.reference[signature], entry_point(job.model, signature), layers, job.calibrator.typical_samples)
-        for done, layer in enumerate(layers):
-            job.progress("Calibrating layer by layer", done, len(layers))
-            if layer not in choices or choices[layer].encoding == UNCHANGED or not walk.reaches(layer):
-                walk.step(layer)
-                continue
-            if len(groups[layer]) == 1 and layer.operand and _can_refit(layer.weights[0], forms):
-                weight, inputs = layer.weights[0], walk.unfolded(layer.operand)
-                if encoded := encode_refitted(weight, forms[weight], inputs, layer.operand.corrects_bias):
-                    ready[weight] = encoded
-            _step_quantized(job, walk, layer, {member: choices[member] for member in groups[layer]}, ready)
-    return build(job, choices, ready)
-
-
-def _can_refit(weight: Weight, forms: Mapping[Weight, Form]) -> bool:
-    return forms[weight].method == "calibrated" and weight.size // weight.channels <= hessian.MAX_COLUMNS
-
-
-def _step_quantized(job: Job, walk: Walk, layer: Layer, group: Choices, ready: dict[Weight, Encoded]) -> None:
-    # A layer that needs a pass of its own over the samples is stepped in float, and calibrated with the rest after.
-    forms = {weight: form for weight, form in weight_forms(job, group).items() if weight not in ready}
-    job.encoder.encode(item for item in forms.items() if item[1].method != "calibrated")
-    if any(form.method == "calibrated" or (weight, form) in job.encoder.refused for weight, form in forms.items()):
-        walk.step(layer)
-        return
-    weights = {w: ready.get(w) or job.encoder.encoded[w, forms[w]] for member in group for w in member.weights}
-    with job.runtime.load(preview(job.model, job.target, group, weights)) as quantized:
-        walk.step(layer, quantized[walk.signature])
+    statistics = job.calibrator.stage_statistics(route)
+    exact = noisy = route.start(job.reference)
+    waiting = {w: job.encoder.encoded[w, form] for w, form in forms.items() if (w, form) in job.encoder.encoded}
+    waiting = {weight: encoded for weight, encoded in waiting.items() if forms[weight].method != "calibrated"}
+    with job.runtime.pooled() as runtime:
+        for done, stage in enumerate(route.stages):
+            job.progress("Calibrating block by block", done, len(route.stages))
+            exact, noisy = stage.entered(exact), stage.entered(noisy)
+            for group in statistics.groups(stage):
+                weights = [
+                    w for layer in group for w in layer.weights if w in forms and forms[w].method == "calibrated"
+                ]
+                shared = SharedInput(statistics.of(group, exact, noisy)) if weights else None
+                for weight in weights:
+                    assert shared
+                    with suppress(Unencodable):  # `build` meets it again, and reports it
+                        waiting[weight] = shared.encode(weight, forms[weight])
+                        yield weight, waiting[weight]
+            part = excerpt_for(job.model, stage, exact[0])
+            quantized = part and preview(part, job.target, choices, waiting, stage.layers)
+            exact, noisy = advance(runtime, part, stage, exact), advance(runtime, quantized, stage, noisy)
+            for layer in statistics.layers.intersection(stage.layers):
+                waiting.pop(layer.weights[0], None)

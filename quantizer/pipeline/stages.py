@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from quantizer.core.encoding import FLOAT16, UNCHANGED, Encoding, Rounding
 from quantizer.core.layers import Weight
 from quantizer.numerics.encoded import Encoded
 from quantizer.pipeline import planning
-from quantizer.pipeline.encoding.streaming import Form
+from quantizer.pipeline.forms import weight_forms
 from quantizer.pipeline.job import Job
 from quantizer.pipeline.planning import Choices
 from quantizer.pipeline.rewriting import Built, rewrite
@@ -16,32 +15,6 @@ from quantizer.pipeline.rewriting import Built, rewrite
 def default_choices(job: Job) -> Choices:
     wanted = {layer: request.choice for layer, request in job.requests.items()}
     return planning.plan(job.model, wanted, job.target)
-
-
-def weight_forms(job: Job, choices: Choices) -> dict[Weight, Form]:
-    """How each weight is to be stored and rounded. A shared one is rounded as its first layer asks."""
-    roundings = {weight: job.requests[layer].rounding for layer in reversed(choices) for weight in layer.weights}
-    changed = [(layer, choice.encoding) for layer, choice in choices.items() if choice.encoding != UNCHANGED]
-    forms = {weight: _form(job, weight, x, roundings[weight]) for layer, x in changed for weight in layer.weights}
-    for layer, encoding in changed:
-        for use in layer.uses:
-            if axes := job.target.paired_axes(layer, use, encoding):
-                forms[use.weight] = replace(forms[use.weight], paired_axes=axes)
-    return forms
-
-
-def _form(job: Job, weight: Weight, encoding: Encoding, rounding: Rounding) -> Form:
-    if encoding == FLOAT16:
-        return Form(16)
-    storage = encoding.bits, encoding.granularity, encoding.block_size
-    if rounding == "nearest" or rounding == "balanced":
-        return Form(*storage, rounding)
-    if operands := job.calibrator and job.calibrator.operands.get(weight):
-        # Smoothing lowers the activations' noise, which does not count beside that of narrower weights.
-        may_smooth = (encoding.scheme, encoding.bits, len(operands)) == ("hybrid", 8, 1) and operands[0].rescales_input
-        return Form(*storage, "calibrated", may_smooth)
-    # At 8 bits, balancing gains nothing on dense layers and tables, which are most of a large model.
-    return Form(*storage, "balanced" if weight.kernel_axes or encoding.bits < 8 else "nearest")
 
 
 def encode_together(job: Job, plans: Iterable[Choices]) -> None:

@@ -5,13 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from quantizer.core.encoding import Granularity, Scheme
+from quantizer.core.encoding import Granularity, Rotation, Scheme
 from quantizer.core.errors import OptionError
+from quantizer.numerics.rotation import LARGEST_GROUP
 from quantizer.recipe.rules import Recipe, Rule, Settings, shown, suggestion, truth, whole_number
 from quantizer.recipe.table import regex, table, text
 from tflite_schema.enums import Op
 
-_HYBRID_8, _HYBRID_4, _HYBRID_2 = (Settings("hybrid", bits, "channel", min_elements=0) for bits in (8, 4, 2))
+_HYBRID_8, _HYBRID_4, _HYBRID_2 = (
+    Settings("hybrid", bits, "channel", min_elements=0, rotation="none") for bits in (8, 4, 2)
+)
 NAMES = {
     "dynamic_wi8_afp32": _HYBRID_8,
     "dynamic_wi8c_afp32": _HYBRID_8,
@@ -24,6 +27,11 @@ NAMES = {
     "dynamic_wi2c_afp32": _HYBRID_2,
     "dynamic_wi2b32_afp32": replace(_HYBRID_2, granularity="block", block_size=32),
     "dynamic_wi2b64_afp32": replace(_HYBRID_2, granularity="block", block_size=64),
+    "dynamic_wi8c_hr_afp32": replace(_HYBRID_8, rotation="hadamard"),
+    "dynamic_wi8_afp32_hadamard": replace(_HYBRID_8, rotation="hadamard"),
+    "dynamic_wi4c_hr_afp32": replace(_HYBRID_4, rotation="hadamard"),
+    "dynamic_wi4_afp32_hadamard": replace(_HYBRID_4, rotation="hadamard"),
+    "dynamic_wi2c_hr_afp32": replace(_HYBRID_2, rotation="hadamard"),
     "weight_only_wi8_afp32": replace(_HYBRID_8, scheme="weight-only"),
     "weight_only_wi4_afp32": replace(_HYBRID_4, scheme="weight-only"),
     "static_wi8_ai8": Settings("int8"),
@@ -40,11 +48,12 @@ GEMMA_NAMES = {
 }
 _REFUSED_NAMES = {
     r"dynamic_wi8b\d+_afp32": "8-bit weights in blocks",
-    r"dynamic_\w+_(hr_afp32|hadamard)": "Hadamard rotation",
     r"default_af32w[48]float": "asymmetric weights (weight_only_wi8_afp32 and weight_only_wi4_afp32 are symmetric)",
 }
 # These only choose scales and roundings, which `--rounding` does here.
 _ROUNDINGS = ("min_max_uniform_quantize", "octav", "mse", "gptq")
+# Both are written in built-in operators: the first one's custom operator is slow, and no GPU has it.
+_ROTATIONS = ("hadamard_rotation", "decomposed_hadamard_rotation")
 _OPERATIONS = {"CONV_2D_TRANSPOSE": "TRANSPOSE_CONV", "CUSTOM_OP": "CUSTOM"}
 _RULE_KEYS = ("regex", "operation", "algorithm_key", "op_config")
 _CONFIG_KEYS = (
@@ -134,7 +143,7 @@ def _settings(entries: Mapping[str, Any], where: str) -> Settings:
     least = whole_number(config.get("min_weight_elements", 0), f"{where}: min_weight_elements")
     if algorithm.lower() == "float_casting":
         return Settings("float16", min_elements=least)
-    if algorithm.lower() not in _ROUNDINGS:
+    if algorithm.lower() not in (*_ROUNDINGS, *_ROTATIONS):
         raise _no_equivalent(where, f"the algorithm {shown(algorithm)}")
     weights = table(config.get("weight_tensor_config"), _TENSOR_KEYS, f"{where}: weight_tensor_config")
     bits = whole_number(weights.get("num_bits"), f"{where}: num_bits")
@@ -142,9 +151,16 @@ def _settings(entries: Mapping[str, Any], where: str) -> Settings:
         raise _no_equivalent(where, f"{bits}-bit {_word(weights, 'dtype', 'INT', where)} weights")
     if not truth(weights.get("symmetric", True), f"{where}: symmetric"):
         raise _no_equivalent(where, 'asymmetric weights ("symmetric": false)')
-    if weights.get("algorithm_params"):
+    rotation: Rotation = "hadamard" if algorithm.lower() in _ROTATIONS else "none"
+    _check_params(weights.get("algorithm_params") or {}, where)
+    return Settings(_scheme(config, where), bits, *_granularity(weights, where), least, rotation=rotation)
+
+
+def _check_params(params: Any, where: str) -> None:
+    if not isinstance(params, Mapping) or params.keys() - {"max_hadamard_size"}:
         raise _no_equivalent(where, "algorithm_params")
-    return Settings(_scheme(config, where), bits, *_granularity(weights, where), least)
+    if 0 < whole_number(params.get("max_hadamard_size") or 0, f"{where}: max_hadamard_size") < LARGEST_GROUP:
+        raise _no_equivalent(where, f"a max_hadamard_size under {LARGEST_GROUP}")
 
 
 def _scheme(config: Mapping[str, Any], where: str) -> Scheme:

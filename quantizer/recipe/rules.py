@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any, get_args
 
-from quantizer.core.encoding import FLOAT16, UNCHANGED, Encoding, Granularity, Rounding, Scheme
+from quantizer.core.encoding import FLOAT16, UNCHANGED, Encoding, Granularity, Rotation, Rounding, Scheme
 from quantizer.core.errors import OptionError
 from quantizer.core.layers import CustomOperator
 from quantizer.core.target import Version
@@ -23,6 +23,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "scheme": get_args(Scheme),
     "granularity": get_args(Granularity),
     "rounding": get_args(Rounding),
+    "rotation": get_args(Rotation),
     "target": tuple(TARGETS),
     "input_type": END_TYPES,
     "output_type": END_TYPES,
@@ -43,6 +44,7 @@ class Settings:
     block_size: int | None = None
     min_elements: int | None = None
     rounding: Rounding | None = None
+    rotation: Rotation | None = None
 
     def over(self, base: "Settings") -> "Settings":
         return replace(base, **self.given())
@@ -89,7 +91,7 @@ class Recipe:
     rules: tuple[Rule, ...] = ()
     custom_operators: tuple[CustomOperator, ...] = ()
     targeting: Mapping[str, Any] = field(default_factory=dict)  # whichever of TARGET_KEYS were given
-    statistics: str | None = None  # what int4 weights are calibrated on; by default "sequential" for convolutions
+    statistics: str | None = None  # what int4 weights are calibrated on; by default "sequential" where that helps
     #: By tensor, the lowest and highest values that its full-integer range has to hold.
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     generated: Generated | None = None

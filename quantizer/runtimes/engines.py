@@ -2,7 +2,8 @@
 
 import importlib.util
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -53,6 +54,17 @@ class Executor:
 class Runtime:
     engine: Engine = "reference"
     threads: int | None = None  # for the real runtimes; the reference interpreter uses as many as BLAS is allowed
+    pool: list[Any] | None = None  # LiteRT's processes that wait for another model
+
+    @contextmanager
+    def pooled(self) -> Iterator["Runtime"]:
+        """For loading many small models in turn, each of which runs in less time than a process takes to start."""
+        pool: list[Any] = []
+        try:
+            yield replace(self, pool=pool)
+        finally:
+            for process in pool:
+                process.close()
 
     def check(self, model: Model) -> None:
         if self.engine != "reference" and model.format != "tflite":
@@ -65,7 +77,8 @@ class Runtime:
         def open_signature(signature: str | None) -> Runner:
             entry = entry_point(model, signature)
             first = firsts.get(member := member_for(model, entry))
-            runner: Runner = first.sibling(entry) if first else open_runner(member, entry, self.engine, self.threads)
+            settings = self.engine, self.threads, self.pool
+            runner: Runner = first.sibling(entry) if first else open_runner(member, entry, *settings)
             firsts.setdefault(member, runner)
             return runner
 
@@ -93,7 +106,13 @@ def real_runtime(model: Model) -> Runtime:
     return Runtime("litert" if model.format == "tflite" else "reference", 1)
 
 
-def open_runner(model: Any, entry: EntryPoint, engine: Engine = "reference", threads: int | None = None) -> Runner:
+def open_runner(
+    model: Any,
+    entry: EntryPoint,
+    engine: Engine = "reference",
+    threads: int | None = None,
+    pool: list[Any] | None = None,
+) -> Runner:
     model = member_for(model, entry)
     if model.format == "onnx":
         from quantizer.runtimes.onnxruntime.runner import OnnxRunner
@@ -103,7 +122,7 @@ def open_runner(model: Any, entry: EntryPoint, engine: Engine = "reference", thr
         from quantizer.runtimes.litert.runner import LiteRTRunner
         from quantizer.runtimes.litert.session import LiteRTSession
 
-        return LiteRTRunner(LiteRTSession(model.graph, threads or usable_cores()), entry, model.name, {})
+        return LiteRTRunner(LiteRTSession(model.graph, threads or usable_cores(), pool), entry, model.name, {})
     from quantizer.runtimes.interpreter.program import Program
     from quantizer.runtimes.interpreter.runner import ReferenceRunner
 

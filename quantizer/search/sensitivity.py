@@ -18,9 +18,10 @@ from quantizer.formats.opening import entry_point
 from quantizer.numerics import Array
 from quantizer.numerics.snr import energies, relative_noise
 from quantizer.pipeline.encoding.streaming import Form
+from quantizer.pipeline.forms import weight_forms
 from quantizer.pipeline.job import Job
 from quantizer.pipeline.planning import Choices
-from quantizer.pipeline.stages import build, weight_forms
+from quantizer.pipeline.stages import build
 from quantizer.search.streams import stream_noise
 
 #: The fewest samples that show each layer's sensitivity, and how many runs of the model that may take in all.

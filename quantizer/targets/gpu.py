@@ -37,6 +37,7 @@ class Gpu(LiteRT):
     fast_path = "the GPU"
     is_timed_here = False
     has_xnnpack = False
+    rotates = False
 
     def check(self, wanted: Collection[Encoding]) -> None:
         super().check(wanted)

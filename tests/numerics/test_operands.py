@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from quantizer.formats.opening import open_model
-from quantizer.pipeline.encoding.streaming import matrix_view
 from support import litert
 from support.layers import LAYERS, layer_model
 from tflite_schema.values import real_values
@@ -23,7 +22,7 @@ def test_unfolding_reproduces_the_layer(name):
     ((layer, node),) = document.nodes.items()
     (weight,), (x,) = layer.weights, litert.random_inputs(model)
     rows = layer.operand.unfold(x)
-    matrix = matrix_view(weight.load(), weight).reshape(layer.operand.groups, -1, rows.shape[2])
+    matrix = weight.matrix().reshape(layer.operand.groups, -1, rows.shape[2])
     product = np.einsum("gpc,grc->pgr", rows, matrix).reshape(-1, weight.channels)
     if layer.operand.corrects_bias:
         product += real_values(node.operator.inputs[node.facts.bias])

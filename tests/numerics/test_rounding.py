@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -6,11 +8,15 @@ from hypothesis.extra import numpy as arrays
 
 from quantizer.core.layers import Weight
 from quantizer.core.progress import silent
+from quantizer.core.statistics import InputStatistics
 from quantizer.numerics import hessian, scaling
+from quantizer.numerics.block_gptq import block_gptq
 from quantizer.numerics.codecs import CODECS, INT4, Codec
 from quantizer.numerics.gptq import bias_shift, factorize, gptq
+from quantizer.numerics.refit import GapAccumulator, refit
 from quantizer.numerics.squant import squant
 from quantizer.pipeline.encoding import store, streaming
+from quantizer.pipeline.encoding.calibrated import SharedInput
 from quantizer.pipeline.encoding.encoder import WeightEncoder
 from quantizer.pipeline.encoding.streaming import Form
 
@@ -137,12 +143,15 @@ def output_error(error, rows):
 def test_calibrated_rounding_leaves_far_less_error_on_fresh_inputs(granularity, run, groups):
     rng = np.random.default_rng(0)
     matrix = rng.standard_normal((24, 96)).astype(np.float32)
-    factor = factorize(gathered(correlated(rng, 2000, groups)), about_mean=False)
-    codes, scales = gptq(matrix, factor, INT4, run, granularity)
-    rounded = (codes.reshape(24, -1, run) * scales[..., None]).reshape(matrix.shape)
+    is_block = granularity == "block"
+    factor = factorize(gathered(correlated(rng, 2000, groups)), about_mean=False, block=run * is_block)
+    codes, scales = (
+        block_gptq(matrix, factor, INT4.in_blocks, run) if is_block else gptq(matrix, factor, INT4, granularity)
+    )
+    rounded = (codes.reshape(24, -1, run) * scales.reshape(24, -1, 1)).reshape(matrix.shape)
     plain = encode(matrix, Form(4, granularity, run * (granularity == "block"))).decode()
     fresh = correlated(rng, 2000, groups)
-    assert np.abs(codes).max() == 7
+    assert (codes.min(), codes.max()) == (-7 - is_block, 7)
     assert output_error(matrix - rounded, fresh) < output_error(matrix - plain, fresh) / 5
 
 
@@ -154,11 +163,41 @@ def test_the_rounding_is_the_one_that_made_the_codes(count, spread, rounding):
     values = rng.standard_normal((8, 96)).astype(np.float32)
     weight, form = Weight("w", values.shape, 0, values.nbytes, lambda: values), Form(4, method="calibrated")
     found = gathered(1 + spread * correlated(rng, count))
-    encoder = WeightEncoder(1, lambda _: iter([(weight, found, False)]), silent)
+    encoder = WeightEncoder(1, lambda _: iter([InputStatistics({weight: False}, found)]), silent)
     encoder.encode([(weight, form)])
     encoded, balanced = encoder.encoded[weight, form], encode(values, Form(4, method="balanced"))
     assert encoded.rounding == rounding
     assert np.array_equal(encoded.data, balanced.data) == (rounding == "balanced")
+
+
+@pytest.mark.parametrize("form", [Form(4, "block", 32), Form(4), Form(8, "tensor")], ids=str)
+@pytest.mark.parametrize("group", [0, 64])
+def test_an_input_too_wide_for_one_covariance_is_calibrated_in_spans(form, group, monkeypatch):
+    monkeypatch.setattr(hessian, "MAX_COLUMNS", 128)
+    rng = np.random.default_rng(0)
+    values, fresh = rng.standard_normal((24, 192)).astype(np.float32), correlated(rng, 1000, columns=192)
+    weight, found = Weight("w", values.shape, 0, 0, lambda: values), gathered(correlated(rng, 2000, columns=192))
+    assert found.covariance.shape == (3, 64, 64)
+    wanted = replace(form, method="calibrated", may_scale=True, group=group, must_rotate=bool(group))
+    encoded = SharedInput(InputStatistics({weight: True}, found)).encode(weight, wanted)
+    outputs = encoded.basis.of_inputs(fresh[0]) @ encoded.decode().T + encoded.bias_shift
+    assert (
+        np.mean((outputs - fresh[0] @ values.T) ** 2) < output_error(values - encode(values, form).decode(), fresh) / 4
+    )
+
+
+@pytest.mark.parametrize("channels", [8, 200], ids=["weights first", "weights last"])
+def test_refitting_undoes_a_linear_error_in_the_input_and_in_the_residual(channels):
+    rng = np.random.default_rng(0)
+    matrix, exact = rng.standard_normal((channels, 32)).astype(np.float32), rng.standard_normal((1, 6000, 32))
+    noisy = (exact @ (np.eye(32) + 0.03 * rng.standard_normal((32, 32)))).astype(np.float32)
+    shortfall = (noisy @ rng.standard_normal((32, channels)) * 0.1).astype(np.float32)
+    gaps = GapAccumulator([matrix], 1)
+    for part in np.split(np.arange(6000), 3):
+        gaps.add(exact[:, part].astype(np.float32), noisy[:, part], [shortfall[:, part]])
+    refitted, _ = refit(matrix, gathered(noisy), gaps.finish()[0], about_mean=False)
+    wanted = exact @ matrix.T + shortfall
+    assert np.mean((noisy @ refitted.T - wanted) ** 2) < np.mean((noisy @ matrix.T - wanted) ** 2) / 1000
 
 
 def test_the_bias_shift_is_the_mean_error():

@@ -171,7 +171,7 @@ def test_the_recipes_for_gemma_keep_the_per_layer_projections_at_8_bits():
     ("recipe", "feature"),
     [
         ([their_rule(num_bits=3)], "3-bit INT weights"),
-        ("dynamic_wi4c_hr_afp32", "Hadamard rotation"),
+        ([their_rule(algorithm_params={"max_hadamard_size": 16})], "a max_hadamard_size under 64"),
         ("dynamic_wi8b32_afp32", "8-bit weights in blocks"),
         ([their_rule(algorithm="OSCAR")], "the algorithm 'OSCAR'"),
         ([their_rule(symmetric=False)], "asymmetric weights"),
@@ -181,6 +181,22 @@ def test_the_recipes_for_gemma_keep_the_per_layer_projections_at_8_bits():
 def test_what_has_no_equivalent_is_refused_by_name(recipe, feature):
     with pytest.raises(quantizer.OptionError, match=f"no equivalent of {feature}"):
         quantizer.quantize(MODEL, recipe=recipe)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "dynamic_wi4c_hr_afp32",
+        "dynamic_wi4_afp32_hadamard_recipe",
+        [their_rule(algorithm="HADAMARD_ROTATION", num_bits=4)],
+        [their_rule(algorithm="DECOMPOSED_HADAMARD_ROTATION", num_bits=4, algorithm_params={"max_hadamard_size": 0})],
+    ],
+    ids=lambda value: str(value)[:25],
+)
+def test_their_hadamard_recipes_rotate_every_dense_layer(recipe):
+    written = quantizer.quantize(MODEL, recipe=recipe, check=False).to_bytes()
+    assert written == quantizer.quantize(MODEL, bits=4, min_elements=0, rotation="hadamard", check=False).to_bytes()
+    assert b"rotation:" in written
 
 
 def test_a_misspelt_recipe_name_suggests_the_right_one():

@@ -1,6 +1,6 @@
 """A model's nodes as layers."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,6 +15,7 @@ from quantizer.formats.onnx.weights.constants import Constant, Constants, find_c
 from quantizer.formats.onnx.weights.sites import Use, find_uses
 from quantizer.numerics import Array
 from quantizer.numerics.encoded import Encoded
+from quantizer.numerics.rotation import PLAIN, Basis
 from quantizer.targets.onnxruntime import CONVOLUTIONS, is_dense
 from tflite_schema.graph import UniqueNames, printable
 
@@ -84,8 +85,11 @@ def _layer(place: Place, coded: Coded | None, constants: Constants, scaffolding:
         layer.fixed = _why_fixed(node, uses)
         layer.is_depthwise = is_depthwise(node, uses[0].constant.shape)
         layer.operand = None if layer.fixed else _operand(place)
-        if layer.encoding.scheme == "hybrid" and uses[0].position == 1:
-            layer.weights[0].input_factors = _input_factors(node, constants)
+        is_lookup = node.operator == "Gather" and len(uses[0].shape) == 2 and uses[0].channel_axis == 0
+        layer.looks_up_rows = is_lookup and not layer.fixed and uses[0].is_direct
+        if is_lookup or (layer.encoding.scheme == "hybrid" and uses[0].position == 1):
+            added = _after(around[-1]) if is_lookup else _before(node)
+            layer.weights[0].basis = _basis(added, layer.weights[0].columns, is_lookup, constants)
     elif _is_within_qdq(node):
         layer.encoding = INT8
     return layer
@@ -176,15 +180,26 @@ def _operand(place: Place) -> Operand | None:
         return None
     corrects_bias = len(use.weight.uses) == 1 and place.bias is not None
     operand = find_operand(place.node, use.position, use.constant.shape, corrects_bias)
-    return operand and replace(operand, rescales_input=is_dense(use) and len(use.weight.uses) == 1)
+    if operand is None or not is_dense(use):
+        return operand
+    return replace(operand, rescales_input=True, rotates_input=True, is_linear=place.node.attribute("alpha", 1.0) == 1)
 
 
-def _input_factors(node: Node, constants: Constants) -> Array | None:
-    """What the added nodes multiply each column of a hybrid product's input by, if anything."""
+def _before(node: Node) -> Iterator[Node]:
+    """The added nodes that lead back from a layer's own node to its first input."""
     value = node.reads[0]
     while value.name.startswith(ADDED) and value.producer and value.producer.reads:
-        factors = constants.get(value.producer.reads[-1]) if value.comes_from("Mul") else None
-        if factors and len(factors.shape) == 1:
-            return factors.load()
+        yield value.producer
         value = value.producer.reads[0]
-    return None
+
+
+def _basis(added: Iterable[Node], columns: int, is_lookup: bool, constants: Constants) -> Basis:
+    """What these nodes do to each row of activations. After a lookup, a Mul only decodes it."""
+    factors, group = None, 0
+    for node in added:
+        constant = constants.get(node.reads[-1]) if node.operator in ("Mul", "MatMul") else None
+        if constant and node.operator == "Mul" and constant.shape == (columns,) and not is_lookup:
+            factors = constant.load()
+        elif constant and node.operator == "MatMul" and constant.size and len(constant.shape) == 2:
+            group = size if (size := constant.shape[0]).bit_count() == 1 and columns % size == 0 else 0
+    return Basis(factors, group) if group or factors is not None else PLAIN

@@ -1,12 +1,11 @@
 """Which inputs of each float operator are weights, and what they are multiplied by."""
 
 from collections.abc import Callable
-from functools import partial
 
 from quantizer.core.layers import Operand
 from quantizer.formats.onnx.file.protos import MICROSOFT
 from quantizer.formats.onnx.graph import Node
-from quantizer.numerics.patches import Window, dense_rows
+from quantizer.numerics.patches import Rows, Window
 from quantizer.targets.onnxruntime import CONVOLUTIONS, PRODUCTS
 
 Shape = tuple[int, ...]
@@ -57,9 +56,7 @@ def find_operand(node: Node, position: int, shape: Shape, corrects_bias: bool) -
     if source and node.operator in PRODUCTS and set(shape[:-2]) <= {1}:
         flips = [bool(node.attribute(name, 0)) for name in ("transA", "transB")]
         columns = shape[-1 if flips[position] == bool(position) else -2]
-        unfold = partial(dense_rows, columns=columns, transposed=flips[1 - position] == bool(position))
-        # A vector on the right of a weight has no axes to swap.
-        return Operand(source.label, lambda x: unfold(x) if x.ndim > 1 else x[None, None], 1, corrects_bias)
+        return Operand(source.label, Rows(columns, flips[1 - position] == bool(position)), 1, corrects_bias)
     if source is None or node.operator not in CONVOLUTIONS:
         return None
     rank, groups, is_transposed = len(shape) - 2, node.attribute("group", 1), node.operator == "ConvTranspose"
@@ -70,4 +67,4 @@ def find_operand(node: Node, position: int, shape: Shape, corrects_bias: bool) -
         return None
     around = None if mode.startswith(b"SAME") else tuple(zip(pads[:rank], pads[rank:], strict=True))
     window = Window(shape[2:], strides, dilations, around, groups, is_transposed, channels_first=True)
-    return Operand(source.label, window.unfold, groups, corrects_bias and not is_transposed)
+    return Operand(source.label, window, groups, corrects_bias and not is_transposed)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from quantizer.core.encoding import FLOAT16, UNCHANGED, Encoding, Granularity
 from quantizer.core.layers import CustomOperator, Layer, Operand, Weight
-from quantizer.formats.float_passes import SMOOTHING
+from quantizer.formats.tflite.bases import Rotation, basis_of, find_rotations
 from quantizer.formats.tflite.constants import Constant
-from quantizer.formats.tflite.operands import find_operand
+from quantizer.formats.tflite.operands import find_operand, looks_up_rows
 from quantizer.formats.tflite.sites import Use, find_uses
 from quantizer.targets.tflite.operators import Weights, weight_facts
 from tflite_schema.enums import Op, TensorType
@@ -40,14 +40,16 @@ def find_layers(
 ) -> dict[Layer, Node]:
     uses = find_uses(model, constants, declared)
     tails = {operator: _gather_tail(found[0], constants) for operator, found in uses.items()}
+    rotations = find_rotations(model, constants)
     absorbed = {operator for tail in tails.values() for operator in tail}
+    absorbed.update(operator for rotation in rotations.values() for operator in rotation.operators)
     layers = {}
     for graph in model.subgraphs:
         for operator in graph.operators:
             if operator not in absorbed and not (operator.outputs and operator.outputs[0] in constants):
                 custom = declared.get(operator.kind)
                 node = Node(graph, operator, weight_facts(operator.code, custom), uses.get(operator, []))
-                layer = _layer(node, tails.get(operator, []), constants)
+                layer = _layer(node, tails.get(operator, []), rotations, constants)
                 layer.name = layer.name if layer.outputs else model.qualified(layer.name)
                 layer.declared, layers[layer] = custom, node
     _share_zero_points([weight for layer in layers if not layer.fixed for weight in layer.weights])
@@ -63,7 +65,9 @@ def _share_zero_points(weights: list[Weight]) -> None:
         weight.shares_zero_points = largest[weight.channels] is not weight
 
 
-def _layer(node: Node, tail: list[Operator], constants: Mapping[Tensor, Constant]) -> Layer:
+def _layer(
+    node: Node, tail: list[Operator], rotations: Mapping[Tensor, Rotation], constants: Mapping[Tensor, Constant]
+) -> Layer:
     operator = node.operator
     results = (tail[-1] if tail else operator).outputs
     outputs = tuple([tensor.label for tensor in results])
@@ -80,7 +84,8 @@ def _layer(node: Node, tail: list[Operator], constants: Mapping[Tensor, Constant
         layer.has_bias = bool(node.facts and node.facts.bias and operator.input(node.facts.bias))
         layer.is_depthwise = operator.code == Op.DEPTHWISE_CONV_2D
         layer.operand = None if layer.fixed else _operand(node, constants)
-        _note_input_factors(node.uses[0], constants)
+        layer.looks_up_rows = not layer.fixed and node.uses[0].is_direct and looks_up_rows(operator)
+        _take_in_basis(layer, results[0] if results else None, rotations, constants)
     if len(tail) == 3:
         layer.encoding = Encoding("weight-only", layer.encoding.bits)
         _apply_row_scales(node.uses[0], constants[tail[1].inputs[0] or results[0]])
@@ -157,13 +162,19 @@ def _gather_tail(use: Use, constants: Mapping[Tensor, Constant]) -> list[Operato
     return [widen]
 
 
-def _note_input_factors(use: Use, constants: Mapping[Tensor, Constant]) -> None:
-    source = use.node.inputs[0]
-    factors = source.producer.input(1) if source and source.producer and source.producer.code == Op.MUL else None
-    if factors is not None and factors.name.startswith(f"{SMOOTHING}:") and factors.data is not None:
-        weight = use.weight
-        if factors in constants and factors.shape == (weight.columns,):
-            weight.input_factors = constants[factors].values()
+def _take_in_basis(
+    layer: Layer, result: Tensor | None, rotations: Mapping[Tensor, Rotation], constants: Mapping[Tensor, Constant]
+) -> None:
+    source, weight = layer.node.inputs[0], layer.weights[0]
+    group = 0
+    if result and result in rotations:
+        source, group = None, rotations[result].group
+        layer.name, layer.aliases = (label := rotations[result].result.label), (label, *layer.aliases[1:])
+        layer.outputs = (label,)
+    elif source in rotations:
+        source, group = rotations[source].source, rotations[source].group
+        layer.inputs = (source.label, *layer.inputs[1:])
+    weight.basis = basis_of(source, group, weight.columns, constants)
 
 
 def _only_reader(operator: Operator) -> Operator | None:

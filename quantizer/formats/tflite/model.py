@@ -18,7 +18,7 @@ from quantizer.core.plan import Plan
 from quantizer.core.target import Target
 from quantizer.core.timing import Pace, Work
 from quantizer.formats.data_files import DataFiles
-from quantizer.formats.float_passes import FloatPass, Schedule, smoothing_steps
+from quantizer.formats.float_passes import FloatPass, Schedule, basis_steps
 from quantizer.formats.tflite.constants import Constant, find_constants
 from quantizer.formats.tflite.float_cost import float_cost_notes
 from quantizer.formats.tflite.layers import Node, find_layers
@@ -30,6 +30,7 @@ from quantizer.formats.tflite.passes.float import (
     merge_rows,
     plain_constants,
     pool_to_mean,
+    rotation,
     smoothing,
     square_to_mul,
     subsample,
@@ -58,6 +59,7 @@ _FLOAT_PASSES: tuple[FloatPass, ...] = (
     merge_rows,
     batch_axis,
     smoothing,
+    rotation,
     unfuse_activation,
     square_to_mul,
     pool_to_mean,
@@ -223,7 +225,7 @@ class TfliteModel:
         finders = (
             subsample.find,
             merge_rows.find,
-            smoothing_steps,
+            basis_steps,
             unfuse_activation.find,
             square_to_mul.find,
             clamp_to_add.find,

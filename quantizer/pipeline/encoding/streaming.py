@@ -8,15 +8,17 @@ import numpy as np
 
 from quantizer.core.encoding import Granularity
 from quantizer.core.layers import Weight
-from quantizer.numerics import Array, scaling
+from quantizer.numerics import Array, noise, scaling
 from quantizer.numerics.codecs import CODECS, FLOAT16, Codec
-from quantizer.numerics.encoded import Method
+from quantizer.numerics.encoded import Encoded, Method
 from quantizer.numerics.headroom import Axes, pair_peaks
+from quantizer.numerics.rotation import PLAIN, Basis, rotation
 from quantizer.numerics.squant import squant
 from tflite_schema.pages import PIECE_BYTES, release
 
 Emit = Callable[[Array], None]
 _PIECE_ELEMENTS = 1 << 18  # a MiB of float32
+_TRIAL_ELEMENTS, _TRIAL_ROWS = 1 << 16, 32  # the fewest that a rotation is tried on
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,19 +29,17 @@ class Form:
     granularity: Granularity = "channel"
     block_size: int = 0
     method: Method = "nearest"
-    may_smooth: bool = False
     paired_axes: Axes = ()  # if the codes have to leave headroom
+    may_scale: bool = False  # whether its basis may have factors
+    group: int = 0  # the size of the rotation that its basis may have
+    must_rotate: bool = False
 
     @property
     def codec(self) -> Codec:
-        return CODECS[self.bits]
+        return CODECS[self.bits].in_blocks if self.block_size else CODECS[self.bits]
 
     def length(self, weight: Weight) -> int:
         return self.codec.size(weight.size)
-
-
-def matrix_view(values: Array, weight: Weight) -> Array:
-    return np.moveaxis(values, weight.channel_axis, 0).reshape(weight.channels, -1).astype(np.float32, copy=False)
 
 
 def from_matrix_view(matrix: Array, weight: Weight) -> Array:
@@ -47,17 +47,39 @@ def from_matrix_view(matrix: Array, weight: Weight) -> Array:
     return np.moveaxis(matrix.reshape(shape[axis], *shape[:axis], *shape[axis + 1 :]), 0, axis)
 
 
-def encode(values: Array, weight: Weight, form: Form, emit: Emit) -> scaling.Scales | None:
+def some_rows(values: Array, weight: Weight, step: int) -> Array:
+    """Every `step`th row of the matrix view."""
+    return np.moveaxis(values, weight.channel_axis, 0)[::step].reshape(-1, weight.columns).astype(np.float32)
+
+
+def basis_without_data(values: Array, weight: Weight, form: Form) -> Basis:
+    """A rotation, if it makes the weights themselves round better."""
+    rotated = rotation(form.group)
+    if not form.group or form.must_rotate:
+        return rotated
+    rows = some_rows(values, weight, max(min(weight.size // _TRIAL_ELEMENTS, weight.channels // _TRIAL_ROWS), 1))
+    plain, error = (noise.column_errors(x, form.codec, form.block_size).sum() for x in (rows, rotated.of_weights(rows)))
+    return rotated if noise.pays(rotated, error, plain, weight.size, form.codec) else PLAIN
+
+
+def described(weight: Weight, form: Form, data: Array, scales: Array | None, method: Method, basis: Basis) -> Encoded:
+    if scales is not None and form.granularity == "block":
+        scaling.check_block_scales(scales)
+    storage = weight.shape, weight.channel_axis, form.bits, data, scales
+    return Encoded(*storage, basis=basis, rounding=None if scales is None else method, paired_axes=form.paired_axes)
+
+
+def encode(values: Array, weight: Weight, form: Form, basis: Basis, emit: Emit) -> scaling.Scales | None:
     """Emit the stored bytes in order, and return the scales. Raises Unencodable."""
     if form.codec.is_float:
         _halve(values, emit)
         return None
     if weight.channel_axis == 0 and form.granularity != "tensor":
-        return _by_rows(values, weight, form, emit)
+        return _by_rows(values, weight, form, basis, emit)
     splits_pairs = form.paired_axes and 0 not in (weight.channel_axis, form.paired_axes[0])
-    if form.method == "nearest" and form.granularity != "block" and not splits_pairs:
+    if form.method == "nearest" and form.granularity != "block" and not splits_pairs and basis is PLAIN:
         return _in_two_passes(values, weight, form, emit)
-    codes, scales = round_rows(matrix_view(values, weight), weight, form)
+    codes, scales = round_rows(basis.of_weights(weight.matrix(values)), weight, form)
     emit(form.codec.pack(from_matrix_view(codes, weight)))
     return scales
 
@@ -84,10 +106,10 @@ def _halve(values: Array, emit: Emit) -> None:
     scaling.check_float16(peak)
 
 
-def _by_rows(values: Array, weight: Weight, form: Form, emit: Emit) -> scaling.Scales:
+def _by_rows(values: Array, weight: Weight, form: Form, basis: Basis, emit: Emit) -> scaling.Scales:
     scales = []
     for piece in _pieces(values, form.codec):
-        codes, piece_scales = round_rows(piece.reshape(len(piece), -1), weight, form)
+        codes, piece_scales = round_rows(basis.of_weights(piece.reshape(len(piece), -1)), weight, form)
         emit(form.codec.pack(codes))
         scales.append(piece_scales)
     return scales[0] if len(scales) == 1 else np.concatenate(scales)

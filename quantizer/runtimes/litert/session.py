@@ -23,8 +23,8 @@ _WITH_RESOURCES = (
 class LiteRTSession:
     """A tensor is tapped by making it an output too, which keeps the model on XNNPACK."""
 
-    def __init__(self, model: Model, threads: int) -> None:
-        self.model, self._threads = model, threads
+    def __init__(self, model: Model, threads: int, pool: list[Process] | None = None) -> None:
+        self.model, self._threads, self._pool = model, threads, pool
         self._indices = {tensor: index for graph in model.subgraphs for index, tensor in enumerate(graph.tensors)}
         self._has_variables = any(tensor.is_variable for tensor in model.subgraphs[0].tensors)
         self._has_resources = any(operator.code in _WITH_RESOURCES for operator in model.operators()) or any(
@@ -96,14 +96,17 @@ class LiteRTSession:
         self._holds_state = False
 
     def close(self) -> None:
-        if self._process:
+        if self._process and self._process.is_alive and self._pool is not None:
+            self._pool.append(self._process)
+        elif self._process:
             self._process.close()
+        self._process = None
         self._holds_state = False
 
     def _started(self) -> Process:
         """After a crash, the next call starts afresh."""
         if self._process is None or not self._process.is_alive:
-            process = Process(self._threads)
+            process = self._pool.pop() if self._pool else Process(self._threads)
             self._slots, self._holds_state = {}, False
             process.load(_MAIN, _exposing(self.model, self._exposed))
             self._process = process

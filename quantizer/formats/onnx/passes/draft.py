@@ -80,6 +80,8 @@ class Draft:
         #: Runs first, in the main graph, so that every subgraph sees it and the runtime folds it when it loads.
         self.shared = self._prologues[model.main]
         self.dropped: set[Value] = set()
+        #: What passes computed for one layer and the next may read too, by the tensor and what was done to it.
+        self.derived: dict[tuple[Graph, str, object], str] = {}
         self._edits: dict[Node, Edit] = {}
         self._blobs = list(model.stored.blobs)
         self._initializers: dict[Graph, list[pb.TensorProto]] = defaultdict(list)

@@ -1,9 +1,11 @@
 """MatMul and Gemm on integer weights."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 
 import numpy as np
 
+from quantizer.core.layers import Layer
+from quantizer.formats.float_passes import Schedule
 from quantizer.formats.onnx.file.protos import MICROSOFT, Type
 from quantizer.formats.onnx.operators import BIAS
 from quantizer.formats.onnx.passes.draft import Draft, Edit
@@ -17,8 +19,8 @@ _SMALLEST_STEP = np.float32(2.0**-120)  # for a row of zeros
 
 
 class Products:
-    def __init__(self, draft: Draft, float_passes: Callable[[Use], None]) -> None:
-        self._draft, self._float_passes = draft, float_passes
+    def __init__(self, draft: Draft, schedule: Schedule, layers: Mapping[Use, Layer]) -> None:
+        self._draft, self._schedule, self._layers = draft, schedule, layers
         self._quantized: dict[object, tuple[str, str, str]] = {}
 
     def in_integers(self, edit: Edit, use: Use, weight: Plain) -> None:
@@ -27,11 +29,12 @@ class Products:
         # Counting from each row's least value gives finer steps. It costs two more passes over the result, so it
         # is done only where the result is no wider than the input.
         has_offset = is_dense(use) and use.weight.channels**2 <= use.weight.size
-        factors, other = weight.encoded.input_factors, 1 - use.position
-        key = (use.node.graph, use.node.inputs[other], other, _flips(use)[other], has_offset, id(factors))
+        other = 1 - use.position
+        key = (use.node.graph, use.node.inputs[other], other, _flips(use)[other], has_offset, weight.encoded.basis)
         if key not in self._quantized:  # a query, a key and a value share their input
             x = self._activations(edit, use)
             self._quantized[key] = self._quantize(edit, x, -1 if use.position else -2, has_offset)
+        self._schedule.discard(self._layers[use])
         codes, steps, offsets = self._quantized[key]
         weights = weight.codes(use.order[::-1] if _flips(use)[use.position] else use.order)
         zero = draft.constant(np.uint8(0 if has_offset else MIDDLE))
@@ -69,7 +72,7 @@ class Products:
         other, inputs = 1 - use.position, edit.core.input
         name = edit.before.cast(inputs[other], use.constant.type, Type.FLOAT)
         inputs[other] = edit.before.transpose(name, (1, 0)) if _flips(use)[other] else name
-        self._float_passes(use)
+        self._schedule.apply(self._layers[use])
         return str(inputs[other])
 
     def _quantize(self, edit: Edit, x: str, axis: int, has_offset: bool) -> tuple[str, str, str]:

@@ -6,17 +6,17 @@ from dataclasses import replace
 from quantizer.core.encoding import UNCHANGED, Choice
 from quantizer.core.layers import Layer, Weight
 from quantizer.core.plan import Plan
-from quantizer.formats.float_passes import FloatPass, Schedule, smoothing_steps
+from quantizer.formats.float_passes import FloatPass, Schedule, basis_steps
 from quantizer.formats.onnx.file.stored import Stored
 from quantizer.formats.onnx.layers import Layers, Place
 from quantizer.formats.onnx.passes import qdq
 from quantizer.formats.onnx.passes.draft import Draft
-from quantizer.formats.onnx.passes.float import smoothing
+from quantizer.formats.onnx.passes.float import rotation, smoothing
 from quantizer.formats.onnx.passes.weights import WeightsPass
 from quantizer.numerics.ranges import Distribution
 from quantizer.targets.onnxruntime import is_multiplied
 
-_FLOAT_PASSES: tuple[FloatPass, ...] = (smoothing,)
+_FLOAT_PASSES: tuple[FloatPass, ...] = (smoothing, rotation)
 
 
 def decide(places: Mapping[Layer, Place], plan: Plan, distributions: Mapping[str, Distribution]) -> Plan:
@@ -35,7 +35,7 @@ def decide(places: Mapping[Layer, Place], plan: Plan, distributions: Mapping[str
     if ignored := list(dict.fromkeys(name for distribution in found for name in distribution.ignored)):
         warning = f"{len(ignored)} sample(s) far outside the others' range set no scale, such as {ignored[0]}"
         plan = replace(plan, warnings=(warning,))
-    return plan.with_steps(*smoothing_steps(plan))
+    return plan.with_steps(*basis_steps(plan))
 
 
 def _without_headroom(plan: Plan) -> frozenset[Weight]:

@@ -12,6 +12,7 @@ from quantizer.formats.onnx.passes.products import Products
 from quantizer.formats.onnx.passes.storage import Plain, Rows
 from quantizer.formats.onnx.weights.constants import Constants
 from quantizer.formats.onnx.weights.sites import Site
+from quantizer.numerics.rotation import PLAIN
 from quantizer.targets.onnxruntime import takes_blocks
 
 
@@ -27,7 +28,7 @@ class WeightsPass:
         self._originals = {new.weight: old.weight for new, (_, old) in uses.items()}
         self.encoded = {site: plan.weights[weight] for site, weight in self._originals.items()}
         self._stored: dict[Site, Plain | Rows] = {}
-        self._products = Products(draft, lambda use: schedule.apply(uses[use][0]))
+        self._products = Products(draft, schedule, {use: layer for use, (layer, _) in uses.items()})
 
     def is_unsigned(self, site: Site) -> bool:
         return self._originals[site] in self._plan.unsigned
@@ -64,7 +65,7 @@ class WeightsPass:
         draft = self._draft
         draft.release(value for place in self._planned for value in place.node.reads if value in constants)
         for site, encoded in self.encoded.items():
-            for source, order in site.copies.items() if encoded.input_factors is None else ():
+            for source, order in site.copies.items() if encoded.basis is PLAIN else ():
                 # What reads it as something other than a weight would keep the float tensor in the file.
                 is_spare = all(use in self._encodings for use in site.uses if use.constant.source is source)
                 if is_spare and source.value not in draft.dropped:

@@ -103,6 +103,8 @@ def _lookup(node: Node, constants: Constants) -> Coded | None:
         reader = min(value.consumers, key=lambda each: each.operator != "DequantizeLinear")
         if not value.name.startswith(ADDED) and not (table.is_codes and reader.operator == "DequantizeLinear"):
             break
+        if _begins_rotation(reader):
+            break
         if reader.operator == "Reshape" and (shape := reader.reads[1].producer):
             table = _in_rows(table, _constant(shape, 1, constants))
         else:
@@ -112,6 +114,11 @@ def _lookup(node: Node, constants: Constants) -> Coded | None:
     if table is None or table.source.scales is None or not tail:
         return None
     return Coded("weight-only", [(0, table, node.attribute("axis", 0))], tuple(tail))
+
+
+def _begins_rotation(node: Node) -> bool:
+    then = node.outputs[0].only_reader if node.operator == "Reshape" and node.outputs else None
+    return then is not None and then.operator == "MatMul" and then.proto.name.startswith(ADDED)
 
 
 def _in_rows(table: Constant, row_shape: Constant | None) -> Constant | None:

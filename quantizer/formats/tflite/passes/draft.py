@@ -29,6 +29,8 @@ class Draft:
         self._after: dict[Operator, list[Operator]] = defaultdict(list)
         self._successors: dict[Tensor, list[Tensor]] = defaultdict(list)
         self._shared: dict[object, Tensor] = {}
+        #: What passes computed for one layer and the next may read too, by the tensor and what was done to it.
+        self.derived: dict[tuple[Tensor, object], Tensor] = {}
         self._removed: set[Operator] = set()
         self._names = 0
 
@@ -66,6 +68,10 @@ class Draft:
 
     def put_after(self, place: Operator, operator: Operator) -> None:
         self._after[place].append(operator)
+
+    def last_of(self, place: Operator) -> Operator:
+        """The operator, or the last that was put after it."""
+        return self._after.get(place, [place])[-1]
 
     def remove(self, originals: Iterable[Operator]) -> None:
         self._removed.update(map(self.twin, originals))

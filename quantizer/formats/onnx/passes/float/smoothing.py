@@ -10,4 +10,6 @@ NAME = SMOOTHING
 
 def apply(draft: Draft, place: Place, step: Step) -> None:
     edit = draft.edit(place.node)
-    edit.core.input[0] = edit.before.add("Mul", edit.core.input[0], draft.constant(step.value))
+    if (key := (place.node.graph, edit.core.input[0], step.value.tobytes())) not in draft.derived:
+        draft.derived[key] = edit.before.add("Mul", edit.core.input[0], draft.constant(step.value))
+    edit.core.input[0] = draft.derived[key]

@@ -15,6 +15,8 @@ def apply(draft: Draft, node: Node, step: Step) -> None:
     operator = draft.twin(node.operator)
     source = operator.inputs[0]
     assert source is not None
-    factors = draft.constant(node.graph, NAME, step.value)
-    operator.inputs[0] = smooth = draft.like(node.graph, source, "smooth")
-    draft.put_before(operator, Operator(Op.MUL, [source, factors], [smooth], Record("MulOptions")))
+    if (key := (source, step.value.tobytes())) not in draft.derived:
+        factors = draft.constant(node.graph, NAME, step.value)
+        draft.derived[key] = smooth = draft.like(node.graph, source, "smooth")
+        draft.put_before(operator, Operator(Op.MUL, [source, factors], [smooth], Record("MulOptions")))
+    operator.inputs[0] = draft.derived[key]

@@ -1,0 +1,113 @@
+"""The statistics of a stage's input, from the walkers that stand before it."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from quantizer.calibration.hessians import for_tables, thinned
+from quantizer.calibration.routes import Route
+from quantizer.calibration.walk import Stage, Walker
+from quantizer.core.layers import Layer, Operand, Weight
+from quantizer.core.statistics import InputStatistics
+from quantizer.numerics import Array
+from quantizer.numerics.hessian import BATCH_ROWS, MAX_COLUMNS, HessianAccumulator
+from quantizer.numerics.refit import GapAccumulator
+
+_ADDS, _RESHAPES = ("ADD", "Add"), ("RESHAPE", "Reshape")
+#: Unfolded inputs in the float model and in the quantized one, and each layer's shortfall.
+_Batch = tuple[Array, Array, list[Array | None]]
+
+
+class StageStatistics:
+    def __init__(self, route: Route, operands: Mapping[Weight, list[Operand]], tables: Container[Weight]) -> None:
+        self._operands, self._tables = operands, tables
+        #: The layers whose weights a walk can calibrate.
+        self.layers = {layer for layer in route.sole_readers() if layer.weights[0] in operands}
+        self._readers: dict[str, list[Layer]] = defaultdict(list)
+        for layer in route.layers():
+            for label in layer.inputs:
+                self._readers[label].append(layer)
+
+    def groups(self, stage: Stage) -> list[list[Layer]]:
+        """Its readers, by how they unfold the input."""
+        groups: dict[object, list[Layer]] = defaultdict(list)
+        for layer in stage.readers:
+            if layer in self.layers and layer.operand:
+                groups[layer.operand.unfold].append(layer)
+        return list(groups.values())
+
+    def of(self, group: Sequence[Layer], exact: Sequence[Walker], noisy: Sequence[Walker] = ()) -> InputStatistics:
+        """With `noisy`, of the input as the quantized model has it, and with the gaps to refit the weights to."""
+        weights, operand = [layer.weights[0] for layer in group], group[0].operand
+        assert operand
+        # A table's rows have to stay what they are for the lookup.
+        refitted = [
+            x for x in group if noisy and x.weights[0] not in self._tables and weights[0].columns <= MAX_COLUMNS
+        ]
+        gaps = GapAccumulator([layer.weights[0].matrix() for layer in refitted], operand.groups) if refitted else None
+        accumulator = HessianAccumulator()
+        with np.errstate(all="ignore"):  # what is not finite is dropped afterwards
+            for wanted, given, shortfalls in _joined(self._unfolded(operand, refitted, exact, noisy or exact)):
+                accumulator.add(given)
+                if gaps:
+                    gaps.add(wanted, given, shortfalls)
+            hessian = for_tables(accumulator.finish(), weights, self._tables)
+            found = zip(refitted, gaps.finish(), strict=True) if gaps and hessian else ()
+        corrects_bias = {w: len(self._operands[w]) == 1 and self._operands[w][0].corrects_bias for w in weights}
+        return InputStatistics(corrects_bias, hessian, {layer.weights[0]: gap for layer, gap in found if gap})
+
+    def _unfolded(
+        self, operand: Operand, refitted: Sequence[Layer], exact: Sequence[Walker], noisy: Sequence[Walker]
+    ) -> Iterator[_Batch]:
+        generator, residuals = np.random.default_rng(0), [self._residual(layer) for layer in refitted]
+        for ours, theirs in zip(exact, noisy, strict=True):
+            given = theirs.live[operand.label]()
+            wanted = ours.live[operand.label]() if refitted else given
+            if not given.size or given.shape != wanted.shape:
+                continue
+            rows = operand.unfold(given)
+            kept = thinned(rows, len(exact), generator)
+            shortfalls: list[Array | None] = []
+            for layer, label in zip(refitted, residuals, strict=True):
+                shape = 1, rows.shape[1], layer.weights[0].channels
+                lack = ours.live[label]() - theirs.live[label]() if label in ours.live else None
+                shortfalls.append(
+                    lack.reshape(shape)[:, kept] if lack is not None and lack.size == np.prod(shape) else None
+                )
+            yield (operand.unfold(wanted) if refitted else rows)[:, kept], rows[:, kept], shortfalls
+
+    def _residual(self, layer: Layer) -> str:
+        """The label of what the layer's output is added to, if anything. Its weights can make up for the error in that
+        too, which on SmolLM2 is most of what refitting gains."""
+        label = layer.outputs[0]
+        while layer.operand and layer.operand.is_linear and len(readers := self._readers[label]) == 1:
+            others = [each for each in readers[0].inputs if each != label]
+            if readers[0].operator in _ADDS and others:
+                return others[0]
+            if readers[0].operator not in (*_ADDS, *_RESHAPES):
+                break
+            label = readers[0].outputs[0]
+        return ""
+
+
+def _joined(batches: Iterator[_Batch]) -> Iterator[_Batch]:
+    """BLAS is slow on thin batches."""
+    pending, rows = list[_Batch](), 0
+    for batch in batches:
+        pending.append(batch)
+        if (rows := rows + batch[0].shape[1]) >= BATCH_ROWS:
+            yield _join(pending)
+            pending, rows = [], 0
+    if pending:
+        yield _join(pending)
+
+
+def _join(batches: Sequence[_Batch]) -> _Batch:
+    def joined(parts: Sequence[Array | None]) -> Array | None:
+        whole = [part for part in parts if part is not None]
+        return np.concatenate(whole, axis=1, dtype=np.float32) if len(whole) == len(parts) else None
+
+    wanted, given, shortfalls = zip(*batches, strict=True)
+    sides = (np.concatenate(side, axis=1, dtype=np.float32) for side in (wanted, given))
+    return next(sides), next(sides), [joined(parts) for parts in zip(*shortfalls, strict=True)]

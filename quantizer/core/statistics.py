@@ -1,0 +1,17 @@
+"""What calibration hands to rounding."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from quantizer.core.layers import Weight
+from quantizer.numerics.hessian import Hessian
+from quantizer.numerics.refit import Gap
+
+
+@dataclass(frozen=True)
+class InputStatistics:
+    """Of one input, for all the weights that multiply it."""
+
+    corrects_bias: Mapping[Weight, bool]  # by each of those weights
+    hessian: Hessian | None  # None if the samples did not reach it
+    gaps: Mapping[Weight, Gap] = field(default_factory=dict)  # if the input was the quantized model's

@@ -1,0 +1,23 @@
+"""Activation-aware scaling (AWQ, Lin et al. 2023): weights that meet large inputs are stored larger, and so finer."""
+
+import numpy as np
+
+from quantizer.numerics import Array
+from quantizer.numerics.hessian import Hessian
+
+#: Floors, as shares of the typical power, so that a dead input or an unused column gets no extreme factor.
+_LEAST_INPUT, _LEAST_WEIGHT = 1e-4, 1e-2
+
+
+def awq_factors(weight_power: Array, hessian: Hessian) -> Array | None:
+    """What to multiply each input column by, from the mean square of each column of weights.
+
+    Once they are rotated, the output error follows the input's total power times the weights'. The fourth root of the
+    ratio of the two makes that product least.
+    """
+    power = (hessian.variance.clip(0) + hessian.mean.astype(np.float64) ** 2).reshape(-1)
+    power = np.maximum(power, _LEAST_INPUT * max(np.median(power), _LEAST_INPUT * power.mean()))
+    with np.errstate(all="ignore"):
+        factors = (np.maximum(weight_power, _LEAST_WEIGHT * weight_power.mean()) / power) ** 0.25
+        scaled: Array = (factors / np.median(factors)).astype(np.float32)
+    return scaled if np.isfinite(scaled).all() else None

@@ -91,7 +91,7 @@ class WithoutData:
             if self.writer:
                 from quantizer.search.text_check import checked_text
 
-                return job, checked_text(job, found, self.writer)
+                return checked_text(job, found, self.writer, may_repair)
         except FAILURES as error:
             return job, unchecked(found, error)
         found = replace(found, notes=(*found.notes, *(f"{caveat}." for caveat in self.caveats)))

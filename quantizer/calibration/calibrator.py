@@ -1,7 +1,7 @@
 """What the calibration samples show of the float model. Each statistic is gathered when first needed."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -61,6 +61,10 @@ class Calibrator:
         tokens = int(np.clip(_WORK / samples.decoder.weights, _FEWEST_TOKENS, _MOST_TOKENS))
         return decoder_route(self.model, self.executor, samples, tokens, _FEWEST_TOKENS)
 
+    def walking(self) -> AbstractContextManager[Runtime]:
+        """What runs the stages of a walk."""
+        return self.runtime.for_results(self.model, bool(self.samples.decoder)).pooled()
+
     def stage_statistics(self, route: Route) -> StageStatistics:
         return StageStatistics(route, self.operands, self._tables)
 
@@ -84,7 +88,7 @@ class Calibrator:
         last = max(
             (at for at, stage in enumerate(route.stages) for x in stage.readers if x.weights[0] in wanted), default=0
         )
-        with self.runtime.pooled() as runtime, suppress(CannotWalk):
+        with self.walking() as runtime, suppress(CannotWalk):
             for done, stage in enumerate(route.stages[: last + 1]):
                 self.progress("Calibrating block by block", done, last + 1)
                 walkers = stage.entered(walkers)

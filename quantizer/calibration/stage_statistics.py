@@ -14,6 +14,8 @@ from quantizer.numerics import Array
 from quantizer.numerics.hessian import BATCH_ROWS, MAX_COLUMNS, HessianAccumulator
 from quantizer.numerics.refit import GapAccumulator
 
+#: Refitting holds several float copies of a weight. Only the heads of large vocabularies are over this.
+_MOST_REFITTED = 1 << 26
 _ADDS, _RESHAPES = ("ADD", "Add"), ("RESHAPE", "Reshape")
 #: Unfolded inputs in the float model and in the quantized one, and each layer's shortfall.
 _Batch = tuple[Array, Array, list[Array | None]]
@@ -41,10 +43,7 @@ class StageStatistics:
         """With `noisy`, of the input as the quantized model has it, and with the gaps to refit the weights to."""
         weights, operand = [layer.weights[0] for layer in group], group[0].operand
         assert operand
-        # A table's rows have to stay what they are for the lookup.
-        refitted = [
-            x for x in group if noisy and x.weights[0] not in self._tables and weights[0].columns <= MAX_COLUMNS
-        ]
+        refitted = [layer for layer in group if noisy and self._can_refit(layer.weights[0])]
         gaps = GapAccumulator([layer.weights[0].matrix() for layer in refitted], operand.groups) if refitted else None
         accumulator = HessianAccumulator()
         with np.errstate(all="ignore"):  # what is not finite is dropped afterwards
@@ -56,6 +55,10 @@ class StageStatistics:
             found = zip(refitted, gaps.finish(), strict=True) if gaps and hessian else ()
         corrects_bias = {w: len(self._operands[w]) == 1 and self._operands[w][0].corrects_bias for w in weights}
         return InputStatistics(corrects_bias, hessian, {layer.weights[0]: gap for layer, gap in found if gap})
+
+    def _can_refit(self, weight: Weight) -> bool:
+        """A table's rows have to stay what they are for the lookup."""
+        return weight not in self._tables and weight.columns <= MAX_COLUMNS and weight.size <= _MOST_REFITTED
 
     def _unfolded(
         self, operand: Operand, refitted: Sequence[Layer], exact: Sequence[Walker], noisy: Sequence[Walker]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,6 +16,8 @@ from tflite_schema.pages import release
 
 #: Of one tensor's values over all samples. The rest go to a temporary file.
 _IN_MEMORY_BYTES = 48 << 20
+#: Each lane loads its own copy of a stage, which does not pay for a tiny one and takes too much memory for a huge one.
+_LEAST_SHARED_BYTES, _MOST_SHARED_BYTES, _FEWEST_IN_LANE = 1 << 17, 1 << 28, 4
 
 #: Gives a tensor's value, wherever that is kept.
 Held = Callable[[], Array]
@@ -91,7 +94,7 @@ def excerpt_for(model: Model, stage: Stage, walker: Walker) -> Model | None:
 def advance(runtime: Runtime, part: Model | None, stage: Stage, walkers: Sequence[Walker]) -> list[Walker]:
     """The walkers once they have been through `part`, which is the stage's excerpt or a quantized copy of it."""
     try:
-        results = list(_results(runtime, part, walkers)) if part else [{}] * len(walkers)
+        results = _in_lanes(runtime, part, walkers) if part else [{}] * len(walkers)
     except ModelError as error:
         raise CannotWalk from error
     for layer in stage.layers:
@@ -101,6 +104,16 @@ def advance(runtime: Runtime, part: Model | None, stage: Stage, walkers: Sequenc
         Walker(walker.sample, {label: held for label, held in walker.live.items() if label in stage.needed} | fresh)
         for walker, fresh in zip(walkers, results, strict=True)
     ]
+
+
+def _in_lanes(runtime: Runtime, part: Model, walkers: Sequence[Walker]) -> list[dict[str, Held]]:
+    is_worthwhile = runtime.lanes > 1 and _LEAST_SHARED_BYTES <= part.size <= _MOST_SHARED_BYTES
+    step = max(-(-len(walkers) // runtime.lanes), _FEWEST_IN_LANE) if is_worthwhile else len(walkers)
+    if step >= len(walkers):
+        return list(_results(runtime, part, walkers))
+    shares = [walkers[start : start + step] for start in range(0, len(walkers), step)]
+    with ThreadPoolExecutor(len(shares)) as pool:
+        return [x for found in pool.map(lambda share: list(_results(runtime, part, share)), shares) for x in found]
 
 
 def _results(runtime: Runtime, part: Model, walkers: Sequence[Walker]) -> Iterator[dict[str, Held]]:

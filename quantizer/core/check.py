@@ -13,3 +13,4 @@ class Check:
     inputs: str = ""  # what was generated and assumed, such as "generated pictures from 0 to 1 (as given)"
     snr_db_before: float | None = None  # on the same samples, if it was repaired
     kl: float | None = None  # of a decoder, in nats a token. It is then what the check goes by
+    kl_before: float | None = None

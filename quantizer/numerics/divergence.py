@@ -31,3 +31,10 @@ def of_logarithms(first: Array, second: Array) -> Array:
     with np.errstate(invalid="ignore"):
         found = (np.exp(first) * (first - second)).sum(-1, where=first != -np.inf)
     return np.asarray(np.fmin(np.maximum(found, 0), BROKEN_NATS))
+
+
+def small_divergence(logits: Array, errors: Array) -> float:
+    """The mean divergence that small errors in the logits make: half their variance under the distribution."""
+    chances = np.exp(log_softmax(logits))
+    centred = errors - (chances * errors).sum(-1, keepdims=True)
+    return float((chances * centred * centred).sum(-1).mean() / 2)

@@ -34,6 +34,10 @@ def applies(job: Job, choices: Choices) -> bool:
     return any(is_for_all or weight.kernel_axes for weight in narrow) and calibrator.route is not None
 
 
+def build_best(job: Job, choices: Choices) -> Built:
+    return build_sequentially(job, choices) if applies(job, choices) else build(job, choices)
+
+
 def build_sequentially(job: Job, choices: Choices) -> Built:
     """Layers that a walk does not reach, such as those inside loops, get the float model's statistics."""
     assert job.calibrator and job.calibrator.route
@@ -55,9 +59,9 @@ def _walked(job: Job, route: Route, choices: Choices, forms: Mapping[Weight, For
     assert job.calibrator
     statistics = job.calibrator.stage_statistics(route)
     exact = noisy = route.start(job.reference)
-    waiting = {w: job.encoder.encoded[w, form] for w, form in forms.items() if (w, form) in job.encoder.encoded}
-    waiting = {weight: encoded for weight, encoded in waiting.items() if forms[weight].method != "calibrated"}
-    with job.runtime.pooled() as runtime:
+    plain = (task for task in forms.items() if task[1].method != "calibrated" and task not in job.encoder.refused)
+    waiting = {task[0]: job.encoder.encoded[task] for task in plain}
+    with job.calibrator.walking() as runtime:
         for done, stage in enumerate(route.stages):
             job.progress("Calibrating block by block", done, len(route.stages))
             exact, noisy = stage.entered(exact), stage.entered(noisy)

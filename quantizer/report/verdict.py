@@ -64,6 +64,7 @@ def check_line(check: Check) -> str:
     figure = "no difference" if check.snr_db == SNR_LIMIT_DB else f"{check.snr_db:.1f} dB SNR"
     figure = figure if check.kl is None else f"a KL divergence of {check.kl:.2g} nats a token"
     repair = "" if check.snr_db_before is None else f", repaired from {check.snr_db_before:.1f} dB"
+    repair = repair if check.kl_before is None else f", repaired from {check.kl_before:.2g}"
     return f"Checked on {check.samples} {check.inputs}: {figure}{repair}."
 
 

@@ -55,13 +55,18 @@ class Runtime:
     engine: Engine = "reference"
     threads: int | None = None  # for the real runtimes; the reference interpreter uses as many as BLAS is allowed
     pool: list[Any] | None = None  # LiteRT's processes that wait for another model
+    lanes: int = 1  # how many models are worth running at once
 
     @contextmanager
     def pooled(self) -> Iterator["Runtime"]:
-        """For loading many small models in turn, each of which runs in less time than a process takes to start."""
+        """For loading many small models in turn, each of which runs in less time than a process takes to start.
+
+        Several processes of one thread then do better than one of several, whose threads wait while tensors are sent.
+        """
         pool: list[Any] = []
         try:
-            yield replace(self, pool=pool)
+            lanes = self.threads or usable_cores()
+            yield replace(self, threads=1, pool=pool, lanes=lanes) if self.engine == "litert" else self
         finally:
             for process in pool:
                 process.close()

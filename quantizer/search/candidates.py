@@ -1,7 +1,7 @@
 """The encodings that a budget may give each group of layers, with their costs and the noise that they make."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from quantizer.pipeline import planning
 from quantizer.pipeline.job import Job
 from quantizer.pipeline.planning import Choices
 from quantizer.pipeline.stages import default_choices, encode_together
+from quantizer.recipe.rules import DEFAULT_BLOCK_SIZE
 from quantizer.search.allocation import Options
 from quantizer.search.sensitivity import estimated_noise, measured_noise
 
@@ -38,8 +39,7 @@ def find_candidates(
     No layer goes below its default unless `may_lower`, nor, with `spares_unjudged`, one that no criterion feels.
     """
     model, recipe = job.model, job.recipe
-    rungs = planning.ladder(recipe.settings, job.target)
-    plans = [planning.plan(model, _wanted(job, rung), job.target) for rung in rungs]
+    plans = [planning.plan(model, _wanted(job, rung), job.target) for rung in _rungs(job)]
     encode_together(job, plans)
     is_measured = bool(criteria and job.calibrator)
     plans, noises = measured_noise(job, plans, criteria) if is_measured else estimated_noise(job, plans)
@@ -72,6 +72,16 @@ def find_candidates(
         ]
         all_options.append(Options(np.array(costs), np.array([noise for _, noise in found.values()])))
     return Candidates(all_choices, all_options, unseen, plans)
+
+
+def _rungs(job: Job) -> Iterator[Encoding]:
+    """Unless told otherwise, a decoder may have blocks too, which are a far smaller step up than 8 bits."""
+    settings = job.recipe.settings
+    is_open = job.calibrator and job.calibrator.samples.decoder and not settings.granularity
+    for rung in planning.ladder(settings, job.target):
+        yield rung
+        if is_open and rung.bits == 4 and rung.scheme == "hybrid" and rung.granularity == "channel":
+            yield replace(rung, granularity="block", block_size=DEFAULT_BLOCK_SIZE)
 
 
 def _fidelity(encoding: Encoding) -> tuple[int, int]:

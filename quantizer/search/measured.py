@@ -11,7 +11,7 @@ from quantizer.evaluation.state import unmeasured_state
 from quantizer.pipeline import sequential
 from quantizer.pipeline.decisions import protect_outputs
 from quantizer.pipeline.job import Job
-from quantizer.pipeline.stages import build, default_choices
+from quantizer.pipeline.stages import default_choices
 from quantizer.search.budget import Budget
 from quantizer.search.found import Found
 from quantizer.search.judge import refuse_empty
@@ -37,8 +37,7 @@ def find_model(job: Job, budget: Budget, held_out: Samples | None, judging: Judg
             refuse_empty(budget, measure(baseline, job.reference, job.progress, "Checking the samples"))
         found = search(job, budget, baseline, spares_unjudged=not judging.output_names)
     else:
-        choices = default_choices(job)
-        built = sequential.build_sequentially(job, choices) if sequential.applies(job, choices) else build(job, choices)
+        built = sequential.build_best(job, default_choices(job))
         with job.runtime.measuring(built.model, bool(decoder)) as quantized:
             found = Found(built, measure(baseline, quantized, job.progress) if baseline else None)
     notes = [note for each in (calibration, held_out) if each for note in each.notes]

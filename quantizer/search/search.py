@@ -23,6 +23,7 @@ from quantizer.search.two_bits import with_two_bits
 
 _TRIALS = 8
 _START_DB = 24.0  # the first aim when the budget is not in decibels: between what int4 and int8 usually give
+_SEQUENTIAL_GAIN_DB = 0.5  # a little under what SmolLM2 gains
 _WORTH_A_TRY = 0.98  # of the size
 _SMALL_ELEMENTS = 1 << 22
 _CURVE_POINTS = 40
@@ -60,6 +61,9 @@ class _Search:
         trial, miss = self._within_limits()
         if not miss:
             trial = self._improved(trial)
+        elif trial.verdict.shortfall and trial.size <= (self._budget.max_size or 0):
+            better = self._trials.run_sequentially(trial.picks)
+            trial, miss = (better, "") if better and self._holds(better) else (trial, miss)
         warnings, ratio = tuple(self._warnings(trial.measurement)), self._limits.ratio(trial.built)
         return Found(trial.built, trial.measurement, self._curve(trial), warnings, miss, timed_ratio=ratio)
 
@@ -151,10 +155,13 @@ class _Search:
 
     def _improved(self, best: Trial) -> Trial:
         """Sequential calibration is too slow for every candidate. Try it on the winner, and spend what it gains."""
-        trial = self._trials.run_sequentially(best.picks)
-        if not (trial and self._holds(trial) and trial.measurement and best.measurement):
+        trial = self._trials.run_sequentially(self._hoped_for(best))
+        if trial and trial.picks != best.picks:
+            best = trial if self._holds(trial) else best
+        elif trial and self._holds(trial) and trial.measurement and best.measurement:
+            best = trial if self._value(trial.measurement) > self._value(best.measurement) else best
+        else:
             return best
-        best = trial if self._value(trial.measurement) > self._value(best.measurement) else best
         is_small = sum(layer.elements for layer in self._job.requests) < _SMALL_ELEMENTS
         for _ in range(2 if is_small else 1):
             if trial is None or trial.verdict.spare_db is None:
@@ -165,6 +172,13 @@ class _Search:
             trial = self._trials.run_sequentially(picks)
             best = trial if trial and self._holds(trial) else best
         return best
+
+    def _hoped_for(self, best: Trial) -> Picks:
+        """A decoder takes minutes each time, so its first try already spends the gain that is usual."""
+        if self._measure != Kl.name or best.verdict.spare_db is None:
+            return best.picks
+        picks = self._at(self._predicted(best.picks) - best.verdict.spare_db - _SEQUENTIAL_GAIN_DB)
+        return min(best.picks, picks, key=self._limits.size)
 
     def _value(self, measurement: Measurement) -> float:
         return measurement.value(self._measure)

@@ -22,6 +22,7 @@ from quantizer.pipeline.forms import weight_forms
 from quantizer.pipeline.job import Job
 from quantizer.pipeline.planning import Choices
 from quantizer.pipeline.stages import build
+from quantizer.search.decoder_sensitivity import decoder_noise
 from quantizer.search.streams import stream_noise
 
 #: The fewest samples that show each layer's sensitivity, and how many runs of the model that may take in all.
@@ -50,7 +51,8 @@ def measured_noise(
         if built:
             owners |= {(layer, built.planned[layer].encoding): len(models) for layer in fresh}
             models.append(built.model)
-    known = stream_noise(job, settled, criteria, samples) or _probed(job, models, owners, criteria, samples, runs)
+    known = decoder_noise(job, settled, samples) if samples.decoder else stream_noise(job, settled, criteria, samples)
+    known = known or _probed(job, models, owners, criteria, samples, runs)
     known = {key: np.minimum(noise, _LOUDEST) for key, noise in known.items()}
     return settled, [{x: known[x, c.encoding] for x, c in plan.items() if (x, c.encoding) in known} for plan in settled]
 

@@ -128,7 +128,7 @@ def test_onnx_decoders(form):
 
 
 def test_without_data_the_check_goes_by_the_logits():
-    good, poor = quantizer.quantize(MODEL), quantizer.quantize(MODEL, bits=2)
+    good, poor = quantizer.quantize(MODEL), quantizer.quantize(MODEL, bits=2, rounding="balanced")
     for result in (good, poor):
         assert 0.6 < result.check.kl / true_metrics(result.to_bytes(), FRESH)["kl"] < 1.6
         assert result.snr_db is None and not result.check.repaired
@@ -150,7 +150,8 @@ def test_synthetic_text_is_seeded_and_likely(tmp_path):
     first = quantizer.quantize(model, synthetic=True, max_kl=0.05, engine="reference")
     assert 0 < first.check.kl < 0.05 and first.snr_db is None
     first.save_recipe(tmp_path / "recipe.toml")
-    assert quantizer.quantize(model, recipe=tmp_path / "recipe.toml", check=False).to_bytes() == first.to_bytes()
+    again = quantizer.quantize(model, recipe=tmp_path / "recipe.toml", check=False, engine="reference")
+    assert again.to_bytes() == first.to_bytes()
     report = quantizer.compare(model, first.to_bytes(), engine="reference")
     assert report.samples.is_random and report.metrics["float_perplexity"] < TINY.vocabulary / 10
 

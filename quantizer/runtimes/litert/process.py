@@ -18,6 +18,7 @@ from tflite_schema.graph import Model, printable
 from tflite_schema.writer import Image, lay_out
 
 _MESSAGE_LENGTH = 600  # characters: a few lines of a terminal
+_PIPE_BYTES = 1 << 18  # with the default, the two processes take turns for every 64 KiB of a tensor
 
 
 class Process:
@@ -35,6 +36,7 @@ class Process:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._log,
+                pipesize=_PIPE_BYTES,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
             )
         except OSError as error:

@@ -1,6 +1,7 @@
 """One model in LiteRT, with its state, shared by the runners of its signatures."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -106,11 +107,16 @@ class LiteRTSession:
     def _started(self) -> Process:
         """After a crash, the next call starts afresh."""
         if self._process is None or not self._process.is_alive:
-            process = self._pool.pop() if self._pool else Process(self._threads)
+            process = self._waiting() or Process(self._threads)
             self._slots, self._holds_state = {}, False
             process.load(_MAIN, _exposing(self.model, self._exposed))
             self._process = process
         return self._process
+
+    def _waiting(self) -> Process | None:
+        with suppress(IndexError):  # another thread may have taken the last
+            return (self._pool or []).pop()
+        return None
 
     def _address(self, graph: Subgraph) -> dict[str, Any]:
         return {"subgraph": self.model.subgraphs.index(graph), "inputs": [self._indices[t] for t in graph.inputs]}

@@ -13,6 +13,7 @@ from quantizer.data.splitting import with_duplicates_named
 from quantizer.data.windows import to_measure
 from quantizer.evaluation.comparison import compare_models
 from quantizer.evaluation.options import Judging
+from quantizer.evaluation.recorded import as_recorded
 from quantizer.formats.opening import ModelSource, entry_point, open_model
 from quantizer.pipeline.preparing import prepared_like
 from quantizer.report.build import build_report
@@ -67,7 +68,7 @@ def compare(
         generated = WithoutData(original, entry_point(original, signature), options, progress or silent)
         samples = generated.compared_on(Runtime(engine))
     else:
-        samples = load_samples(data, original, options)
+        samples = as_recorded(load_samples(data, original, options), original, Runtime(engine))
         samples = to_measure(samples) if samples.decoder else with_duplicates_named(samples)
     budget.check_kl(samples.decoder is not None)
     prepared = prepared_like(original, quantized)

@@ -111,8 +111,10 @@ def quantize(
     if data is not None or eval_data is not None:
         from quantizer.data.loading import load_samples
         from quantizer.data.splitting import calibration_and_evaluation
+        from quantizer.evaluation.recorded import as_recorded
 
         given, own = (None if each is None else load_samples(each, original, reading) for each in (data, eval_data))
+        given, own = (each and as_recorded(each, original, runtime) for each in (given, own))
         calibration, evaluation = calibration_and_evaluation(given, own, for_budget=budget.needs_samples)
     if data is not None:
         wanted = replace(wanted, generated=None)

@@ -18,6 +18,8 @@ KERNEL_BLOCKS = (16, 32, 64, 128, 256)
 TWO_BITS_SINCE = "1.24"
 INTEGER_OPSET = 10
 PER_CHANNEL_OPSET = 13
+#: ONNX Runtime 1.32 loads the next one too, but has no QuantizeLinear kernel for it.
+NEWEST_OPSET = 27
 _LONGEST_SUM = 2**31 // (255 * 127)
 _NODE_BYTES = 45  # typical, with its names
 _TENSOR_BYTES = 20

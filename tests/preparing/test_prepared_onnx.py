@@ -8,7 +8,18 @@ import quantizer
 from quantizer.formats.opening import open_model
 from quantizer.pipeline.preparing import prepare
 from quantizer.recipe.rules import Recipe, Settings
-from support.onnx_graphs import constant, info, large_floats, model, node, normal, operators, quantized, worst_snr
+from support.onnx_graphs import (
+    constant,
+    graph,
+    info,
+    large_floats,
+    model,
+    node,
+    normal,
+    operators,
+    quantized,
+    worst_snr,
+)
 
 
 def prepared(source, feeds):
@@ -134,6 +145,28 @@ def test_computed_weights_are_quantized(kind, opset):
     assert not large_floats(written.graph) and not result.warnings and worst_snr(source, written, feeds) > 35
     (name,) = (weight["name"] for weight in quantizer.inspect(source)["layers"][0]["weights"])
     assert quantized(source, skip=name)[1] == source
+
+
+@pytest.mark.parametrize("is_computed", [False, True])
+@pytest.mark.parametrize("operator", ["Loop", "Scan", "Scan over a stack"])
+def test_weights_passed_to_a_loop_are_quantized(operator, is_computed):
+    state, matrix, step = info("h", [4, 64]), info("m", [64, 64]), node("MatMul", ["h", "m"], ["next"])
+    carried, stored = [info("next", [4, 64]), info("same", [64, 64])], {"v": normal(64, 64) / 8}
+    nodes = [step, node("Identity", ["m"], ["same"])]
+    if operator == "Loop":
+        ends = [info("i", [], np.int64), info("go", [], bool), state, matrix], [info("on", [], bool), *carried]
+        body, stored["count"] = graph([*nodes, node("Identity", ["go"], ["on"])], *ends), np.int64(3)
+        loop = node("Loop", ["count", "", "x", "w"], ["y", "unread"], body=body)
+    elif operator == "Scan":
+        body, stored["steps"] = graph(nodes, [state, matrix, info("step", [1])], carried), normal(3, 1)
+        loop = node("Scan", ["x", "w", "steps"], ["y", "unread"], body=body, num_scan_inputs=1)
+    else:
+        body, stored["v"] = graph([step], [state, matrix], carried[:1]), normal(3, 64, 64) / 8
+        loop = node("Scan", ["x", "w"], ["y"], body=body, num_scan_inputs=1)
+    feeds = {"x": normal(4, 64)}
+    source = model([node("Tanh" if is_computed else "Identity", ["v"], ["w"]), loop], feeds, **stored)
+    result, written = quantized(source)
+    assert not large_floats(written.graph) and not result.warnings and worst_snr(source, written, feeds) > 30
 
 
 def test_each_part_of_a_split_weight_is_stored_once():

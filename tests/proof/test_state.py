@@ -86,6 +86,18 @@ def test_a_budget_holds_on_a_fresh_stream(model, options):
     assert result.plan[-1].encoding.has_integer_weights  # only the state's own layer needs more bits
 
 
+@pytest.mark.parametrize("model", [cell_with_ports(), onnx_cell()], ids=["ports", "onnx"])
+def test_samples_that_hold_a_streams_own_states_are_run_as_that_stream(model):
+    states = [np.zeros((1, UNITS), np.float32)]
+    for x in STREAM[:63]:
+        states.append(np.tanh(x @ ENTRY.T + states[-1] @ RECURRENT.T))
+    data = {"x": STREAM[:64], "h_in": np.stack(states)}
+    found, told = (quantizer.quantize(model, data=data, state=state) for state in (None, {"h_in": "h_out"}))
+    assert (found.snr_db, found.warnings) == (told.snr_db, told.warnings)
+    assert any("--state h_in=h_out" in note for note in found.notes)
+    assert not any("state" in warning for warning in quantizer.compare(model, found.to_bytes(), data=data).warnings)
+
+
 @CELLS
 def test_single_steps_are_warned_of(model, options):
     data = {"x": STREAM[:16], "h_in": np.float32(RNG.standard_normal((16, 1, UNITS)) / 10)}

@@ -36,7 +36,7 @@ from quantizer.formats.onnx.work import work_of
 from quantizer.formats.trained import symmetric_codes, with_stored_codes
 from quantizer.numerics import Array
 from quantizer.numerics.ranges import Distribution
-from quantizer.targets.onnxruntime import TWO_BITS_SINCE, OnnxRuntime, needed_opset
+from quantizer.targets.onnxruntime import NEWEST_OPSET, TWO_BITS_SINCE, OnnxRuntime, needed_opset
 
 OLDEST_OPSET = 9
 #: The length tried for a dynamic axis other than the first. Most strides and windows fit it.
@@ -158,6 +158,8 @@ class OnnxModel:
         is_on_the_left = encoding.scheme == "hybrid" and node.operator == "MatMul" and use.position == 0
         if is_on_the_left and self._rank(node.reads[1]) < 2:
             reason = "multiplies what may be a vector"
+        if needed_opset(encoding) and self.graph.opset > NEWEST_OPSET:
+            reason = f"ONNX Runtime has no QuantizeLinear past opset {NEWEST_OPSET}"
         if reason is None and self._at_opset(opset := needed_opset(encoding)) is None:
             reason = f"the model cannot be upgraded to opset {opset}"
         return None if reason is None else Choice(replace(encoding, scheme="weight-only"), reason)

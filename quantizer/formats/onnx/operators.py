@@ -31,8 +31,21 @@ def _einsum_axis(node: Node, position: int, shape: Shape) -> int:
     return max(own, key=lambda axis: shape[axis], default=-1)
 
 
-#: For each operator, the positions that can hold weights (None for any), and the axis of their output channels.
-WEIGHTS: dict[str, tuple[tuple[int, ...] | None, Callable[[Node, int, Shape], int]]] = {
+def _scan_axis(node: Node, position: int, shape: Shape) -> int | None:
+    """Of a stack that gives the body one weight in each iteration."""
+    inputs = node.graphs[0].inputs if node.graphs else []
+    is_scanned = len(inputs) - node.attribute("num_scan_inputs", 0) <= position < len(inputs)
+    reader = inputs[position].only_reader if is_scanned and not any(node.attribute("scan_input_axes", ())) else None
+    if reader is None or reader.operator not in (*PRODUCTS, "Conv") or len(shape) < 3:
+        return None
+    at, (positions, axis_of) = reader.inputs.index(inputs[position]), WEIGHTS[reader.operator]
+    axis = axis_of(reader, at, shape[1:]) if at in (positions or ()) else None
+    return None if axis is None else 1 + axis % len(shape[1:])
+
+
+#: For each operator, the positions that can hold weights (None for any), and the axis of their output channels
+#: (None if that input is no weight after all).
+WEIGHTS: dict[str, tuple[tuple[int, ...] | None, Callable[[Node, int, Shape], int | None]]] = {
     "Conv": ((1,), lambda *_: 0),
     "ConvTranspose": ((1,), _transposed_convolution_axis),
     "MatMul": ((0, 1), lambda node, position, shape: position - 2),
@@ -42,6 +55,7 @@ WEIGHTS: dict[str, tuple[tuple[int, ...] | None, Callable[[Node, int, Shape], in
     "LSTM": ((1, 2), lambda *_: 1),
     "GRU": ((1, 2), lambda *_: 1),
     "RNN": ((1, 2), lambda *_: 1),
+    "Scan": (None, _scan_axis),
     f"{MICROSOFT}.Attention": ((1,), lambda *_: -1),
     f"{MICROSOFT}.FusedConv": ((1,), lambda *_: 0),
 }

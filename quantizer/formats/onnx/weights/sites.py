@@ -86,10 +86,9 @@ def _uses(node: Node, constants: Constants, coded: Mapping[Node, Coded]) -> Iter
         if constant and constant.type in FLOATS and len(constant.shape) > 1 and constant.size and not constant.is_codes:
             if node.operator == "Gemm" and len(constant.shape) > 2:
                 raise Damaged(f"a Gemm node has weights of shape {list(constant.shape)}, which is not a matrix")
-            if axis_of:
-                yield Use.of(node, position, constant, axis_of(node, position, constant.shape))
-            elif constant.size >= REPORTED_ELEMENTS:
-                yield Use.of(node, position, constant, 0)
+            channels = axis_of(node, position, constant.shape) if axis_of else 0
+            if channels is not None and (axis_of or constant.size >= REPORTED_ELEMENTS):
+                yield Use.of(node, position, constant, channels)
 
 
 def _site(source: Source, uses: list[Use]) -> Site:

@@ -38,6 +38,8 @@ def upgraded(model: ModelGraph, opset: int) -> Stored | None:
             node.metadata_props.extend(annotated.get(tuple(node.output), ()))
         if node.op_type == "Resize" and model.opset < _RESIZE_MODES_SINCE <= opset:
             _keep_old_sampling(node)
+        if node.op_type == "MeanVarianceNormalization" and not node.attribute:
+            set_attributes(node, axes=(0, 2, 3))  # the default, without which the checker refuses it from opset 13
     return Stored(proto, stored.blobs, stored.data_files)
 
 

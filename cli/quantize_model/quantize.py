@@ -74,7 +74,7 @@ def command(
     c_array: str | None,
     **options: Any,
 ) -> None:
-    """Quantize MODEL, a .tflite or ONNX file.
+    """Quantize MODEL, a .tflite or ONNX file, or a .litertlm or .task bundle.
 
     With --data the result is more accurate, and is measured. With a budget as well (--min-snr, --max-drop,
     --min-metric, --max-kl or --max-size), each layer gets the encoding that makes the whole model smallest.

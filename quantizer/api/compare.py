@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from quantizer.api.without_data import WithoutData
+from quantizer.api.choosing import without_data
 from quantizer.core.ledger import recording
 from quantizer.core.progress import Progress, silent
 from quantizer.core.runner import DEFAULT_ENGINE, Engine
@@ -65,7 +65,7 @@ def compare(
     budget = Budget.checked(min_snr, None, None, judging.metric, min_metric, max_kl=max_kl)
     original, quantized = open_model(float_model), open_model(quantized_model)
     if data is None:
-        generated = WithoutData(original, entry_point(original, signature), options, progress or silent)
+        generated = without_data(original, entry_point(original, signature), options, progress or silent)
         samples = generated.compared_on(Runtime(engine))
     else:
         samples = as_recorded(load_samples(data, original, options), original, Runtime(engine))

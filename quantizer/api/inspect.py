@@ -6,7 +6,7 @@ from quantizer.core.encoding import UNCHANGED, Choice
 from quantizer.core.layers import Layer
 from quantizer.core.ledger import recording
 from quantizer.core.model import Port
-from quantizer.formats.opening import ModelSource, open_model
+from quantizer.formats.opening import ModelSource, members_of, open_model
 from quantizer.pipeline import planning
 from quantizer.pipeline.preparing import prepare
 from quantizer.pipeline.trained import as_written
@@ -36,6 +36,7 @@ def inspect(model: ModelSource) -> dict[str, Any]:
         "bytes": opened.size,
         "runtime": opened.runtime,
         "releases": opened.releases and opened.releases.to_dict(),
+        "members": [{"name": name, "bytes": member.size} for name, member in members_of(opened).items()],
         "inputs": entries[0]["inputs"],
         "outputs": entries[0]["outputs"],
         "signatures": [entry for entry in entries if entry["name"] is not None],

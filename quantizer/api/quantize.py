@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from quantizer.api.choosing import without_data
 from quantizer.api.result import BudgetError, Result
-from quantizer.api.without_data import WithoutData
 from quantizer.core.encoding import Granularity, Rotation, Rounding, Scheme
 from quantizer.core.errors import OptionError
 from quantizer.core.ledger import recording
@@ -104,7 +104,7 @@ def quantize(
         image_range, image_mean, image_std, signature, stateful, state, image_fit, image_channels, labels, preprocess,
         tokenizer,
     )  # fmt: skip
-    generated = WithoutData(original, entry, reading, progress or silent)
+    generated = without_data(original, entry, reading, progress or silent)
     calibration = evaluation = None
     if synthetic and data is not None:
         raise OptionError("--synthetic takes the place of --data; to measure on real samples, give --eval-data")
@@ -137,8 +137,10 @@ def quantize(
             found = find_model(job, budget, evaluation, judging, continues=data is not None and eval_data is None)
         else:
             found = Found(build(job, default_choices(job)))
-        if check and not no_check and data is None and eval_data is None:
+        checks = check and not no_check
+        if checks and data is None and eval_data is None:
             job, found = generated.check(job, found, judging, may_repair=recipe is None and not budget.is_given)
+        job, found = generated.for_members(job, found, evaluation, checks, recipe is None and not budget.is_on_file)
     found = replace(found, built=with_compiler_figures(found.built, job.target))
     result = Result(job, budget, found, evaluation, entry.signature)
     if found.miss or (strict and result.warnings):

@@ -16,7 +16,9 @@ from quantizer.core.ledger import current
 from quantizer.core.plan import LayerPlan
 from quantizer.core.timing import Latency
 from quantizer.evaluation.options import Judging
+from quantizer.formats.opening import members_of
 from quantizer.formats.tflite.c_array import write_c_array
+from quantizer.formats.tflite.model import TfliteModel
 from quantizer.pipeline.job import Job
 from quantizer.pipeline.latency import latency_of
 from quantizer.pipeline.replay import exact_recipe
@@ -70,6 +72,8 @@ class Result:
         self._model, self._curve, self._ledger = found.built.model, found.curve, current()
         # Both read the model's file, so they are taken while it is known to be whole.
         self._size, self._runtime, self._releases = self._model.size, self._model.runtime, self._model.releases
+        if isinstance(self._model, TfliteModel):  # external weights move into the file even if nothing else changes
+            self._size = self._model.image.size
         self._recipe, self._measurement = (
             replace(exact_recipe(job, found.built), ranges=found.ranges),
             found.measurement,
@@ -135,7 +139,7 @@ class Result:
 
     def save_c_array(self, path: str | os.PathLike[str]) -> None:
         """Write a .tflite model as an aligned C array, named after the file."""
-        if self.format != "tflite":
+        if self.format != "tflite" or members_of(self._model):
             raise OptionError("--c-array is for .tflite models")
         with together(self._ledger):
             write_c_array(self.to_bytes(), Path(path))

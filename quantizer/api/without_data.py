@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from quantizer.data.generators.writing import Writer
     from quantizer.data.samples import Samples
 
-_COMPARED = 16  # samples
+COMPARED = 16  # samples
 
 
 @dataclass
@@ -80,7 +80,13 @@ class WithoutData:
             with runtime.load(self.model) as executor:
                 return self.writer.held_out(executor)
         source = open_source(self.model, self.entry, self.options, runtime)
-        return source.samples(range(_COMPARED)).with_warnings(*self.caveats)
+        return source.samples(range(COMPARED)).with_warnings(*self.caveats)
+
+    def for_members(
+        self, job: Job, found: Found, measured: Samples | None, checks: bool, may_repair: bool
+    ) -> tuple[Job, Found]:
+        """The check of each model of a bundle that is not `measured`, which runs with the user's samples too."""
+        return job, found
 
     def check(self, job: Job, found: Found, judging: Judging, may_repair: bool) -> tuple[Job, Found]:
         if found.check or found.miss or all(layer.encoding == UNCHANGED for layer in found.built.plan):

@@ -19,6 +19,7 @@ from quantizer.core.model import Model
 from quantizer.core.progress import Progress
 from quantizer.core.statistics import InputStatistics
 from quantizer.data.samples import Samples
+from quantizer.formats.opening import entry_point, member_for
 from quantizer.numerics.ranges import Distribution
 from quantizer.runtimes.engines import Executor, Runtime
 
@@ -45,7 +46,10 @@ class Calibrator:
     @cached_property
     def distributions(self) -> Mapping[str, Distribution]:
         found = collect_distributions(self.executor, self.samples, self.model.activations(), self.progress)
-        return with_headroom(found, self.model.layers, len(self.samples)) if self.samples.is_random else found
+        for signature, own in self.samples.by_signature().items() if self.samples.is_random else ():
+            # In a bundle, each model has its own first and last layers.
+            found = with_headroom(found, member_for(self.model, entry_point(self.model, signature)).layers, len(own))
+        return found
 
     def within(self, ranges: Mapping[str, tuple[float, float]]) -> Mapping[str, Distribution]:
         """The distributions, with those that have a range clipped to it."""

@@ -20,7 +20,7 @@ from quantizer.data.sources import is_path, possible_paths, sources
 from quantizer.data.state import checked_state
 from quantizer.data.tokenizers import tokenizer_file
 from quantizer.formats.metadata import read_metadata
-from quantizer.formats.opening import entry_point
+from quantizer.formats.opening import entry_point, member_for
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,8 @@ def load_samples(data: Data, model: Model, options: SampleOptions) -> Samples:
 
     @cache
     def request_for(signature: str | None) -> Request:
-        return Request(model, entry_point(model, signature), options, metadata, state, used)
+        entry = entry_point(model, signature)
+        return Request(model, entry, options, read_metadata(member_for(model, entry)), state, used)
 
     def request_for_pair(signature: str) -> Request | None:
         if default.signature is None:  # a converter's representative dataset names one even if the model has none
@@ -68,8 +69,8 @@ def load_samples(data: Data, model: Model, options: SampleOptions) -> Samples:
         return text.read_texts({f"#{at}": each for at, each in enumerate(data)}, request, "data")
     parts, warnings = sources(data, model, default), list(metadata.warnings)
     named = [request_for(name).entry.signature for name, _ in parts if name is not None]
-    if options.signature and len(named) == len(parts) and options.signature in named and len(set(named)) > 1:
-        parts = [(name, part) for name, part in parts if name == options.signature]
+    if options.signature and len(named) == len(parts) and default.signature in named and len(set(named)) > 1:
+        parts = [(name, part) for name, part in parts if request_for(name).entry == default]
         warnings.append(f"--signature picks {options.signature!r}, so the samples of the others were not used")
     read = [
         _read(part, request_for(default.signature if name is None else name), request_for_pair) for name, part in parts

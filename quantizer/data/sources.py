@@ -6,6 +6,7 @@ from typing import Any, TypeGuard
 
 from quantizer.core.model import EntryPoint, Model
 from quantizer.data.feeds import name_for
+from quantizer.formats.opening import entries_named
 
 
 def is_path(data: object) -> TypeGuard[str | os.PathLike[str]]:
@@ -32,7 +33,7 @@ def _is_by_signature(data: Mapping[Any, Any], model: Model, entry: EntryPoint) -
     names = [str(key) for key in data]
     if not names or (entry.inputs and all(name_for(port, names) for port in entry.inputs)):
         return any(isinstance(value, os.PathLike | Mapping) or callable(value) for value in data.values())
-    if set(names) <= {each.signature for each in model.entry_points}:
+    if all(entries_named(model, name) for name in names):
         return True
     return all(bool(possible_paths(value)) or isinstance(value, Mapping) or callable(value) for value in data.values())
 
@@ -40,7 +41,7 @@ def _is_by_signature(data: Mapping[Any, Any], model: Model, entry: EntryPoint) -
 def _with_signature(text: str, model: Model) -> tuple[str | None, str]:
     """From SIGNATURE=PATH. A path that exists is taken whole, whatever it holds."""
     signature, equals, path = text.partition("=")
-    is_known = any(entry.signature == signature for entry in model.entry_points)
+    is_known = bool(entries_named(model, signature))
     if equals and not os.path.exists(text) and (is_known or os.path.exists(path)):  # noqa: PTH110 (it never raises)
         return signature, os.path.expanduser(path)  # noqa: PTH111 (a shell does not expand ~ after "=")
     return None, text

@@ -14,11 +14,11 @@ _READERS = {"tflite": "quantizer.formats.tflite.metadata", "onnx": "quantizer.fo
 def read_metadata(model: Model) -> Metadata:
     """Empty if there is none. Damage is a warning, since runtimes load such a model all the same.
 
-    A bundle has the inputs of all its members, and the labels of the first.
+    A bundle has the inputs of all its members. Labels are read from the member itself.
     """
     if parts := [read_metadata(member) for member in members_of(model).values()]:
         inputs = {port: recorded for part in parts for port, recorded in part.inputs.items()}
-        return Metadata(inputs, parts[0].labels, tuple(warning for part in parts for warning in part.warnings))
+        return Metadata(inputs, (), tuple(warning for part in parts for warning in part.warnings))
     if model.format not in _READERS:
         return Metadata()
     try:

@@ -13,6 +13,7 @@ from quantizer.core.layers import Layer
 from quantizer.evaluation.metrics.base import Fit, Share
 from quantizer.evaluation.outputs import Output
 from quantizer.evaluation.parts import Tails
+from quantizer.formats.opening import members_of
 from quantizer.pipeline import planning
 from quantizer.pipeline.job import Job
 
@@ -24,6 +25,8 @@ _WIDEST_SPAN = 64.0
 _NARROWER = 4.0
 _WEIGHT_ONLY = Encoding("weight-only")
 _LOGITS = "one scale would leave its logits too few steps near the threshold"
+#: A score that no sample made positive would be clipped at zero, and MediaPipe would then never find a face or a hand.
+_IN_BUNDLE = "the bundle's runtime needs its output beyond the range of the samples"
 _PARTS = "one scale would flatten a part of the output"
 
 
@@ -44,6 +47,8 @@ def protect_outputs(job: Job, outputs: Sequence[Output], metric: str | None, kee
         carriers, seen = tails.carriers(label), calibrator.distributions.get(label)
         if seen and may_float and output.parts:
             floats |= dict.fromkeys(_flattening(tails, calibrator, label), _PARTS)
+        if may_float and members_of(job.model):
+            floats |= dict.fromkeys(carriers.values(), _IN_BUNDLE)
         for decision, is_asked in _decisions(output, metric) if seen else ():
             is_coarse = seen is not None and seen.high - seen.low > _WIDEST_SPAN
             is_open = all(job.requests[layer].is_open for layer in carriers.values() if layer in job.requests)

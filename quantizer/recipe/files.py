@@ -101,7 +101,7 @@ def _recipe(content: Any, where: str) -> Recipe:
     if stated and (version := whole_number(stated[0], f"{where}: version", 1)) > VERSION:
         raise OptionError(f"{where} has format version {version}; upgrade quantize-model, which reads up to {VERSION}")
     keys = ("version", *SETTINGS, *TARGET_KEYS, "statistics", "rules", "custom_operators", "ranges", *generated.KEYS)
-    entries = table(content, keys, where)
+    entries = table(content, (*keys, generated.MEMBERS), where)
     rules, customs = (enumerate(listed(entries.get(key, [])), 1) for key in ("rules", "custom_operators"))
     return Recipe(
         _settings(entries, where),
@@ -113,6 +113,7 @@ def _recipe(content: Any, where: str) -> Recipe:
             _range(each, f"{where}, range {number}") for number, each in enumerate(listed(entries.get("ranges", [])), 1)
         ),
         generated.read(entries, where),
+        generated.read_members(entries, where),
     )
 
 
@@ -166,7 +167,7 @@ def recipe_content(recipe: Recipe) -> dict[str, Any]:
     tables = {
         key: value for key, value in (("custom_operators", customs), ("ranges", ranges), ("rules", rules)) if value
     }
-    tables |= generated.content(recipe.generated)
+    tables |= generated.content(recipe.generated) | generated.members_content(recipe.generated_members)
     return {"version": VERSION, **recipe.settings.given(), **targeting, "statistics": recipe.statistics, **tables}
 
 

@@ -5,9 +5,10 @@ from typing import Any
 
 from quantizer.core.errors import OptionError
 from quantizer.recipe.rules import Generated, finite_number, whole_number
-from quantizer.recipe.table import listed
+from quantizer.recipe.table import listed, table, text
 
 KEYS = ("generated_samples", "generated_black", "generated_white")
+MEMBERS = "generated_members"
 MAX_SAMPLES = 4096
 
 
@@ -23,6 +24,16 @@ def read(entries: Mapping[str, Any], where: str) -> Generated | None:
     if len(black) != len(white) or (black and black == white):
         raise OptionError(f"{where}: {KEYS[1]} and {KEYS[2]} must differ, and have as many values as each other")
     return Generated(count, black, white)
+
+
+def read_members(entries: Mapping[str, Any], where: str) -> dict[str, Generated]:
+    where = f"{where}: {MEMBERS}"
+    tables = [table(each, ("member", *KEYS), where) for each in listed(entries.get(MEMBERS, []))]
+    return {text(each.get("member"), f"{where}: member"): found for each in tables if (found := read(each, where))}
+
+
+def members_content(members: Mapping[str, Generated]) -> dict[str, Any]:
+    return {MEMBERS: [{"member": name, **content(each)} for name, each in members.items()]} if members else {}
 
 
 def content(generated: Generated | None) -> dict[str, Any]:

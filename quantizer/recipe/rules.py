@@ -95,6 +95,7 @@ class Recipe:
     #: By tensor, the lowest and highest values that its full-integer range has to hold.
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     generated: Generated | None = None
+    generated_members: Mapping[str, Generated] = field(default_factory=dict)  # for single models of a bundle, by name
 
     def with_options(self, options: Mapping[str, Any], skip: Iterable[str]) -> "Recipe":
         """Options take the place of the recipe's own defaults, and `--skip` comes after its rules."""

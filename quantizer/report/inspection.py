@@ -11,6 +11,9 @@ from tflite_schema.graph import printable
 def render_inspection(name: str, found: Mapping[str, Any], every_layer: bool = False) -> str:
     lines = [f"{printable(name)}: {size_text(found['bytes'])}, {found['format']}, needs {found['runtime']}"]
     lines += [f"Note that {fault}." for fault in (found["releases"] or {}).get("faults", ())]
+    if members := found.get("members"):
+        lines += ["", f"A bundle of {counted(len(members), 'model')}"]
+        lines += columns([(member["name"], size_text(member["bytes"])) for member in members], "<>")
     for entry in found["signatures"] or [{"name": None, **found}]:
         lines += ["", "No signature" if entry["name"] is None else f"Signature {printable(entry['name'])}"]
         lines += columns([_port(end[:-1], port) for end in ("inputs", "outputs") for port in entry[end]], "<<<<")

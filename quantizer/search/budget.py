@@ -85,6 +85,11 @@ class Budget:
         return self.trades_accuracy or self.max_latency is not None or self.max_arena is not None
 
     @property
+    def is_on_file(self) -> bool:
+        """Whether it is about the whole file, so that a change to a part that no sample reaches could break it."""
+        return any(limit is not None for limit in (self.max_size, self.max_latency, self.max_arena, self.own))
+
+    @property
     def trades_accuracy(self) -> bool:
         """Whether it says how far accuracy may be given up for size. A limit on time or memory alone does not."""
         return self.judges_accuracy or self.max_size is not None

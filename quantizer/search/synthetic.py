@@ -28,8 +28,11 @@ _CALIBRATION_SEED = 1000  # after the seeds that measure
 def source_and_plan(
     model: Model, entry: EntryPoint, options: SampleOptions, runtime: Runtime, stored: Generated | None
 ) -> tuple[Source, Generated]:
+    return planned(open_source(model, entry, options, runtime), options, stored)
+
+
+def planned(source: Source, options: SampleOptions, stored: Generated | None) -> tuple[Source, Generated]:
     """The image options take the place of a recipe's `stored` ranges."""
-    source = open_source(model, entry, options, runtime)
     if stored is None or options.scales_pixels or not (stored.black and source.origin):
         return source, calibration_plan(source, stored.samples if stored else _CALIBRATING)
     for role in source.roles:

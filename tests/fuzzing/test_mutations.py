@@ -36,3 +36,12 @@ def test_a_damaged_model_gives_a_result_or_a_quantizer_error_under_every_scheme(
     written = Counter(scheme for schemes in outcomes(name, count) for scheme in schemes)
     for scheme in ["hybrid", "weight-only", "float16", "int8", *more]:
         assert written[scheme] >= 10, written
+
+
+def test_a_damaged_bundle_gives_a_result_or_a_quantizer_error():
+    """A ZIP's directory is at its end, so half are damaged from there."""
+    rng, written = np.random.default_rng(0), 0
+    for seed in seeds("bundle") * 25:
+        for order in (1, -1):
+            written += bool(TARGETS["bundle"][0](mutated(seed[::order], rng)[::order]))
+    assert written >= 20

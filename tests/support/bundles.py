@@ -1,6 +1,7 @@
 """Bundles of small models. Google's litert-lm-builder writes and reads the .litertlm ones, and zipfile the others."""
 
 import io
+import re
 import tempfile
 import zipfile
 from pathlib import Path
@@ -25,7 +26,7 @@ def litertlm(models, weights=None, tokenizer=None, sentencepiece=None, **metadat
             Path(folder, name).write_bytes(content)
             return str(Path(folder, name))
 
-        builder.add_system_metadata(lm.Metadata("Authors", "nobody", lm.DType.STRING))
+        builder.add_system_metadata(lm.Metadata("uuid", "0", lm.DType.STRING))
         settings = llm_metadata_pb2.LlmMetadata(**{"max_num_tokens": 64, **metadata})
         builder.add_llm_metadata(saved("metadata.pb", settings.SerializeToString()))
         for role, model in models.items():
@@ -39,7 +40,8 @@ def litertlm(models, weights=None, tokenizer=None, sentencepiece=None, **metadat
             builder.add_sentencepiece_tokenizer(saved("tokenizer.model", sentencepiece))
         builder.build(stream)
         stream.seek(0)
-        return stream.read()
+        # The builder always writes the time, and seeded tests need the same bytes.
+        return re.sub(rb"\d{4}-\d\d-\d\dT[\d:.]+", lambda time: b"0" * len(time[0]), stream.read(), count=1)
 
 
 def _strings(item, count):
@@ -87,7 +89,7 @@ def files_in(content):
 
 def with_external_weights(content, group="weights.bin", packing="unpacked"):
     """The model without its constants of 1 KiB or more, and the bytes that it now refers to."""
-    model, weights, buffers = read_model(content), b"", []
+    model, weights, buffers = read_model(content), bytearray(), []
     for tensor in model.tensors():
         if tensor.data is not None and len(tensor.data) >= 1024:
             place = {"id": len(buffers) + 1, "offset": len(weights), "length": len(tensor.data)}
@@ -95,4 +97,4 @@ def with_external_weights(content, group="weights.bin", packing="unpacked"):
             weights += tensor.data.tobytes()
             tensor.data, tensor.rest = None, tensor.rest.replace(external_buffer=place["id"])
     model.rest.update(external_buffer_groups=[Record("ExternalBufferGroup", name=group)], external_buffers=buffers)
-    return to_bytes(model), weights
+    return to_bytes(model), bytes(weights)

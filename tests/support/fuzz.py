@@ -1,6 +1,6 @@
 """Fuzzing the readers: whatever the bytes, the outcome is a result or a QuantizerError.
 
-    uv run --with atheris python tests/support/fuzz.py tflite|onnx|recipe|samples CORPUS_DIR [libFuzzer options]
+    uv run --with atheris python tests/support/fuzz.py tflite|onnx|bundle|recipe|samples CORPUS_DIR [libFuzzer options]
 
 The folder is seeded with files that the tests build. tests/fuzzing runs the same targets on quick mutations.
 """
@@ -62,6 +62,16 @@ def quantize_model(data):
         return set()
     quantizer.inspect(written)  # what was written must be readable
     return {layer.encoding.scheme for layer in result.plan}
+
+
+def quantize_bundle(data):
+    import quantizer
+    from quantizer.formats.metadata import read_tokenizer
+    from quantizer.formats.opening import open_model
+
+    with contextlib.suppress(quantizer.QuantizerError):
+        read_tokenizer(open_model(data))
+    return quantize_model(data)
 
 
 def read_recipe(data):
@@ -128,6 +138,21 @@ def onnx_seeds():
     return [*models, quantizer.quantize(models[-1], min_elements=0, check=False).to_bytes()]
 
 
+def bundle_seeds():
+    from support import bundles
+    from support.networks import perceptron
+
+    model = perceptron(("only",))
+    bare, weights = bundles.with_external_weights(model)
+    start = {"start_token": {"token_ids": {"ids": [1]}}}
+    return [
+        bundles.litertlm({"embedder": model, "prefill_decode": model}, tokenizer=b"{}", **start),
+        bundles.litertlm({"prefill_decode": bare}, {"prefill_decode": weights}, sentencepiece=b"pieces"),
+        bundles.task({"inner.task": bundles.task({"a.tflite": model}, padding=2), "b.tflite": model, "c": b"c"}),
+        bundles.task({"METADATA": b"\x20\2", "TF_LITE_PREFILL_DECODE": model, "TOKENIZER_MODEL": b"pieces"}),
+    ]
+
+
 def recipe_seeds():
     text = (TESTS / "recipes" / "version_1.toml").read_text()
     custom = "[[custom_operators]]\nname = 'Mix'\nweight_inputs = [1]\nchannel_axis = -1\nhybrid = true\n"
@@ -138,7 +163,9 @@ def recipe_seeds():
         "compute_precision": "INTEGER",
     }
     theirs = [{"regex": "a.*", "operation": "CONV_2D", "algorithm_key": "OCTAV", "op_config": config}]
-    return [each.encode() for each in (text, custom, json.dumps(tomllib.loads(text + custom)), json.dumps(theirs))]
+    member = "[[generated_members]]\nmember = 'a'\ngenerated_samples = 8\n"
+    contents = tomllib.loads(text + custom), theirs, {"tf_lite_embedder": theirs, "default": "dynamic_wi2c_afp32"}
+    return [each.encode() for each in (text, custom + member, *map(json.dumps, contents))]
 
 
 def samples_seeds():
@@ -161,6 +188,7 @@ def samples_seeds():
 TARGETS = {
     "tflite": (quantize_model, tflite_seeds),
     "onnx": (quantize_model, onnx_seeds),
+    "bundle": (quantize_bundle, bundle_seeds),
     "recipe": (read_recipe, recipe_seeds),
     "samples": (read_samples, samples_seeds),
 }

@@ -17,6 +17,7 @@ from quantizer.data.options import SampleOptions
 from quantizer.data.readers.array_files import MAX_EXPANDED_BYTES
 from quantizer.data.samples import Sample, Samples
 from quantizer.data.tokenizers import Tokenizer, open_tokenizer
+from quantizer.formats.opening import member_for
 from quantizer.numerics import Array
 
 MAX_SAMPLES = 1_000_000
@@ -36,7 +37,7 @@ class Request:
 
     @cached_property
     def class_names(self) -> labels.ClassNames | None:
-        own = self.metadata.labels if self.entry == self.model.entry_points[0] else ()
+        own = self.metadata.labels if self.entry == member_for(self.model, self.entry).entry_points[0] else ()
         return labels.class_names(self.options.labels, own, self.entry)
 
     @cached_property

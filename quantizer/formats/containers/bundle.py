@@ -53,7 +53,8 @@ class Bundle:
         kept = self.container, self._places, self._originals
         return Bundle(name or f"the quantized {self.name}", *kept, replaced, self.warnings)
 
-    def owner(self, part: Layer | Weight | str) -> str:
+    @staticmethod
+    def owner(part: Layer | Weight | str) -> str:
         """The name of the member that has this layer, weight, label or signature."""
         return (part if isinstance(part, str) else part.name).partition("/")[0]
 

@@ -7,7 +7,6 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -21,20 +20,23 @@ from tflite_schema.writer import Image
 
 MAX_DEPTH = 4  # MediaPipe's own bundles go two deep
 _MAX_DIRECTORY_BYTES = 1 << 20
+_MAX_LEADING_ZEROS = 28  # fewer than a header has bytes
+_DAMAGED = "it is a truncated or damaged ZIP archive"
 _MAIN = "prefill_decode"
 _LOCAL_MARK = b"PK\x03\x04"
 _LOCAL = struct.Struct("<4s5H3I2H")
 _CENTRAL = struct.Struct("<4s6H3I5H2I")
 _END = struct.Struct("<4s4H2IH")
 _END_64 = struct.Struct("<4sQ2H2I4Q4sIQI")  # with its locator
-_LARGEST_32 = 0xFFFFFFFF  # and a field that holds it says that its value is in a ZIP64 record
+_SEE_ZIP64 = 0xFFFFFFFF  # in a field whose value is in a ZIP64 record
+_ZIP64_FROM = _SEE_ZIP64
 _ZIP64_FIELD, _PADDING_FIELD = 1, 0xD935  # ids of extra fields; the second is that of Android's zipalign
 _IS_ENCRYPTED, _HAS_DESCRIPTOR = 1, 8  # flags
 
 
 def _is_zip(content: memoryview) -> bool:
     """MediaPipe's own writer puts a few zeros first, to align the first member."""
-    return bytes(content[: 2 * ALIGNMENT]).lstrip(b"\0").startswith(_LOCAL_MARK)
+    return bytes(content[: _MAX_LEADING_ZEROS + len(_LOCAL_MARK)]).lstrip(b"\0").startswith(_LOCAL_MARK)
 
 
 class _File(io.BytesIO):
@@ -72,14 +74,19 @@ class _Entry:
 class Task:
     suffix = ".task"
 
-    def __init__(self, content: memoryview, parents: tuple[str, ...] = (), counted: list[Any] | None = None) -> None:
+    def __init__(
+        self, content: memoryview, parents: tuple[str, ...] = (), counted: list[zipfile.ZipInfo] | None = None
+    ) -> None:
         """`counted` gathers the files of the whole bundle, those of nested ones too."""
         self.content, counted = content, [] if counted is None else counted
         try:
             with zipfile.ZipFile(_File(content)) as archive:
                 listed, self._comment = archive.infolist(), archive.comment
         except (zipfile.BadZipFile, NotImplementedError, OSError, OverflowError, UnicodeError, struct.error) as error:
-            raise FormatError("it is a truncated or damaged ZIP archive") from error
+            raise FormatError(_DAMAGED) from error
+        # zipfile takes the last directory that it finds, which in a truncated bundle may be that of a ZIP inside it.
+        if min((info.header_offset for info in listed), default=0) > _MAX_LEADING_ZEROS:
+            raise FormatError(_DAMAGED)
         counted += listed
         self._entries = [_entry(content, info) for info in listed]
         self.members: list[Member] = []
@@ -151,7 +158,7 @@ def _may_hold_model(entry: _Entry) -> bool:
     return is_named or (_is_stored(entry.info) and is_tflite(bytes(entry.data[:8])))
 
 
-def _contents(entry: _Entry, parents: tuple[str, ...], counted: list[Any]) -> Member | Task | None:
+def _contents(entry: _Entry, parents: tuple[str, ...], counted: list[zipfile.ZipInfo]) -> Member | Task | None:
     """Nothing is ever decompressed, so no bundle can expand."""
     info, shown = entry.info, printable(entry.info.filename)
     if not _is_stored(info):
@@ -186,10 +193,10 @@ def _headers(entry: _Entry, checksum: int, stored_size: int, size: int, at: int)
     info, name = entry.info, entry.stored_name
     local_extra = central_extra = b""
     version, offset = info.extract_version, at
-    if max(stored_size, size, at) >= _LARGEST_32:
+    if max(stored_size, size, at) >= _ZIP64_FROM:
         local_extra = struct.pack("<2H2Q", _ZIP64_FIELD, 16, size, stored_size)
         central_extra = struct.pack("<2H3Q", _ZIP64_FIELD, 24, size, stored_size, at)
-        version, stored_size, size, offset = max(version, zipfile.ZIP64_VERSION), *[_LARGEST_32] * 3
+        version, stored_size, size, offset = max(version, zipfile.ZIP64_VERSION), *[_SEE_ZIP64] * 3
     if (at + _LOCAL.size + len(name) + len(local_extra)) % ALIGNMENT:
         zeros = -(at + _LOCAL.size + len(name) + len(local_extra) + 6) % ALIGNMENT
         local_extra += struct.pack("<3H", _PADDING_FIELD, 2 + zeros, ALIGNMENT) + bytes(zeros)
@@ -207,8 +214,9 @@ def _headers(entry: _Entry, checksum: int, stored_size: int, size: int, at: int)
 
 def _ending(count: int, start: int, length: int, comment: bytes) -> bytes:
     """What follows a directory of `length` bytes at `start`."""
-    ending = _END.pack(b"PK\x05\x06", 0, 0, count, count, length, min(start, _LARGEST_32), len(comment)) + comment
-    if start < _LARGEST_32:
+    stated = start if start < _ZIP64_FROM else _SEE_ZIP64
+    ending = _END.pack(b"PK\x05\x06", 0, 0, count, count, length, stated, len(comment)) + comment
+    if stated == start:
         return ending
     version = zipfile.ZIP64_VERSION
     record = b"PK\x06\x06", 44, version, version, 0, 0, count, count, length, start

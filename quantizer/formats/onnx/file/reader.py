@@ -1,6 +1,5 @@
 """Reading a model, with its weights left in the file that holds them."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from quantizer.core.ledger import current
+from quantizer.formats.data_files import DataFiles
 from quantizer.formats.onnx.file import wire, writer
 from quantizer.formats.onnx.file.protos import BITS, Damaged, Type, pb
 from quantizer.formats.onnx.file.stored import (
@@ -48,14 +48,13 @@ def read(content: Any, path: Path | None) -> Stored:
         raise Damaged("it is truncated or incomplete: it names no opset")
     if (output := current().model_output) and writer.length(reader.blobs) > writer.MAX_INLINE_BYTES:
         current().expect(writer.data_path(output))  # whether it is needed is known only after the work
-    return Stored(proto, reader.blobs, tuple(reader.files))
+    return Stored(proto, reader.blobs, tuple(reader.files.opened))
 
 
 class _Reader:
     def __init__(self, path: Path | None) -> None:
-        self._path = path
         self.blobs: list[Blob] = []
-        self.files: dict[Path, Array] = {}
+        self.files = DataFiles(path, Damaged)
 
     def from_proto(self, model: pb.ModelProto) -> pb.ModelProto:
         """A part at a time, since protobuf cannot serialize more than 2 GiB."""
@@ -103,7 +102,7 @@ class _Reader:
         location = entries.get(LOCATION)
         if not location or not isinstance(location, str) or "\0" in location:
             raise Damaged(f"{described(tensor)} is marked as external data, but names no file")
-        whole = self._file(location)
+        whole = self.files.open(location)
         try:
             offset = int(entries.get("offset") or 0)
             length = int(entries.get("length") or 0) or byte_count(tensor)
@@ -118,18 +117,3 @@ class _Reader:
                 f"and {described(tensor)} ends at {offset + length:,}"
             )
         return whole[offset : offset + length]
-
-    def _file(self, location: str) -> Array:
-        shown = printable(location)
-        if self._path is None:
-            raise Damaged(f"its weights are in the file {shown}; give the model's path, so that it can be found")
-        file = Path(os.path.realpath(self._path.parent / location))
-        if file not in self.files:
-            # In a download cache, the model and its data are both links into one other folder.
-            folders = Path(os.path.realpath(self._path.parent)), Path(os.path.realpath(self._path)).parent
-            if Path(location).anchor or not any(file.is_relative_to(folder) for folder in folders):
-                raise Damaged(f"its data file {shown} is outside the model's folder; save the model with it inside")
-            if not os.path.isfile(file):  # noqa: PTH113 (it never raises)
-                raise Damaged(f"its data file {shown} is missing; put it beside the model")
-            self.files[file] = np.frombuffer(current().map_model(file), np.uint8)
-        return self.files[file]

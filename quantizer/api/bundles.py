@@ -5,11 +5,12 @@ from dataclasses import replace
 from quantizer.api.without_data import COMPARED, WithoutData
 from quantizer.core.check import Check
 from quantizer.core.errors import OptionError
-from quantizer.core.model import EntryPoint
+from quantizer.core.model import EntryPoint, Model
 from quantizer.data.generators.members import Sources, decoder_members, open_sources, separate_entries
 from quantizer.data.samples import Samples
 from quantizer.evaluation.options import Judging
 from quantizer.formats.containers.bundle import Bundle
+from quantizer.formats.opening import members_of
 from quantizer.pipeline.job import Job, calibrated_on
 from quantizer.pipeline.members import built_for, job_for, with_member
 from quantizer.pipeline.stages import build
@@ -95,6 +96,18 @@ class BundleWithoutData(WithoutData):
         return replace(found, built=with_member(job, found.built, member, new))
 
 
+def unmeasured_members(model: Model, samples: Samples) -> list[str]:
+    """A note that names the models of a bundle that the samples do not run, if there are any."""
+    members = members_of(model)
+    fed = _members_fed(samples) if members else set()
+    names = ", ".join(f"'{name}'" for name in members if name not in fed)
+    return [f"Not measured: {names}. Choose one with --signature, or give it samples with --data NAME=PATH."] * bool(
+        names
+    )
+
+
 def _members_fed(samples: Samples | None) -> set[str]:
+    if samples and samples.decoder:
+        return {Bundle.owner(entry.signature or "") for entry in samples.decoder.entries}
     firsts = samples.by_signature().values() if samples else ()
     return {Bundle.owner(call.signature or "") for each in firsts for call in next(iter(each)).calls}

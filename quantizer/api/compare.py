@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 
+from quantizer.api.bundles import unmeasured_members
 from quantizer.api.choosing import without_data
 from quantizer.core.ledger import recording
 from quantizer.core.progress import Progress, silent
@@ -79,6 +80,7 @@ def compare(
     refuse_empty(budget, found.measurement)
     return build_report(
         found,
+        notes=unmeasured_members(original, samples),
         min_snr=budget.min_snr,
         max_kl=budget.max_kl,
         metric=judging.metric,

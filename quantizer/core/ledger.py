@@ -19,7 +19,7 @@ from quantizer.core.errors import DataError, ModelError, OutputError
 #: the process killed, and this is no more than streaming keeps in memory anyway.
 COPIED_BYTES = 8 << 20
 #: What a rerun may replace inside a folder of samples: the kinds of file that this tool writes.
-_OWN_SUFFIXES = (".tflite", ".onnx", ".data", ".json", ".html", ".toml", ".h", ".c", ".cc")
+_OWN_SUFFIXES = (".tflite", ".litertlm", ".task", ".onnx", ".data", ".json", ".html", ".toml", ".h", ".c", ".cc")
 
 #: The same for every path and link to a file: its device and inode, or its real path if it does not exist yet.
 Identity = tuple[int, int] | str

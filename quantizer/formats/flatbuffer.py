@@ -10,11 +10,11 @@ _LONGEST_VECTOR = 256  # far above any real model's, and it bounds the work on a
 class Table:
     """Reads only the fields that are asked for, so that those of a newer schema do no harm."""
 
-    content: bytes
+    content: bytes | memoryview
     position: int
 
     @classmethod
-    def root(cls, content: bytes, start: int = 0) -> "Table":
+    def root(cls, content: bytes | memoryview, start: int = 0) -> "Table":
         return cls(content, cls(content, 0)._follow(start))
 
     def number(self, slot: int, letter: str) -> int:
@@ -32,8 +32,9 @@ class Table:
         return self._unpack(f"{count}f", start)
 
     def text(self, slot: int) -> str:
+        """A long one is cut short."""
         start, count = self.vector(slot, len(self.content))
-        return self.content[start : start + count].decode(errors="replace")
+        return str(self.content[start : start + min(count, _LONGEST_VECTOR)], errors="replace")
 
     def vector(self, slot: int, longest: int = _LONGEST_VECTOR) -> tuple[int, int]:
         """Where its items start, and how many there are."""

@@ -127,3 +127,8 @@ def test_a_section_of_weights_is_quantized_into_its_model_unless_that_is_left_al
     assert [data for kind, _, data in bundles.sections(written) if kind == bundles.WEIGHTS] == [split["embedder"][1]]
     with pytest.raises(quantizer.ModelError, match="did not come with it"):
         quantizer.inspect(bundles.litertlm({"embedder": split["embedder"][0]}))
+
+
+def test_a_section_of_weights_that_its_model_does_not_refer_to_is_kept():
+    written = plain(bundles.litertlm(MODELS, {"embedder": b"for another use"}))
+    assert [data for kind, _, data in bundles.sections(written) if kind == bundles.WEIGHTS] == [b"for another use"]

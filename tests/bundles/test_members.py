@@ -58,6 +58,11 @@ def test_a_model_that_does_not_run_is_quantized_and_named():
     assert report.snr_db > 30 and any("no samples were generated for 'odd'" in text for text in report.warnings)
 
 
+def test_a_comparison_names_the_models_that_its_samples_do_not_run():
+    (note,) = quantizer.compare(BUNDLE, BUNDLE, data=vectors(2)).notes
+    assert note.startswith("Not measured: 'fragile'.")
+
+
 def test_one_budget_covers_the_whole_file_and_the_samples_of_every_model():
     data = {"dense": vectors(32), "fragile": PHOTOS}
     size = quantizer.quantize(BUNDLE, check=False).bytes_after - 3000

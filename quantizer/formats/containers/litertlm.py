@@ -25,6 +25,7 @@ _SECTION_METADATA = 1  # of the root
 _OBJECTS = 0  # of SectionMetadata
 _ITEMS, _BEGIN, _END, _DATA_TYPE = range(4)  # of SectionObject
 _KEY, _VALUE_TYPE, _VALUE = range(3)  # of KeyValuePair
+_EXTERNAL_BUFFERS = 9  # of a .tflite model's root
 # Tags and enumerations.
 _STRING = 9
 _TFLITE, _SENTENCEPIECE, _LLM_METADATA, _HUGGING_FACE, _WEIGHTS = range(3, 8)
@@ -57,6 +58,7 @@ class LiteRTLM:
         for section in sorted(self._sections, key=lambda section: section.role != _MAIN):
             if section.kind == _TFLITE:
                 weights = next((x for x in self._sections if (x.kind, x.role) == (_WEIGHTS, section.role)), None)
+                weights = weights if _has_external_buffers(self._view(section)) else None
                 member = Member(section.role, self._view(section), self._view(weights) if weights else None)
                 self._models[member] = section, weights
         self.members = list(self._models)
@@ -131,6 +133,13 @@ def _section(table: Table) -> _Section:
         if is_role and (value := item.table(_VALUE)):
             role = value.text(0).lower().removeprefix("tf_lite_")
     return _Section(table, table.number(_DATA_TYPE, "B"), role, table.number(_BEGIN, "Q"), table.number(_END, "Q"))
+
+
+def _has_external_buffers(model: memoryview) -> bool:
+    try:
+        return Table.root(model).vector(_EXTERNAL_BUFFERS, len(model))[1] > 0
+    except ValueError:  # the model's reader names the damage
+        return False
 
 
 def _inflated(content: bytes) -> bytes:

@@ -67,9 +67,10 @@ def test_the_newest_opsets_are_right_in_every_scheme(opset):
 
 @functools.cache
 def cases(operator):
-    """The first of the suite's tests of an operator, in its own opset and in the oldest that is supported."""
+    """The suite's first test of an operator that runs, in its own opset and in the oldest that is supported."""
     found = sweep.operator_cases(operator.lower().replace("normalization", "_normalization"))
-    _, built, feeds = next(case for case in found if [each.op_type for each in case[1].graph.node] == [operator])
+    own = ((built, feeds) for _, built, feeds in found if [each.op_type for each in built.graph.node] == [operator])
+    built, feeds = next(case for case in own if sweep.outputs_if_valid(*case) is not None)
     older = sweep.in_opset(built, sweep.OLD_OPSETS[0])
     return [(each, feeds) for each in (built, older) if sweep.outputs_if_valid(each, feeds) is not None]
 
@@ -81,9 +82,8 @@ def test_the_suites_operators_with_weights_are_right_in_every_scheme(operator):
     for case in cases(operator):
         built, feeds = sweep.with_layers(*case, as_weights=True)
         assert not any(sweep.refusal(built, feeds, run(built, feeds), scheme) for scheme in sweep.SCHEMES)
-    assert cases(operator)
 
 
 @pytest.mark.parametrize("operator", ["Concat", "Div", "Gemm", "Pow", "Split", "Transpose", "Unsqueeze"])
 def test_a_folded_constant_is_what_the_runtime_computes(operator):
-    assert cases(operator) and all(sweep.folds_alike(*case) for case in cases(operator))
+    assert all(sweep.folds_alike(*case) for case in cases(operator))

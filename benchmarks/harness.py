@@ -46,6 +46,27 @@ def timed(command: Sequence[object], repeats: int = 1) -> Cost:
     return Cost(statistics.median(cost.seconds for cost in costs), max(cost.mebibytes for cost in costs))
 
 
+def timed_with_children(command: Sequence[object]) -> Cost:
+    """The peak is of all its processes' resident memory together, mapped files included, read ten times a second."""
+    start, peak = time.perf_counter(), 0
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL) as child:
+        while child.poll() is None:
+            peak = max(peak, _resident_pages(child.pid))
+            time.sleep(0.1)
+    if child.returncode:
+        sys.exit(f"{' '.join(map(str, command))} failed")
+    return Cost(time.perf_counter() - start, peak * os.sysconf("SC_PAGESIZE") / (1 << 20))
+
+
+def _resident_pages(pid: int) -> int:
+    process = Path("/proc", str(pid))
+    try:
+        children = [int(each) for file in process.glob("task/*/children") for each in file.read_text().split()]
+        return int((process / "statm").read_text().split()[1]) + sum(map(_resident_pages, children))
+    except OSError:  # it has just ended
+        return 0
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print(f"\n| {' | '.join(header)} |\n|{' --- |' * len(header)}", flush=True)
     for row in rows:
@@ -59,7 +80,7 @@ class Workshop:
         self.folder = folder.resolve()
         self.folder.mkdir(parents=True, exist_ok=True)
         self.out = self.folder / "out.tflite"
-        self.ours = self.install("ours", "--reinstall-package", "quantize-model", f"{HERE.parent}[litert]")
+        self.ours = self.install("ours", "--reinstall-package", "quantize-model", f"{HERE.parent}[litert,text]")
         self.peer = self.install("peer", *PEER)
 
     def install(self, name: str, *packages: str) -> Path:

@@ -28,6 +28,7 @@ WEIGHT_ENCODINGS = {
     "int4 weight-only": {"bits": 4, "scheme": "weight-only"},
     "int4 hybrid": {"bits": 4},
     "int4 in blocks": {"bits": 4, "granularity": "block"},
+    "rotated": {"rotation": "hadamard"},
     "int2 weight-only": {"bits": 2, "scheme": "weight-only"},
     "int2 hybrid": {"bits": 2},
     "int2 in blocks": {"bits": 2, "granularity": "block"},

@@ -30,8 +30,6 @@ class Target(ABC):
     fast_path: ClassVar[str]  # what messages call the kernels or the accelerator that make it fast
     #: Whether this machine's processor and runtime can stand in for it, for `--max-latency`.
     is_timed_here: ClassVar[bool] = False
-    #: Whether the operators of a Hadamard rotation are known to be right and fast there.
-    rotates: ClassVar[bool] = True
 
     @property
     def has_integer_ends(self) -> bool:

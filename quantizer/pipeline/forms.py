@@ -15,6 +15,7 @@ _SMALLEST_GROUP = 16  # fewer columns spread an outlier too little
 _CHANNELS_PER_COLUMN = 4
 #: The model needs this many weights for each element of the Hadamard matrix, which then adds 1% to it at 4 bits.
 _WEIGHTS_PER_ELEMENT = 800
+_FEWEST_PER_ELEMENT = 16  # even where a rotation is asked for, it should not take back most of what was saved
 
 Readers = list[tuple[Layer, Encoding]]
 
@@ -47,14 +48,24 @@ def _form(job: Job, weight: Weight, readers: Readers) -> Form:
     if (method == "nearest" and request.rotation != "hadamard") or not _may_change_basis(weight, readers):
         return form
     operands = [layer.operand for layer, _ in readers if layer.operand]
-    rotates = job.target.rotates and all(operand.rotates_input for operand in operands)
+    rotates = all(operand.rotates_input for operand in operands)
     # Smoothing a convolution lowers its activations' noise, which does not count beside that of narrower weights.
     may_scale = method == "calibrated" and len(operands) == len(readers) and not (is_coarse and weight.kernel_axes)
     form = replace(form, may_scale=may_scale)
-    if rotates and request.rotation == "hadamard" and (group := group_for(weight.columns)) > 1:
+    if (
+        rotates
+        and request.rotation == "hadamard"
+        and (group := _group_within(weight, job.elements // _FEWEST_PER_ELEMENT)) > 1
+    ):
         return replace(form, group=group, must_rotate=True)
-    if rotates and request.rotation == "auto" and (is_coarse or method == "calibrated"):
-        return replace(form, group=_affordable_group(weight, job.elements))
+    # Without data only the weights' outliers are known, and blocks already confine those. On SmolLM2 and MiniLM,
+    # rotating blocks then measured no better, except in a table.
+    is_promising = is_coarse and (not form.block_size or len(operands) < len(readers))
+    if rotates and request.rotation == "auto" and (method == "calibrated" or is_promising):
+        group = _group_within(
+            weight, min(job.elements // _WEIGHTS_PER_ELEMENT, (weight.channels // _CHANNELS_PER_COLUMN) ** 2)
+        )
+        return replace(form, group=group) if group >= _SMALLEST_GROUP else form
     return form
 
 
@@ -71,8 +82,9 @@ def _may_change_basis(weight: Weight, readers: Readers) -> bool:
     )
 
 
-def _affordable_group(weight: Weight, elements: int) -> int:
+def _group_within(weight: Weight, elements: int) -> int:
+    """The largest rotation of its rows whose matrix has no more than that many elements."""
     group = group_for(weight.columns)
-    while group * _CHANNELS_PER_COLUMN > weight.channels or group * group * _WEIGHTS_PER_ELEMENT > elements:
+    while group * group > elements:
         group //= 2
-    return group if group >= _SMALLEST_GROUP else 0
+    return group

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from quantizer.core.encoding import UNCHANGED
 from quantizer.core.layers import Layer, Use, Weight
-from quantizer.core.model import Model, Prepared, Rewritten
+from quantizer.core.model import Model, Prepared
 from quantizer.core.plan import AFFINE, ARGUMENTS, COMPUTED_WEIGHTS, VARIABLES, Applied, IntegerInputs, LayerPlan, Plan
 from quantizer.core.target import Target
 from quantizer.formats.float_passes import ROTATION, SMOOTHING
@@ -58,7 +58,8 @@ def rewrite(
     elif not may_grow and rewritten.model.size >= least.model.size:
         # Each layer's cost is an estimate, and a tiny model's savings can be less than its error.
         choices = {x: c if c.encoding == UNCHANGED else NO_GAIN for x, c in choices.items()}
-        plan, rewritten, prepared = Plan(target, choices), Rewritten(least.model), least
+        plan, prepared = Plan(target, choices), least
+        rewritten = least.model.rewrite(least.model.decide(Plan(target), {}))  # a target may need float passes even so
     passes = *prepared.passes, *_applied(plan)
     notes = *(_NOTES[x.name].format(len(x.layers)) for x in passes if x.name in _NOTES), *rewritten.notes
     if prepared.trained and not plan.is_integer:

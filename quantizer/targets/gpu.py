@@ -37,7 +37,6 @@ class Gpu(LiteRT):
     fast_path = "the GPU"
     is_timed_here = False
     has_xnnpack = False
-    rotates = False
 
     def check(self, wanted: Collection[Encoding]) -> None:
         super().check(wanted)

@@ -137,3 +137,18 @@ def test_the_choice_of_rotation_comes_back_from_a_saved_recipe(tmp_path):
     result.save_recipe(tmp_path / "plan.toml")
     assert "RESHAPE" in reading.kinds(result.to_bytes())
     assert quantizer.quantize(model, recipe=tmp_path / "plan.toml", check=False).to_bytes() == result.to_bytes()
+
+
+@pytest.mark.parametrize("kind", ["rotated", "smoothed", "strided", "int4 convolution"])
+def test_a_hybrid_layer_among_integer_ones_keeps_what_is_done_to_its_input(kind):
+    b, loudness = Builder(), np.float32([6 if kind == "smoothed" else 1, *[1] * 63])
+    x = b.op(Op.MUL, [b.input((1, 4, 4, 64)), loudness], (1, 4, 4, 64), "Mul")
+    if kind in ("rotated", "smoothed"):
+        y = b.dense(x, b.constant(normal(256, 64) / loudness), name="own")
+    else:
+        y = b.conv(x, 256, size=1 if kind == "strided" else 3, stride=1 + (kind == "strided"), name="own")
+    model, samples = b.build(b.op(Op.TANH, [b.op(Op.MUL, [y, [0.05]], y.shape, "Mul")], y.shape)), normal(40, *x.shape)
+    rule = {"match": "own", "scheme": "hybrid", "bits": 4 if "int4" in kind else 8}
+    rotation = "hadamard" if kind == "rotated" else "none"
+    result = quantizer.quantize(model, scheme="int8", data=samples, rotation=rotation, recipe={"rules": [rule]})
+    assert litert.agreement(model, result.to_bytes(), [samples[0]]) > 16

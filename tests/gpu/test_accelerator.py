@@ -24,6 +24,7 @@ ENCODINGS = {
     "int4": {"bits": 4},
     "int4 in blocks": {"bits": 4, "granularity": "block"},
     "int2": {"bits": 2},
+    "rotated": {"rotation": "hadamard"},
     "int8 with int2 weights": {"scheme": "int8", "bits": 2},
     "int8": {"scheme": "int8"},
     "int8 with int4 weights": {"scheme": "int8", "bits": 4},

@@ -120,6 +120,8 @@ def random_job(seed):
     unseen = [first, *growth.rng.standard_normal((24, *SHAPE)).astype(np.float32)]
     if with_data or options.get("scheme") in FULL_INTEGER:
         options |= {"data": np.stack(samples), "eval_data": np.stack(unseen[-1:])}
+    if growth.pick([False, False, True]):
+        options["rotation"] = "hadamard"
     return model, options | {"recipe": {"min_elements": 0, "rules": rules}}, unseen
 
 

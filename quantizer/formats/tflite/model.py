@@ -255,13 +255,16 @@ class TfliteModel:
         for layer, encoding in plan.changed():
             if layer.weights and not encoding.is_full_integer:
                 weights.apply(layer, self.nodes[layer], encoding)
-                schedule.apply(layer)
+                if not plan.is_integer:
+                    schedule.apply(layer)
         if plan.is_integer:
             from quantizer.formats.tflite.passes.integer.emit import Emitter
 
             integer = {self.nodes[layer].operator: (layer, self.nodes[layer]) for layer in plan.integer}
             for subgraph in self.graph.subgraphs:
                 Emitter(draft, subgraph, plan).run(integer, schedule)
+            for layer, _ in plan.changed():  # a float layer has only now been given its input in float
+                schedule.apply(layer)
         schedule.apply_rest()
 
     @cached_property

@@ -137,6 +137,7 @@ def quantize(
             found = find_model(job, budget, evaluation, judging, continues=data is not None and eval_data is None)
         else:
             found = Found(build(job, default_choices(job)))
+        job = found.job or job
         checks = check and not no_check
         if checks and data is None and eval_data is None:
             job, found = generated.check(job, found, judging, may_repair=recipe is None and not budget.is_given)

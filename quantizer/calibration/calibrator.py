@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -34,6 +34,8 @@ class Calibrator:
     samples: Samples
     progress: Progress
     runtime: Runtime
+    #: By tensor, the values beyond which the model's outputs hardly change.
+    limits: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
     @cached_property
     def operands(self) -> dict[Weight, list[Operand]]:
@@ -53,7 +55,7 @@ class Calibrator:
 
     def within(self, ranges: Mapping[str, tuple[float, float]]) -> Mapping[str, Distribution]:
         """The distributions, with those that have a range clipped to it."""
-        seen = self.distributions
+        seen, ranges = self.distributions, {**self.limits, **ranges}
         return {**seen, **{label: seen[label].clamped(*ends) for label, ends in ranges.items() if label in seen}}
 
     @cached_property

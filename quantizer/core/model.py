@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from quantizer.core.target import Target
 from quantizer.core.timing import Pace, Work
 from quantizer.numerics import Array
 from quantizer.numerics.ranges import Distribution
+
+if TYPE_CHECKING:
+    from quantizer.core.flow import Edits, Flow
 
 #: Which constant factors after a layer may go into its weights: none, those that vary by channel, or any.
 Factors = Literal["none", "varying", "any"]
@@ -128,6 +131,16 @@ class Model(Protocol):
     def prepared(self, preparing: Preparing) -> Prepared:
         """A float model with the same outputs and more that can be quantized, or itself if there is no such model.
         The layers that remain keep their names."""
+
+    def flow(self) -> "Flow":
+        """Its operators, as far as factors on channels can pass through them."""
+
+    def rescaled(self, edits: "Edits") -> "Model":
+        """The float model with those edits."""
+
+    @property
+    def rescaling_record(self) -> bytes:
+        """What `Edits.record` left in its metadata, if anything."""
 
     def choose(self, layer: Layer, wanted: Encoding, target: Target) -> Choice:
         """The nearest encoding that is right on the target and that the rewrite can write. It only ever falls back:

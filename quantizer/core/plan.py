@@ -13,6 +13,7 @@ from quantizer.numerics.ranges import QParams
 #: The passes that prepare a model, in every format that has them.
 AFFINE, COMPUTED_WEIGHTS, VARIABLES, ARGUMENTS = "fold affine", "fold weights", "fold variables", "move weights"
 TRAINED_WEIGHTS = "store trained codes"
+EQUALIZATION = "equalize"
 
 
 @dataclass(frozen=True, slots=True)

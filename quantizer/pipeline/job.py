@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,6 +12,7 @@ from quantizer.core.encoding import UNCHANGED
 from quantizer.core.errors import OptionError
 from quantizer.core.layers import Layer
 from quantizer.core.model import Model, Prepared
+from quantizer.core.plan import EQUALIZATION
 from quantizer.core.progress import Progress
 from quantizer.core.target import Target
 from quantizer.pipeline import planning
@@ -44,6 +45,11 @@ class Job:
     exact: Executor  # runs that one
     prepared: Prepared
     guarded: frozenset[Layer] = frozenset()  # a budget may raise these above their request, but not lower them
+    added: frozenset[Layer] = frozenset()  # by equalization. They have no requests
+
+    @property
+    def is_equalized(self) -> bool:
+        return any(each.name == EQUALIZATION for each in self.prepared.passes)
 
     @cached_property
     def elements(self) -> int:
@@ -74,10 +80,10 @@ def open_job(
         yield calibrated_on(job, samples) if samples else job
 
 
-def calibrated_on(job: Job, samples: Samples) -> Job:
+def calibrated_on(job: Job, samples: Samples, limits: Mapping[str, tuple[float, float]] | None = None) -> Job:
     from quantizer.calibration.calibrator import Calibrator
 
-    calibrator = Calibrator(job.model, job.reference, samples, job.progress, job.runtime)
+    calibrator = Calibrator(job.model, job.reference, samples, job.progress, job.runtime, limits or {})
     return replace(
         job, calibrator=calibrator, encoder=WeightEncoder(job.runtime.threads or 1, calibrator.statistics, job.progress)
     )

@@ -19,13 +19,16 @@ def prepare(model: Model, recipe: Recipe) -> Prepared:
 
 
 def prepared_like(model: Model, quantized: Model) -> Model:
-    """The float model with the layers folded that the quantized one lacks, so that their weights can be compared."""
+    """The float model with the layers folded that the quantized one lacks, and rescaled as that was, so that
+    their weights can be compared."""
     from quantizer.evaluation.matching import surviving_layers
+    from quantizer.formats.rescaling.edits import rescaled_like
 
     fully = _prepared(model, (), "any").model
     kept = () if fully is model else surviving_layers(model, quantized)
     gone = {layer.name for layer in model.layers} - {layer.name for layer in fully.layers}
-    return fully if gone.isdisjoint(kept) else _prepared(model, kept, "any").model
+    prepared = fully if gone.isdisjoint(kept) else _prepared(model, kept, "any").model
+    return rescaled_like(prepared, quantized)
 
 
 def kept_layers(model: Model, recipe: Recipe) -> set[str]:

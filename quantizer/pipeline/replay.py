@@ -32,4 +32,5 @@ def exact_recipe(job: Job, built: Built) -> Recipe:
     granularity = job.recipe.settings.granularity if job.recipe.settings.granularity == "tensor" else None
     defaults = Settings(job.recipe.settings.scheme, granularity=granularity, min_elements=0)
     statistics = "sequential" if built.is_sequential else "float"
-    return replace(job.recipe, settings=defaults, rules=tuple(rules), statistics=statistics)
+    recipe = replace(job.recipe, equalize=job.is_equalized)
+    return replace(recipe, settings=defaults, rules=tuple(rules), statistics=statistics)

@@ -6,11 +6,22 @@ from dataclasses import dataclass, replace
 from quantizer.core.encoding import UNCHANGED
 from quantizer.core.layers import Layer, Use, Weight
 from quantizer.core.model import Model, Prepared
-from quantizer.core.plan import AFFINE, ARGUMENTS, COMPUTED_WEIGHTS, VARIABLES, Applied, IntegerInputs, LayerPlan, Plan
+from quantizer.core.plan import (
+    AFFINE,
+    ARGUMENTS,
+    COMPUTED_WEIGHTS,
+    EQUALIZATION,
+    VARIABLES,
+    Applied,
+    IntegerInputs,
+    LayerPlan,
+    Plan,
+)
 from quantizer.core.target import Target
 from quantizer.formats.float_passes import ROTATION, SMOOTHING
 from quantizer.numerics.encoded import Encoded
 from quantizer.numerics.ranges import Distribution
+from quantizer.pipeline.added_layers import with_added_layers
 from quantizer.pipeline.job import Job
 from quantizer.pipeline.planning import NO_GAIN, Choices
 from quantizer.pipeline.trained import as_written
@@ -22,6 +33,7 @@ _NOTES = {
     COMPUTED_WEIGHTS: "{} layer(s) now store constants that the graph computed.",
     ARGUMENTS: "{} call(s) no longer pass weights to their subgraphs, which now hold them.",
     AFFINE: "{} normalization(s) or constant factors and offsets were folded into the layers before them.",
+    EQUALIZATION: "Activations were equalized: {} layer(s) now bring their channels to a like range, or undo that.",
     SMOOTHING: "{} layer(s) now scale down their input's outliers first, and their weights make up for it.",
     ROTATION: "{} layer(s) now store their weights under a Hadamard rotation, which is undone as the model runs.",
 }
@@ -46,7 +58,7 @@ def rewrite(
     distributions: Callable[[], Mapping[str, Distribution]],
 ) -> Built:
     model, original, target, prepared = job.model, job.original, job.target, job.prepared
-    plan = Plan(target, choices, weights)
+    plan = Plan(target, with_added_layers(job, choices), weights)
     may_grow = plan.is_integer or not target.folds_constants
     ranges = {**distributions(), **model.trained_ranges()} if plan.is_integer else {}
     plan = model.decide(plan, ranges)
@@ -109,7 +121,11 @@ def _layouts(layer: Layer) -> list[tuple[tuple[int, ...], int]]:
 def _layer_plans(job: Job, plan: Plan) -> tuple[LayerPlan, ...]:
     """Each stored copy of a weight counts for the first layer that reads it."""
     rows, originals, copies = [], set[Weight](), set[tuple[Weight, object]]()
-    floats = {layer.name: layer.weights for layer in job.original.layers if layer.name in job.prepared.trained}
+    floats = {
+        layer.name: layer.weights
+        for layer in job.original.layers
+        if job.is_equalized or layer.name in job.prepared.trained
+    }
     for layer, planned in plan.choices.items():
         choice, weights = as_written(job.prepared, layer, planned), floats.get(layer.name) or layer.weights
         before = sum(weight.stored_bytes for weight in weights if weight not in originals)

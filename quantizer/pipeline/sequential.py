@@ -27,8 +27,10 @@ from quantizer.pipeline.stages import build
 def applies(job: Job, choices: Choices) -> bool:
     """By default where it measures better: for convolutions and decoders under 8 bits."""
     calibrator = job.calibrator
-    if not calibrator or job.recipe.statistics == "float" or any(c.encoding.is_full_integer for c in choices.values()):
+    if not calibrator or job.recipe.statistics == "float":
         return False
+    if _is_integer(choices):
+        return bool(job.recipe.statistics) and not calibrator.samples.decoder and calibrator.route is not None
     is_for_all = job.recipe.statistics or calibrator.samples.decoder
     narrow = (w for w, form in weight_forms(job, choices).items() if form.bits < 8 and form.method == "calibrated")
     return any(is_for_all or weight.kernel_axes for weight in narrow) and calibrator.route is not None
@@ -36,6 +38,10 @@ def applies(job: Job, choices: Choices) -> bool:
 
 def build_best(job: Job, choices: Choices) -> Built:
     return build_sequentially(job, choices) if applies(job, choices) else build(job, choices)
+
+
+def _is_integer(choices: Choices) -> bool:
+    return any(choice.encoding.is_full_integer for choice in choices.values())
 
 
 def build_sequentially(job: Job, choices: Choices) -> Built:
@@ -58,6 +64,7 @@ def _walked(job: Job, route: Route, choices: Choices, forms: Mapping[Weight, For
     """A tied table is encoded last, for the head, so the blocks are calibrated on its float rows."""
     assert job.calibrator
     statistics = job.calibrator.stage_statistics(route)
+    is_integer = _is_integer(choices)
     exact = noisy = route.start(job.reference)
     plain = (task for task in forms.items() if task[1].method != "calibrated" and task not in job.encoder.refused)
     waiting = {task[0]: job.encoder.encoded[task] for task in plain}
@@ -76,7 +83,10 @@ def _walked(job: Job, route: Route, choices: Choices, forms: Mapping[Weight, For
                         waiting[weight] = shared.encode(weight, forms[weight])
                         yield weight, waiting[weight]
             part = excerpt_for(job.model, stage, exact[0])
-            quantized = part and preview(part, job.target, choices, waiting, stage.layers)
+            if is_integer:  # a tensor's scale depends on its neighbours, so the stage is cut from the whole
+                quantized = excerpt_for(build(job, choices, waiting).model, stage, noisy[0])
+            else:
+                quantized = part and preview(part, job.target, choices, waiting, stage.layers)
             exact, noisy = advance(runtime, part, stage, exact), advance(runtime, quantized, stage, noisy)
-            for layer in statistics.layers.intersection(stage.layers):
+            for layer in statistics.layers.intersection(() if is_integer else stage.layers):
                 waiting.pop(layer.weights[0], None)

@@ -101,6 +101,7 @@ def _recipe(content: Any, where: str) -> Recipe:
     if stated and (version := whole_number(stated[0], f"{where}: version", 1)) > VERSION:
         raise OptionError(f"{where} has format version {version}; upgrade quantize-model, which reads up to {VERSION}")
     keys = ("version", *SETTINGS, *TARGET_KEYS, "statistics", "rules", "custom_operators", "ranges", *generated.KEYS)
+    keys += ("equalize", "equalize_except")
     entries = table(content, (*keys, generated.MEMBERS), where)
     rules, customs = (enumerate(listed(entries.get(key, [])), 1) for key in ("rules", "custom_operators"))
     return Recipe(
@@ -114,6 +115,8 @@ def _recipe(content: Any, where: str) -> Recipe:
         ),
         generated.read(entries, where),
         generated.read_members(entries, where),
+        truth(entries["equalize"], f"{where}: equalize") if "equalize" in entries else None,
+        tuple(text(name, f"{where}: equalize_except") for name in listed(entries.get("equalize_except", []))),
     )
 
 
@@ -168,7 +171,9 @@ def recipe_content(recipe: Recipe) -> dict[str, Any]:
         key: value for key, value in (("custom_operators", customs), ("ranges", ranges), ("rules", rules)) if value
     }
     tables |= generated.content(recipe.generated) | generated.members_content(recipe.generated_members)
-    return {"version": VERSION, **recipe.settings.given(), **targeting, "statistics": recipe.statistics, **tables}
+    stages: dict[str, Any] = {"statistics": recipe.statistics, "equalize": bool(recipe.equalize)}
+    stages |= {"equalize_except": recipe.equalize_except} if recipe.equalize_except else {}
+    return {"version": VERSION, **recipe.settings.given(), **targeting, **stages, **tables}
 
 
 def as_toml(content: Mapping[str, Any]) -> str:

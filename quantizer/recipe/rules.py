@@ -96,6 +96,8 @@ class Recipe:
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     generated: Generated | None = None
     generated_members: Mapping[str, Generated] = field(default_factory=dict)  # for single models of a bundle, by name
+    equalize: bool | None = None  # by default, where the samples show that it helps
+    equalize_except: tuple[str, ...] = ()  # the names of layers that it leaves as they are
 
     def with_options(self, options: Mapping[str, Any], skip: Iterable[str]) -> "Recipe":
         """Options take the place of the recipe's own defaults, and `--skip` comes after its rules."""

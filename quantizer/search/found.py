@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from quantizer.core.check import Check
+from quantizer.pipeline.job import Job
 from quantizer.pipeline.rewriting import Built
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ class Found:
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # that tensors were clipped to
     timed_ratio: float | None = None  # its time over the float model's, if that was measured
     check: Check | None = None  # in place of `measurement`, where the samples were generated
+    job: Job | None = None  # the one that built it, if that is not the one that was given
 
     def with_note(self, note: str) -> "Found":
         return replace(self, notes=(*self.notes, note))

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from quantizer.core.errors import OptionError
 from quantizer.data.samples import Samples
-from quantizer.evaluation.measure import measure, record_baseline
+from quantizer.evaluation.measure import Baseline, measure, record_baseline
 from quantizer.evaluation.options import Judging
 from quantizer.evaluation.outputs import find_outputs
 from quantizer.evaluation.state import unmeasured_state
@@ -13,6 +13,7 @@ from quantizer.pipeline.decisions import protect_outputs
 from quantizer.pipeline.job import Job
 from quantizer.pipeline.stages import default_choices
 from quantizer.search.budget import Budget
+from quantizer.search.equalizing import best_job
 from quantizer.search.found import Found
 from quantizer.search.judge import refuse_empty
 from quantizer.search.search import search
@@ -32,14 +33,13 @@ def find_model(job: Job, budget: Budget, held_out: Samples | None, judging: Judg
     job = protect_outputs(job, outputs, judging.metric, keeps_snr=budget.min_snr is not None)
     lead_in = calibration if continues and calibration and calibration.stateful else None
     baseline = record_baseline(job.exact, held_out, outputs, job.progress, lead_in) if held_out else None
-    if budget.is_given:
-        if baseline and (budget.task or budget.max_drop is not None) and not decoder:
-            refuse_empty(budget, measure(baseline, job.reference, job.progress, "Checking the samples"))
-        found = search(job, budget, baseline, spares_unjudged=not judging.output_names)
-    else:
-        built = sequential.build_best(job, default_choices(job))
-        with job.runtime.measuring(built.model, bool(decoder)) as quantized:
-            found = Found(built, measure(baseline, quantized, job.progress) if baseline else None)
+    if baseline and (budget.task or budget.max_drop is not None) and not decoder:
+        refuse_empty(budget, measure(baseline, job.reference, job.progress, "Checking the samples"))
+    with best_job(job, outputs) as best:
+        found = replace(_found(best, budget, baseline, judging), job=replace(best, reference=job.reference))
+    if found.miss and best.is_equalized and job.recipe.equalize is None:
+        # Equalization adds some bytes and operators, which a budget may have no room for.
+        found = min(found, _found(job, budget, baseline, judging), key=lambda each: bool(each.miss))
     notes = [note for each in (calibration, held_out) if each for note in each.notes]
     notes += [
         f"Output '{output.name}' is clipped to {ends[0]:.3g} to {ends[1]:.3g}, where its decision lies, "
@@ -52,6 +52,14 @@ def find_model(job: Job, budget: Budget, held_out: Samples | None, judging: Judg
         notes += [*state.notes, *_unmeasured_signatures(job, held_out)]
         found = replace(found, warnings=(*found.warnings, *state.warnings))
     return replace(found, notes=tuple(dict.fromkeys(notes)), ranges=job.recipe.ranges)
+
+
+def _found(job: Job, budget: Budget, baseline: Baseline | None, judging: Judging) -> Found:
+    if budget.is_given:
+        return search(job, budget, baseline, spares_unjudged=not judging.output_names)
+    built = sequential.build_best(job, default_choices(job))
+    with job.runtime.measuring(built.model, bool(baseline and baseline.samples.decoder)) as quantized:
+        return Found(built, measure(baseline, quantized, job.progress) if baseline else None)
 
 
 def _examples(calibration: Samples | None, held_out: Samples | None) -> Samples | None:

@@ -3,12 +3,15 @@
 Each member's name is the namespace of its graph: its labels, layers and signatures all begin with it and a slash.
 """
 
+from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from quantizer.core.encoding import Choice, Encoding
 from quantizer.core.errors import OptionError
+from quantizer.core.flow import Edits, Flow
 from quantizer.core.layers import Layer, Weight
 from quantizer.core.model import EntryPoint, Model, Prepared, Preparing, Releases, Rewritten
 from quantizer.core.plan import Plan
@@ -97,6 +100,21 @@ class Bundle:
         for each in (each for part in parts.values() for each in part.passes):
             result = result.then(model, each.name, each.layers, ())
         return result
+
+    def flow(self) -> Flow:
+        parts = [member.flow() for member in self.members.values()]
+        operations, shapes = [x for part in parts for x in part.operations], ChainMap(*(dict(x.shapes) for x in parts))
+        return replace(parts[0], operations=operations, shapes=shapes, pinned={x for p in parts for x in p.pinned})
+
+    def rescaled(self, edits: Edits) -> "Bundle":
+        """Each member that changes keeps the whole record."""
+        parts = {name: edits.only(set(member.layers)) for name, member in self.members.items()}
+        changed = {name: self.members[name].rescaled(part) for name, part in parts.items() if part.weights}
+        return self.with_members(changed, self.name)
+
+    @property
+    def rescaling_record(self) -> bytes:
+        return max(member.rescaling_record for member in self.members.values())
 
     def choose(self, layer: Layer, wanted: Encoding, target: Target) -> Choice:
         self._check_target(target)

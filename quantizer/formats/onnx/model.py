@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -37,6 +37,9 @@ from quantizer.formats.trained import symmetric_codes, with_stored_codes
 from quantizer.numerics import Array
 from quantizer.numerics.ranges import Distribution
 from quantizer.targets.onnxruntime import NEWEST_OPSET, TWO_BITS_SINCE, OnnxRuntime, needed_opset
+
+if TYPE_CHECKING:
+    from quantizer.core.flow import Edits, Flow
 
 OLDEST_OPSET = 9
 #: The length tried for a dynamic axis other than the first. Most strides and windows fit it.
@@ -128,6 +131,23 @@ class OnnxModel:
                 model = OnnxModel(change[0].finish(), self.name)
                 result = result.then(model, each.NAME, change[1], change[0].warnings)
         return result
+
+    def flow(self) -> "Flow":
+        from quantizer.formats.onnx.flow import describe_flow
+
+        with _reading(self.name):
+            return describe_flow(self._layers, self._shapes)
+
+    def rescaled(self, edits: "Edits") -> "OnnxModel":
+        from quantizer.formats.onnx.passes import rescaling
+
+        return OnnxModel(rescaling.apply(self._layers, self._shapes, edits), self.name)
+
+    @property
+    def rescaling_record(self) -> bytes:
+        from quantizer.formats.onnx.passes import rescaling
+
+        return rescaling.record_of(self.stored)
 
     def choose(self, layer: Layer, wanted: Encoding, target: Target) -> Choice:
         place = self._layers.places[layer]

@@ -19,6 +19,7 @@ from quantizer.core.target import Target
 from quantizer.core.timing import Pace, Work
 from quantizer.formats.data_files import DataFiles
 from quantizer.formats.float_passes import FloatPass, Schedule, basis_steps
+from quantizer.formats.rescaling import RECORD
 from quantizer.formats.tflite.constants import Constant, find_constants
 from quantizer.formats.tflite.float_cost import float_cost_notes
 from quantizer.formats.tflite.layers import Node, find_layers
@@ -52,6 +53,7 @@ from tflite_schema.reader import read_model
 from tflite_schema.writer import Image, lay_out
 
 if TYPE_CHECKING:
+    from quantizer.core.flow import Edits, Flow
     from quantizer.formats.tflite.passes.integer.choices import Chooser
 
 _FLOAT_PASSES: tuple[FloatPass, ...] = (
@@ -166,9 +168,8 @@ class TfliteModel:
             with reading(self.name):
                 if change := each.apply(model, preparing):
                     draft, layers = change
-                    names = {draft.twin(layer.node): layer.name for layer in model.layers}
-                    model = TfliteModel(draft.finish(), self.name, self._declared)
-                    model._names, result = names, result.then(model, each.NAME, layers, draft.warnings)
+                    model = model._edited(draft)
+                    result = result.then(model, each.NAME, layers, draft.warnings)
             return bool(change)
 
         changes(variables)
@@ -213,6 +214,30 @@ class TfliteModel:
         from quantizer.formats.tflite.trained import trained_ranges
 
         return trained_ranges(self.graph, self.constants, self.layers)
+
+    def flow(self) -> "Flow":
+        from quantizer.formats.tflite.flow import describe_flow
+
+        with reading(self.name):
+            return describe_flow(self.graph, self.nodes, self.constants)
+
+    def rescaled(self, edits: "Edits") -> "TfliteModel":
+        from quantizer.formats.tflite.passes import rescaling
+
+        draft = Draft(self.graph, self.constants)
+        rescaling.apply(draft, self.nodes, edits)
+        return self._edited(draft)
+
+    @property
+    def rescaling_record(self) -> bytes:
+        data = dict(self.graph.metadata).get(RECORD)
+        return b"" if data is None else data.tobytes()
+
+    def _edited(self, draft: Draft) -> "TfliteModel":
+        """The float model that the draft has become, whose layers keep their names."""
+        model = TfliteModel(draft.finish(), self.name, self._declared)
+        model._names = {draft.twin(layer.node): layer.name for layer in self.layers}
+        return model
 
     def decide(self, plan: Plan, distributions: Mapping[str, Distribution]) -> Plan:
         if plan.is_integer:

@@ -16,6 +16,7 @@ from tflite_schema.graph import Operator, Tensor
 # An input of a concatenation is flattened if the shared scale is this much coarser than its own, and leaves it this
 # share of its energy as noise, which is 20 dB.
 _COARSER, _NOISE = 16, 0.01
+_OUTPUT_NOISE = 1e-3  # 30 dB, which is as accurate as whole int8 models usually are
 _WORTH_A_MEAN = 2
 _PORT = 24  # a float input or output ranks above any integer operator, and below a float one
 _SEPARATING = (Op.SLICE, Op.STRIDED_SLICE, Op.SPLIT, Op.SPLIT_V, Op.UNPACK, Op.GATHER)
@@ -41,6 +42,9 @@ def settle_widths(graph: Graph, masks: Masks, overrulings: Overrulings) -> None:
         is_join = operator.code in (Op.CONCATENATION, Op.PACK) and operator in graph.widths
         if is_join and operator.outputs[0] not in masks.distributions:
             _spare_flattened_input(graph, operator, overrulings)
+    for operator in graph.integer_operators() if graph.may_spare else ():
+        if _flattens_output(graph, operator):
+            overrulings.keep_float(graph, operator, "its fixed scale would flatten the output's small values")
     graph.means = {operator for operator in graph.integer_operators() if _gains_as_mean(graph, operator)}
     for operator, reason in faster_in_float(graph).items() if graph.may_spare else ():
         overrulings.keep_float(graph, operator, reason)
@@ -68,6 +72,14 @@ def _stays_off_zero(graph: Graph, divisor: Tensor | None, width: int) -> bool:
     else:
         seen = graph.seen(divisor)
     return seen.low > 2 * QParams.spanning(-seen.peak * (divisor in graph.constants), seen.peak, width, width > 8).scale
+
+
+def _flattens_output(graph: Graph, operator: Operator) -> bool:
+    """Whether it is a last LOGISTIC, say, whose results mostly lie within a few steps of zero."""
+    fixed, result = integer_facts(operator).fixed, operator.outputs[0]
+    if fixed is None or graph.width(operator) != 8 or result not in graph.outputs or graph.readers(result):
+        return False
+    return graph.seen(result).error(fixed) > _OUTPUT_NOISE * graph.seen(result).energy
 
 
 def _spare_flattened_input(graph: Graph, join: Operator, overrulings: Overrulings) -> None:

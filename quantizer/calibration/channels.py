@@ -1,0 +1,32 @@
+"""The values that each channel of a model's activations takes on the calibration samples."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from quantizer.core.flow import Flow
+from quantizer.core.progress import Progress
+from quantizer.data.running import run_samples
+from quantizer.data.samples import Samples
+from quantizer.numerics import Array
+from quantizer.numerics.channels import ChannelObserver, Channels
+from quantizer.runtimes.engines import Executor
+
+
+def collect_channels(executor: Executor, samples: Samples, flow: Flow, progress: Progress) -> dict[str, Channels]:
+    """By label. A tensor has no entry if no sample reaches it, or if it is not finite or has other channels than the
+    model states."""
+    observers, misshapen = defaultdict[str, ChannelObserver](ChannelObserver), set[str]()
+
+    def on_tap(label: str, values: Array) -> None:
+        if values.ndim != len(flow.shapes[label]) or values.shape[flow.axis] != flow.channels(label):
+            misshapen.add(label)
+        elif values.size:
+            observers[label].add(values, flow.axis)
+
+    with np.errstate(all="ignore"):
+        for _ in run_samples(executor, samples, progress, "Measuring channels", flow.shapes.keys(), on_tap):
+            pass
+        found = {label: observer.finish() for label, observer in observers.items() if label not in misshapen}
+    executor.reset()
+    return {label: channels for label, channels in found.items() if np.isfinite(channels.variance).all()}

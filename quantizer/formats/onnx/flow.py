@@ -1,0 +1,183 @@
+"""The nodes of an ONNX model's main graph as the operations of a flow. Channels lie along the second axis."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from quantizer.core.flow import Flow, Kind, Linear, Operation
+from quantizer.formats.onnx.file.protos import Type
+from quantizer.formats.onnx.graph import Node, Value
+from quantizer.formats.onnx.layers import Layers, Place
+from quantizer.formats.onnx.operators import BIAS
+from quantizer.formats.onnx.weights.evaluation import computed
+from quantizer.formats.rescaling.operations import arithmetic, clamping, starts_of
+from quantizer.numerics import Array, curves
+
+_CURVES: dict[str, tuple[Kind, curves.Curve]] = {
+    "Sigmoid": ("curve", curves.sigmoid),
+    "Tanh": ("curve", np.tanh),
+    "Softplus": ("curve", curves.softplus),
+    "Exp": ("curve", np.exp),
+    "Log": ("curve", np.log),
+    "HardSwish": ("hard swish", curves.hard_swish),
+    "Identity": ("moves", curves.identity),
+}
+#: Each keeps the channels apart if it keeps the first two axes.
+_MOVING = ("MaxPool", "GlobalMaxPool", "GlobalAveragePool", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Upsample")
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Min", "Max")
+_LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+
+def describe_flow(layers: Layers, shapes: Mapping[str, tuple[int, ...]]) -> Flow:
+    """`shapes` are by name."""
+    describer, operations, known = _Describer(layers, shapes), [], dict[str, tuple[int, ...]]()
+    pinned = {label for label, value in layers.model.values.items() if value.is_output}
+    for layer, place in layers.places.items():
+        node = place.node
+        reads = node.reads if node.operator in (*_ARITHMETIC, "Concat") else node.reads[:1]
+        sources, found = [value for value in reads if value not in layers.constants], []
+        ends = [*sources, *node.outputs]
+        if sources and node.graph.owner is None and all(len(shapes.get(value.name, ())) > 1 for value in ends):
+            plain = Operation(layer, "curve", tuple(value.label for value in sources), node.outputs[0].label)
+            found = describer.operations(plain, place)
+        if found:
+            operations += found
+            known |= {value.label: shapes[value.name] for value in ends}
+            pinned.update(value.label for value in node.reads[len(reads) :])
+        elif node.operator not in ("Shape", "Size"):
+            pinned.update(layer.inputs)
+    return Flow(operations, known, 1, pinned, has_hard_sigmoid=True)
+
+
+class _Describer:
+    def __init__(self, layers: Layers, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        self._layers, self._shapes = layers, shapes
+
+    def operations(self, plain: Operation, place: Place) -> list[Operation]:
+        node = place.node
+        if node.operator == "Split" and self._is_along_channels(node):
+            parts = zip(node.outputs, starts_of([self._shape(value)[1] for value in node.outputs]), strict=True)
+            fits = sum(self._shape(value)[1] for value in node.outputs) == self._shape(node.reads[0])[1]
+            return [replace(plain, kind="slices", output=value.label, starts=(at,)) for value, at in parts if fits]
+        found = self._single(plain, place) if len(node.outputs) == 1 else None
+        return [found] if found else []
+
+    def _shape(self, value: Value) -> tuple[int, ...]:
+        return self._shapes.get(value.name, ())
+
+    def _is_along_channels(self, node: Node) -> bool:
+        return bool(node.attribute("axis", 0) % len(self._shape(node.outputs[0])) == 1)
+
+    def _values(self, value: Value | None) -> Array | None:
+        constants = self._layers.constants
+        if value is None or value not in constants:
+            return None
+        if constant := constants[value]:
+            return None if constant.source.bits else constant.load()
+        return dict(computed([value], constants, self._layers.model.opset)).get(value)
+
+    def _given(self, node: Node, position: int, name: str) -> Array | None:
+        """What older opsets give as an attribute, and newer ones as an input. Empty if it is left out."""
+        return self._values(value) if (value := node.input(position)) else np.array(node.attribute(name, None) or ())
+
+    def _single(self, plain: Operation, place: Place) -> Operation | None:
+        node, name = place.node, place.node.operator
+        before, after = self._shape(node.reads[0]), self._shape(node.outputs[0])
+        if name in _ARITHMETIC and len(node.reads) == 2:
+            is_first = node.reads[0] in self._layers.constants
+            constant = self._values(node.reads[0 if is_first else 1])
+            ranks = {len(self._shape(value)) for value in node.reads if value.label in plain.inputs}
+            return arithmetic(plain, name.lower(), constant, is_first) if ranks == {len(after)} else None
+        if name == "Concat" and self._is_along_channels(node) and len(plain.inputs) == len(node.reads):
+            widths = [self._shape(value)[1] for value in node.reads]
+            return replace(plain, kind="joins", starts=starts_of(widths)) if sum(widths) == after[1] else None
+        if name in _LINEAR:
+            linear = None if plain.layer.fixed else _linear(place, before, after)
+            return replace(plain, kind="linear", linear=linear) if linear else None
+        if name == "Pad":
+            return self._pad(plain, node, before, after)
+        if name == "Slice":
+            return self._slice(plain, node, before, after)
+        return self._of_one_input(plain, node, len(before)) if before[:2] == after[:2] else None
+
+    def _of_one_input(self, plain: Operation, node: Node, rank: int) -> Operation | None:
+        match node.operator:
+            case name if name in _CURVES:
+                return replace(plain, kind=_CURVES[name][0], function=_CURVES[name][1])
+            case name if name in _MOVING:
+                return replace(plain, kind="moves")
+            case "HardSigmoid":
+                alpha, beta = node.attribute("alpha", 0.2), node.attribute("beta", 0.5)
+                return replace(plain, function=partial(curves.hard_sigmoid, alpha=alpha, beta=beta))
+            case "Relu":
+                return clamping(plain, 0, np.inf)
+            case "Clip":
+                low, high = self._bound(node, 1, "min", -np.inf), self._bound(node, 2, "max", np.inf)
+                return None if low is None or high is None else clamping(plain, low, high)
+            case "LeakyRelu" | "PRelu":
+                return replace(plain, kind="scales")
+            case "AveragePool":
+                return replace(plain, kind="scales" if node.attribute("count_include_pad", 0) else "moves")
+            case "Resize" if node.attribute("coordinate_transformation_mode", b"") != b"tf_crop_and_resize":
+                return replace(plain, kind="moves")
+            case "ReduceMean" | "ReduceMax":
+                axes = self._given(node, 1, "axes")
+                return replace(plain, kind="moves") if axes is not None and axes.size and min(axes % rank) > 1 else None
+        return None
+
+    def _bound(self, node: Node, position: int, name: str, absent: float) -> float | None:
+        if node.input(position) is None:
+            return float(node.attribute(name, absent))
+        values = self._values(node.input(position))
+        return float(values.item()) if values is not None and values.size == 1 else None
+
+    def _pad(self, plain: Operation, node: Node, before: tuple[int, ...], after: tuple[int, ...]) -> Operation | None:
+        if node.attribute("mode", b"constant") != b"constant":
+            return replace(plain, kind="moves") if before[:2] == after[:2] else None
+        pads = self._given(node, 1, "pads")
+        if pads is None or pads.size != 2 * len(before) or node.input(3) or self._bound(node, 2, "value", 0.0) != 0:
+            return None
+        first, last = pads.reshape(2, -1)[:, 1]
+        if first == last == 0:
+            return replace(plain, kind="scales")
+        fits = min(first, last) >= 0 and first + last == np.abs(pads).sum() == after[1] - before[1]
+        return replace(plain, kind="joins", starts=(int(first),)) if fits else None
+
+    def _slice(self, plain: Operation, node: Node, before: tuple[int, ...], after: tuple[int, ...]) -> Operation | None:
+        starts, axes, steps = (self._given(node, *each) for each in ((1, "starts"), (3, "axes"), (4, "steps")))
+        if starts is None or axes is None or steps is None:
+            return None
+        sliced = (axes % len(before)).tolist() if axes.size else list(range(starts.size))
+        if 1 not in sliced:
+            return replace(plain, kind="moves")
+        start = int(starts[sliced.index(1)])
+        start += before[1] * (start < 0)
+        fits = 0 <= start <= before[1] - after[1] and (steps == 1).all()
+        return replace(plain, kind="slices", starts=(start,)) if fits else None
+
+
+def _linear(place: Place, before: tuple[int, ...], after: tuple[int, ...]) -> Linear | None:
+    node, use = place.node, place.uses[0] if len(place.uses) == 1 else None
+    if use is None or use.position != 1 or use.constant.type != Type.FLOAT or len(use.weight.uses) > 1:
+        return None
+    groups, output_axis = node.attribute("group", 1), use.channel_axis
+    is_plain = node.attribute("alpha", 1.0) == node.attribute("beta", 1.0) == 1 and not node.attribute("transA", 0)
+    if not is_plain or node.reads[1].only_reader is None or (node.input(BIAS) and place.bias is None):
+        return None
+    if len(before) != len(use.shape) or (node.operator == "MatMul" and len(before) != 2) or output_axis > 1:
+        return None
+    fits = groups > 0 and (before[1], after[1]) == (use.shape[1 - output_axis] * groups, use.shape[output_axis])
+    is_transposed = node.operator == "ConvTranspose"
+    if not fits or after[1] % groups or (is_transposed and groups > 1):
+        return None
+
+    def bias() -> Array:
+        return np.zeros(after[1]) if place.bias is None else place.bias.load().reshape(-1)
+
+    is_same = node.attribute("auto_pad", b"").startswith(b"SAME") and max(use.shape[2:], default=1) > 1
+    pads = is_transposed or is_same or any(node.attribute("pads", ()))
+    return Linear(
+        use.constant.load, output_axis, 1 - output_axis, groups, None if node.operator == "MatMul" else bias, pads
+    )

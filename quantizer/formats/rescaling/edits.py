@@ -1,0 +1,103 @@
+"""From each tensor's factors and offsets to the weights and operators that bring them about."""
+
+import numpy as np
+
+from quantizer.core.flow import UNBOUNDED, Edits, Flow, Linear, Operation, Scaled
+from quantizer.core.model import Model
+from quantizer.formats.rescaling.record import LARGEST_FACTOR, Rescaling
+from quantizer.formats.rescaling.ties import Ties, without
+from quantizer.numerics import Array
+
+_HARD_SWISH_TOP = 6.0
+
+
+def grouped(linear: Linear) -> Array:
+    """The weights as (groups, a group's outputs, taps, a group's inputs)."""
+    moved = np.moveaxis(linear.weights(), (linear.output_axis, linear.input_axis), (0, -1)).astype(np.float32)
+    return moved.reshape(linear.groups, len(moved) // linear.groups, -1, moved.shape[-1])
+
+
+def _ungrouped(values: Array, linear: Linear) -> Array:
+    axes = linear.output_axis, linear.input_axis
+    shape = np.moveaxis(linear.weights(), axes, (0, -1)).shape
+    return np.ascontiguousarray(np.moveaxis(values.reshape(shape), (0, -1), axes), np.float32)
+
+
+def edits_for(flow: Flow, rescaling: Rescaling) -> Edits:
+    ties = Ties(without(flow, rescaling.kept), rescaling.opens_gates)
+    edits, chosen = Edits(record=rescaling.to_bytes()), np.ones(len(ties.is_pinned))
+    shifted = {}
+    for operation in (each for each in ties.flow.operations if each.linear):
+        if (divisors := rescaling.divisors.get(operation.layer.name)) is not None:
+            chosen[ties.factors[operation.output]] = LARGEST_FACTOR / divisors
+        if operation.layer.name in rescaling.centres:
+            shifted[operation.output] = rescaling.centres[operation.layer.name]
+    factors, centres = {label: chosen[numbers] for label, numbers in ties.factors.items()}, ties.centres(shifted)
+    gains = dict[str, Array | float]()  # further factors, which go no further than the next layers with weights
+    for operation in ties.flow.operations:
+        layer, source, result = operation.layer, operation.inputs[0], operation.output
+        if operation.linear:
+            before, after = factors[source] * gains.get(source, 1.0), factors[result]
+            if layer.name in rescaling.inputs:
+                edits.scaled[layer] = Scaled(source, (LARGEST_FACTOR / rescaling.inputs[layer.name]).astype(np.float32))
+                before = before * edits.scaled[layer].factors
+            if layer.name in rescaling.outputs:
+                edits.unscaled[layer] = (rescaling.outputs[layer.name] / LARGEST_FACTOR).astype(np.float32)
+                after = after / edits.unscaled[layer]
+            _absorb(operation, (before, centres[source]), (after, centres[result]), edits)
+        elif operation in ties.gates and (factors[source] != 1).any():
+            edits.scaled[layer] = Scaled(source, (1 / factors[source]).astype(np.float32))
+            if operation.kind == "hard swish":
+                is_spared = not ties.flow.has_hard_sigmoid and _ends_in_weights(ties, result)
+                gains[result] = edits.written_out[layer] = _HARD_SWISH_TOP if is_spared else 1.0
+        elif operation.kind in ("moves", "scales"):
+            gains[result] = gains.get(source, 1.0)
+        elif operation.kind == "multiplies":
+            gains[result] = gains.get(ties.value_of(operation), 1.0)
+            if layer.name in rescaling.divisors and (excitation := ties.excitation_of(operation)):
+                own = rescaling.divisors[layer.name] / LARGEST_FACTOR
+                edits.scaled[layer], gains[result] = Scaled(excitation, own.astype(np.float32)), gains[result] * own
+    return edits
+
+
+def _absorb(operation: Operation, before: tuple[Array, Array], after: tuple[Array, Array], edits: Edits) -> None:
+    """`before` and `after` are the factors and centres of the layer's input and of its output."""
+    linear = operation.linear
+    assert linear is not None
+    if all((factors == 1).all() and not centres.any() for factors, centres in (before, after)):
+        return
+    weights, per_input = grouped(linear), (linear.groups, 1, 1, -1)
+    scaled = weights * after[0].reshape(linear.groups, -1, 1, 1) / before[0].reshape(per_input)
+    edits.weights[operation.layer] = _ungrouped(scaled, linear)
+    if linear.bias:
+        lost = (weights * before[1].reshape(per_input)).sum((2, 3)).reshape(-1)
+        bias = (linear.bias() + lost - after[1]) * after[0]
+        if bias.any() or operation.layer.has_bias:
+            edits.biases[operation.layer] = bias.astype(np.float32)
+
+
+def _ends_in_weights(ties: Ties, label: str) -> bool:
+    """Whether weights can take a further factor out of the tensor, which spares a hard swish its division by 6."""
+    pending = [label]
+    for each in pending:
+        if each in ties.flow.pinned:
+            return False
+        for reader in ties.readers[each]:
+            if reader.linear:
+                continue
+            is_value = reader.kind == "multiplies" and ties.value_of(reader) == each
+            is_open = reader.clamp in (UNBOUNDED, (0, np.inf)) and reader not in ties.gates
+            is_tied = np.array_equal(ties.factors[each], ties.factors[reader.output])
+            if not (is_open and is_tied and (is_value or reader.kind in ("moves", "scales"))):
+                return False
+            pending += [reader.output] * (reader.output not in pending)
+    return True
+
+
+def rescaled_like(model: Model, other: Model) -> Model:
+    """The float model with the factors and offsets that `other` records, if they fit it."""
+    if other.rescaling_record in (b"", model.rescaling_record):
+        return model
+    flow = model.flow()
+    rescaling = Rescaling.from_bytes(other.rescaling_record, flow)
+    return model.rescaled(edits_for(flow, rescaling)) if rescaling else model

@@ -1,0 +1,130 @@
+"""Networks whose channels differ widely, through `quantize` and on the real runtimes."""
+
+import numpy as np
+import pytest
+
+import quantizer
+from support import integer, litert
+from support.builder import Builder
+from support.litert import snr
+from support.mobile_networks import ACTIVATIONS, FORMATS, Tflite, inverted_residual
+from support.vela import compiled
+from tflite_schema.enums import Op
+
+
+def quantized(net, model, equalize=None, **options):
+    recipe = options.pop("recipe", {"scheme": options.pop("scheme", "int8")})
+    recipe = recipe if equalize is None else {**recipe, "equalize": equalize}
+    return quantizer.quantize(model, recipe=recipe, data=net.samples(32), threads=1, **options)
+
+
+def accuracy(net, model, result):
+    fresh = net.samples(8, seed=2)
+    return snr(net.run(model, fresh)[0], net.run(result.to_bytes(), fresh)[0])
+
+
+def is_equalized(result):
+    return "equalize" in [each["name"] for each in result.to_dict()["passes"]]
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_uneven_channels_are_equalized_unasked(kind, activation):
+    net = kind()
+    model = inverted_residual(net, activation)
+    result = quantized(net, model)
+    assert is_equalized(result) and any("equalized" in note for note in result.notes)
+    assert accuracy(net, model, result) > max(accuracy(net, model, quantized(net, model, False)) + 5, 26)
+    assert kind is not Tflite or not litert.off_xnnpack(result.to_bytes())
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_model_that_is_accurate_anyway_is_calibrated_once(kind):
+    net, tasks = kind(), []
+    model = inverted_residual(net, "relu", spread=1)
+    result = quantized(net, model, progress=lambda task, done, total: tasks.append(task))
+    assert "Measuring channels" not in tasks
+    assert result.to_bytes() == quantized(net, model, False).to_bytes()
+
+
+def test_hybrid_convolutions_are_equalized_without_another_operator():
+    net = Tflite()
+    gains = net.gains(32, 300)
+    model = net.build(net.conv(net.unary("relu", net.conv(net.input, 32, 3, after=gains)), 32, 3, before=gains))
+    result, plain = (quantized(net, model, each, scheme="hybrid") for each in (None, False))
+    assert accuracy(net, model, result) > accuracy(net, model, plain) + 10
+    assert integer.kinds(result) == integer.kinds(plain)
+
+
+@pytest.mark.parametrize("target", ["micro", "ethos-u"])
+def test_an_equalized_model_is_right_on_a_microcontroller_and_stays_on_its_npu(target):
+    net = Tflite()
+    model = inverted_residual(net)
+    result = quantized(net, model, target=target, input_type="int8", output_type="int8")
+    assert is_equalized(result) and all(layer.encoding.scheme == "int8" for layer in result.plan)
+    assert integer.worst_snr(model, result, [[x] for x in net.samples(8, seed=2)], ["micro", "builtin"]) > 26
+    assert not compiled(result.to_bytes())[1]
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("options", [{}, {"min_snr": 36}, {"skip": "op:*ADD"}], ids=str)
+def test_a_saved_recipe_gives_the_same_bytes(kind, options, tmp_path):
+    net = kind()
+    model = inverted_residual(net)
+    result = quantized(net, model, **options)
+    result.save_recipe(tmp_path / "recipe.toml")
+    assert is_equalized(result) and accuracy(net, model, result) > options.get("min_snr", 26) - 1
+    assert quantized(net, model, recipe=tmp_path / "recipe.toml").to_bytes() == result.to_bytes()
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_skipped_layer_keeps_its_weights(kind):
+    net = kind()
+    model = inverted_residual(net)
+    name = [layer["name"] for layer in quantizer.inspect(model)["layers"]][-2]
+    result = quantized(net, model, True, skip=name)
+    (changed,) = (each["layers"] for each in result.to_dict()["passes"] if each["name"] == "equalize")
+    assert changed and name not in changed
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_the_plan_and_a_comparison_of_the_files_describe_the_rescaled_layers(kind):
+    net = kind()
+    model = inverted_residual(net)
+    result = quantized(net, model)
+    planned = {x.name: x for x in result.plan if x.encoding.is_full_integer and x.operator != "RELU"}
+    for report in (result.report, quantizer.compare(model, result.to_bytes(), data=net.samples(8, seed=2))):
+        rows = {row["name"]: row for row in report.to_dict()["layers"]}
+        assert rows.keys() >= planned.keys()
+        assert min(rows[name]["weight_snr_db"] for name, layer in planned.items() if layer.elements) > 25
+        assert min(rows[name]["cumulative_snr_db"] for name in planned) > 20
+
+
+def test_an_unknown_layer_to_except_is_named():
+    net = Tflite()
+    with pytest.raises(quantizer.OptionError, match="'stem' in equalize_except"):
+        quantized(net, inverted_residual(net), recipe={"scheme": "int8", "equalize": True, "equalize_except": "stem"})
+
+
+def test_a_transformer_block_keeps_its_normalization_in_float_and_its_outliers_out_of_the_dense_layers():
+    b = Builder()
+    x, gains = b.input((16, 32)), np.where(np.arange(64) % 16, 1, 100).astype(np.float32)
+    wide = b.dense(x, b.constant(b.rng.standard_normal((64, 32), np.float32) * gains[:, None] / 6))
+    narrow = b.constant(b.rng.standard_normal((32, 64), np.float32) / gains / 8)
+    y = b.op(Op.ADD, [x, b.dense(b.op(Op.GELU, [wide], wide.shape), narrow)], x.shape, "Add")
+    power = b.op(Op.MEAN, [b.op(Op.MUL, [y, y], y.shape, "Mul"), [1]], (16, 1), "Reducer", keep_dims=True)
+    model = b.build(b.op(Op.MUL, [y, b.op(Op.RSQRT, [power], (16, 1))], y.shape, "Mul"))
+    result = integer.quantize(model, integer.samples(model, 24))
+    assert [layer.operator for layer in result.plan if layer.encoding.is_full_integer] == ["FULLY_CONNECTED"] * 2
+    assert integer.worst_snr(model, result) > 28 and not litert.off_xnnpack(result.to_bytes())
+
+
+def test_a_last_sigmoid_stays_float_where_its_results_are_small():
+    def model(offset):
+        b = Builder()
+        logits = b.dense(b.input((4, 16)), 8, bias=b.constant(np.full(8, offset, np.float32)))
+        return b.build(b.op(Op.LOGISTIC, [logits], logits.shape))
+
+    rare, usual = (integer.quantize(model(offset), integer.samples(model(0), 64)) for offset in (-7, 0))
+    assert [result.plan[-1].encoding.scheme for result in (rare, usual)] == ["unchanged", "int8"]
+    assert integer.worst_snr(model(-7), rare) > 30

@@ -19,7 +19,8 @@ def collect_channels(executor: Executor, samples: Samples, flow: Flow, progress:
     observers, misshapen = defaultdict[str, ChannelObserver](ChannelObserver), set[str]()
 
     def on_tap(label: str, values: Array) -> None:
-        if values.ndim != len(flow.shapes[label]) or values.shape[flow.axis] != flow.channels(label):
+        is_real = values.dtype == np.float32 and values.ndim == len(flow.shapes[label])
+        if not is_real or values.shape[flow.axis] != flow.channels(label):
             misshapen.add(label)
         elif values.size:
             observers[label].add(values, flow.axis)

@@ -135,7 +135,7 @@ class Model(Protocol):
     def flow(self) -> "Flow":
         """Its operators, as far as factors on channels can pass through them."""
 
-    def rescaled(self, edits: "Edits") -> "Model":
+    def rescaled(self, edits: "Edits") -> Rewritten:
         """The float model with those edits."""
 
     @property

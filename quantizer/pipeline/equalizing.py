@@ -31,7 +31,8 @@ def equalized(job: Job, samples: Samples) -> Iterator[Job | None]:
     if not edits.weights:
         yield None
         return
-    model = job.model.rescaled(edits)
+    rescaled = job.model.rescaled(edits)
+    model = rescaled.model
     limits = saturating_inputs(model.flow()) | {label: (floor, float("inf")) for label, floor in found.floors.items()}
     limits = {label: (low * _MARGIN, high * _MARGIN) for label, (low, high) in limits.items()}
     twins = {layer.name: layer for layer in model.layers}
@@ -43,7 +44,7 @@ def equalized(job: Job, samples: Samples) -> Iterator[Job | None]:
             recipe=replace(job.recipe, equalize_except=tuple(sorted(kept))),
             requests={twins[layer.name]: request for layer, request in job.requests.items()},
             reference=reference,
-            prepared=job.prepared.then(model, EQUALIZATION, changed, ()),
+            prepared=job.prepared.then(model, EQUALIZATION, changed, rescaled.warnings),
             guarded=frozenset(twins[layer.name] for layer in job.guarded),
             added=frozenset(model.layers) - {twins[layer.name] for layer in job.model.layers},
         )

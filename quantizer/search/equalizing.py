@@ -18,6 +18,7 @@ _LEAST_GAIN_DB = 0.5
 _JUDGING_SHARE, _MOST_JUDGING = 6, 32
 _MOST_FITTING = 256  # a channel's range grows little beyond this many
 _FEWEST_SAMPLES = 2 * _JUDGING_SHARE
+MAX_ELEMENTS = 1 << 27  # the rescaled weights are held in memory
 _CEILING_DB = 60.0  # an output that is exact must not outweigh the others
 
 
@@ -57,6 +58,8 @@ def _may_gain(job: Job) -> bool:
     if job.recipe.equalize:
         return True
     if samples.stateful or samples.decoder or len(samples) < _FEWEST_SAMPLES or encoding.bits != 8:
+        return False
+    if job.elements > MAX_ELEMENTS:
         return False
     if encoding.scheme != "hybrid":
         return encoding.scheme == "int8"

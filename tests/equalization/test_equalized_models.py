@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import quantizer
-from support import integer, litert
+from support import integer, litert, onnx_graphs
 from support.builder import Builder
 from support.litert import snr
 from support.mobile_networks import ACTIVATIONS, FORMATS, Tflite, inverted_residual
+from support.onnx_graphs import node, normal
 from support.vela import compiled
 from tflite_schema.enums import Op
 
@@ -100,6 +101,19 @@ def test_the_plan_and_a_comparison_of_the_files_describe_the_rescaled_layers(kin
         assert min(rows[name]["cumulative_snr_db"] for name in planned) > 20
 
 
+@pytest.mark.parametrize("kind", FORMATS)
+def test_sequential_calibration_makes_up_for_a_clipped_activation(kind, tmp_path):
+    net = kind()
+    hidden = net.unary("relu", net.conv(net.input, 16, 3))
+    model = net.build(net.conv(hidden, 8))
+    clipped = {"tensor": getattr(hidden[0], "name", hidden[0]), "low": 0, "high": 0.5}
+    recipe = {"scheme": "int8", "ranges": [clipped]}
+    plain, refitted = (quantized(net, model, False, recipe=recipe | {"statistics": x}) for x in ("float", "sequential"))
+    assert accuracy(net, model, refitted) > accuracy(net, model, plain) + 2
+    refitted.save_recipe(tmp_path / "recipe.toml")
+    assert quantized(net, model, recipe=tmp_path / "recipe.toml").to_bytes() == refitted.to_bytes()
+
+
 def test_an_unknown_layer_to_except_is_named():
     net = Tflite()
     with pytest.raises(quantizer.OptionError, match="'stem' in equalize_except"):
@@ -117,6 +131,17 @@ def test_a_transformer_block_keeps_its_normalization_in_float_and_its_outliers_o
     result = integer.quantize(model, integer.samples(model, 24))
     assert [layer.operator for layer in result.plan if layer.encoding.is_full_integer] == ["FULLY_CONNECTED"] * 2
     assert integer.worst_snr(model, result) > 28 and not litert.off_xnnpack(result.to_bytes())
+
+
+def test_an_onnx_transformers_outliers_are_scaled_down_before_its_dense_layers():
+    gains = np.where(np.arange(64) % 16, 1, 100).astype(np.float32)
+    x = normal(32, 1, 16, 64) * gains
+    model = onnx_graphs.model([node("MatMul", ["x", "w"], ["y"])], {"x": x[0]}, w=normal(64, 32) / gains[:, None])
+    results = (
+        quantizer.quantize(model, recipe={"scheme": "int8", "equalize": each}, data=x[1:]) for each in (True, False)
+    )
+    equalized, plain = (onnx_graphs.worst_snr(model, result.to_bytes(), {"x": x[0]}) for result in results)
+    assert equalized > max(plain + 15, 30)
 
 
 def test_a_last_sigmoid_stays_float_where_its_results_are_small():

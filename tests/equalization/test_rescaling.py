@@ -26,7 +26,7 @@ def rescaled(data, samples, kept=(), is_static=True):
     with Runtime(threads=1).load(model) as executor:
         seen = collect_channels(executor, load_samples(samples, model, SampleOptions()), flow, silent)
     edits = edits_for(flow, equalization(flow, seen, kept, is_static, True).rescaling)
-    return model.rescaled(edits), edits
+    return model.rescaled(edits).model, edits
 
 
 @pytest.mark.parametrize("kind", FORMATS)

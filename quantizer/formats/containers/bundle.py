@@ -106,11 +106,12 @@ class Bundle:
         operations, shapes = [x for part in parts for x in part.operations], ChainMap(*(dict(x.shapes) for x in parts))
         return replace(parts[0], operations=operations, shapes=shapes, pinned={x for p in parts for x in p.pinned})
 
-    def rescaled(self, edits: Edits) -> "Bundle":
+    def rescaled(self, edits: Edits) -> Rewritten:
         """Each member that changes keeps the whole record."""
         parts = {name: edits.only(set(member.layers)) for name, member in self.members.items()}
         changed = {name: self.members[name].rescaled(part) for name, part in parts.items() if part.weights}
-        return self.with_members(changed, self.name)
+        model = self.with_members({name: each.model for name, each in changed.items()}, self.name)
+        return Rewritten(model, self._attributed({name: each.warnings for name, each in changed.items()}))
 
     @property
     def rescaling_record(self) -> bytes:

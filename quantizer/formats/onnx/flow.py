@@ -1,5 +1,6 @@
 """The nodes of an ONNX model's main graph as the operations of a flow. Channels lie along the second axis."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -14,6 +15,7 @@ from quantizer.formats.onnx.operators import BIAS
 from quantizer.formats.onnx.weights.evaluation import computed
 from quantizer.formats.rescaling.operations import arithmetic, clamping, starts_of
 from quantizer.numerics import Array, curves
+from quantizer.targets.onnxruntime import CONVOLUTIONS, PRODUCTS
 
 _CURVES: dict[str, tuple[Kind, curves.Curve]] = {
     "Sigmoid": ("curve", curves.sigmoid),
@@ -27,11 +29,16 @@ _CURVES: dict[str, tuple[Kind, curves.Curve]] = {
 #: Each keeps the channels apart if it keeps the first two axes.
 _MOVING = ("MaxPool", "GlobalMaxPool", "GlobalAveragePool", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Upsample")
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Min", "Max")
-_LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_LINEAR = (*CONVOLUTIONS, *PRODUCTS)
+_USUAL_SEQUENCE = (1, 1, 0)  # stands for a shape that cannot be inferred. The samples show whether it has this rank
 
 
 def describe_flow(layers: Layers, shapes: Mapping[str, tuple[int, ...]]) -> Flow:
     """`shapes` are by name."""
+    if not any(place.node.operator in CONVOLUTIONS for place in layers.places.values()):
+        transformer = _of_sequences(layers, shapes)
+        if transformer.operations:
+            return transformer
     describer, operations, known = _Describer(layers, shapes), [], dict[str, tuple[int, ...]]()
     pinned = {label for label, value in layers.model.values.items() if value.is_output}
     for layer, place in layers.places.items():
@@ -49,6 +56,28 @@ def describe_flow(layers: Layers, shapes: Mapping[str, tuple[int, ...]]) -> Flow
         elif node.operator not in ("Shape", "Size"):
             pinned.update(layer.inputs)
     return Flow(operations, known, 1, pinned, has_hard_sigmoid=True)
+
+
+def _of_sequences(layers: Layers, shapes: Mapping[str, tuple[int, ...]]) -> Flow:
+    """Just the dense layers of a transformer, whose channels lie along the last axis."""
+    operations, known = [], dict[str, tuple[int, ...]]()
+    for layer, place in layers.places.items():
+        node = place.node
+        if node.operator != "MatMul" or layer.fixed or node.graph.owner or not _has_own_weights(place):
+            continue
+        (use,), source, result = place.uses, node.reads[0], node.outputs[0]
+        leading = shapes.get(source.name, _USUAL_SEQUENCE)[:-1]
+        if len(use.shape) == 2 and len(leading) > 1:
+            linear = Linear(use.constant.load, 1, 0, open_ends=(True, False))  # an integer product gives float
+            operations.append(Operation(layer, "linear", (source.label,), result.label, linear=linear))
+            known |= {source.label: (*leading, use.shape[0]), result.label: (*leading, use.shape[1])}
+    return Flow(operations, known, -1, known.keys())
+
+
+def _has_own_weights(place: Place) -> bool:
+    if len(place.uses) != 1 or len((use := place.uses[0]).weight.uses) > 1:
+        return False
+    return use.position == 1 and use.constant.type == Type.FLOAT and place.node.reads[1].only_reader is not None
 
 
 class _Describer:
@@ -100,6 +129,8 @@ class _Describer:
             return self._pad(plain, node, before, after)
         if name == "Slice":
             return self._slice(plain, node, before, after)
+        if name in ("Reshape", "Flatten") and math.prod(before) != math.prod(after):  # some length was only guessed
+            return None
         return self._of_one_input(plain, node, len(before)) if before[:2] == after[:2] else None
 
     def _of_one_input(self, plain: Operation, node: Node, rank: int) -> Operation | None:
@@ -159,12 +190,12 @@ class _Describer:
 
 
 def _linear(place: Place, before: tuple[int, ...], after: tuple[int, ...]) -> Linear | None:
-    node, use = place.node, place.uses[0] if len(place.uses) == 1 else None
-    if use is None or use.position != 1 or use.constant.type != Type.FLOAT or len(use.weight.uses) > 1:
+    if not _has_own_weights(place):
         return None
+    node, (use,) = place.node, place.uses
     groups, output_axis = node.attribute("group", 1), use.channel_axis
     is_plain = node.attribute("alpha", 1.0) == node.attribute("beta", 1.0) == 1 and not node.attribute("transA", 0)
-    if not is_plain or node.reads[1].only_reader is None or (node.input(BIAS) and place.bias is None):
+    if not is_plain or (node.input(BIAS) and place.bias is None):
         return None
     if len(before) != len(use.shape) or (node.operator == "MatMul" and len(before) != 2) or output_axis > 1:
         return None

@@ -138,10 +138,11 @@ class OnnxModel:
         with _reading(self.name):
             return describe_flow(self._layers, self._shapes)
 
-    def rescaled(self, edits: "Edits") -> "OnnxModel":
+    def rescaled(self, edits: "Edits") -> Rewritten:
         from quantizer.formats.onnx.passes import rescaling
 
-        return OnnxModel(rescaling.apply(self._layers, self._shapes, edits), self.name)
+        stored, warnings = rescaling.apply(self._layers, self._shapes, edits)
+        return Rewritten(OnnxModel(stored, self.name), tuple(warnings))
 
     @property
     def rescaling_record(self) -> bytes:

@@ -100,4 +100,4 @@ def rescaled_like(model: Model, other: Model) -> Model:
         return model
     flow = model.flow()
     rescaling = Rescaling.from_bytes(other.rescaling_record, flow)
-    return model.rescaled(edits_for(flow, rescaling)) if rescaling else model
+    return model.rescaled(edits_for(flow, rescaling)).model if rescaling else model

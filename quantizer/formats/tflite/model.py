@@ -221,12 +221,12 @@ class TfliteModel:
         with reading(self.name):
             return describe_flow(self.graph, self.nodes, self.constants)
 
-    def rescaled(self, edits: "Edits") -> "TfliteModel":
+    def rescaled(self, edits: "Edits") -> Rewritten:
         from quantizer.formats.tflite.passes import rescaling
 
         draft = Draft(self.graph, self.constants)
         rescaling.apply(draft, self.nodes, edits)
-        return self._edited(draft)
+        return Rewritten(self._edited(draft), tuple(draft.warnings))
 
     @property
     def rescaling_record(self) -> bytes:

@@ -15,8 +15,8 @@ from quantizer.formats.rescaling import RECORD
 from tflite_schema.graph import UniqueNames
 
 
-def apply(layers: Layers, shapes: Mapping[str, tuple[int, ...]], edits: Edits) -> Stored:
-    """`shapes` are by name."""
+def apply(layers: Layers, shapes: Mapping[str, tuple[int, ...]], edits: Edits) -> tuple[Stored, list[str]]:
+    """The edited model, and warnings. `shapes` are by name."""
     draft, model = Draft(layers.model), layers.model
     for layer, values in edits.weights.items():
         draft.define(layer.node.reads[1], values)
@@ -25,11 +25,12 @@ def apply(layers: Layers, shapes: Mapping[str, tuple[int, ...]], edits: Edits) -
         draft.release(layer.node.reads[BIAS:])
     names = UniqueNames({value.name for value in model.values.values()} | {node.proto.name for node in model.nodes})
     for layer, scaled in edits.scaled.items():
-        rank = len(shapes[model.values[scaled.source].name])
+        is_dense = layer.operator == "MatMul"
+        rank = 2 if is_dense else len(shapes[model.values[scaled.source].name])
         _scale_input(draft, layer, scaled, rank, layer in edits.written_out, names)
     stored = draft.finish()
     stored.proto.metadata_props.add(key=RECORD, value=base64.b64encode(edits.record).decode())
-    return stored
+    return stored, draft.warnings
 
 
 def record_of(stored: Stored) -> bytes:

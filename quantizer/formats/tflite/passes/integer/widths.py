@@ -75,11 +75,12 @@ def _stays_off_zero(graph: Graph, divisor: Tensor | None, width: int) -> bool:
 
 
 def _flattens_output(graph: Graph, operator: Operator) -> bool:
-    """Whether it is a last LOGISTIC, say, whose results mostly lie within a few steps of zero."""
+    """Whether it is a last LOGISTIC whose results mostly lie within a few steps of zero, as those of rare events do."""
     fixed, result = integer_facts(operator).fixed, operator.outputs[0]
-    if fixed is None or graph.width(operator) != 8 or result not in graph.outputs or graph.readers(result):
+    if operator.code != Op.LOGISTIC or fixed is None or graph.width(operator) != 8:
         return False
-    return graph.seen(result).error(fixed) > _OUTPUT_NOISE * graph.seen(result).energy
+    is_last = result in graph.outputs and not graph.readers(result)
+    return is_last and graph.seen(result).error(fixed) > _OUTPUT_NOISE * graph.seen(result).energy
 
 
 def _spare_flattened_input(graph: Graph, join: Operator, overrulings: Overrulings) -> None:

@@ -78,20 +78,31 @@ class _Draft:
 
     def name(self) -> None:
         if self._nameless is not None:
-            # Naming a directory descriptor makes Python call linkat, which can follow the /proc link.
-            os.link(f"/proc/self/fd/{self._nameless}", self.hidden, src_dir_fd=self._nameless, follow_symlinks=True)
+            try:
+                # Naming a directory descriptor makes Python call linkat, which can follow the /proc link.
+                os.link(f"/proc/self/fd/{self._nameless}", self.hidden, src_dir_fd=self._nameless, follow_symlinks=True)
+            except OSError:
+                with self.hidden.open("xb") as named:
+                    self.file.seek(0)
+                    shutil.copyfileobj(self.file, named)
         self.file.close()
-        if self.target.exists():
+        with suppress(OSError):  # there may be no old file, or no modes on its file system
             self.hidden.chmod(self.target.stat().st_mode)
 
     def install(self, undo: ExitStack) -> None:
+        is_new = not self.target.exists()
         with suppress(OSError):  # a file system without hard links cannot keep the old file for this moment
-            if self.target.exists():
-                os.link(self.target, self.old)
-                undo.callback(self.old.replace, self.target)
-            else:
-                undo.callback(self.target.unlink, missing_ok=True)
-        self.hidden.replace(self.target)
+            os.link(self.target, self.old)
+        try:
+            self.hidden.replace(self.target)
+        except PermissionError as error:  # which is how Windows refuses to replace an open file
+            raise OutputError(
+                f"cannot write {self.path}: {error.strerror}; another program may have it open"
+            ) from error
+        if is_new:
+            undo.callback(self.target.unlink, missing_ok=True)
+        elif self.old.exists():
+            undo.callback(self.old.replace, self.target)
 
     def _discard(self) -> None:
         for step in (self.file.close, self.hidden.unlink, self.old.unlink):

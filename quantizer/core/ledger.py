@@ -7,6 +7,7 @@ of input is protected by that one call.
 import mmap
 import os
 import stat
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantizer.core.errors import DataError, ModelError, OutputError
+from quantizer.core.mapping import mapped
 
 #: A run copies this much of its models instead of mapping it. A copy outlives a truncated file, where a mapping gets
 #: the process killed, and this is no more than streaming keeps in memory anyway.
@@ -21,7 +23,7 @@ COPIED_BYTES = 8 << 20
 #: What a rerun may replace inside a folder of samples: the kinds of file that this tool writes.
 _OWN_SUFFIXES = (".tflite", ".litertlm", ".task", ".onnx", ".data", ".json", ".html", ".toml", ".h", ".c", ".cc")
 
-#: The same for every path and link to a file: its device and inode, or its real path if it does not exist yet.
+#: The same for every path and link to a file: its device and inode or, if it has none yet, its real path.
 Identity = tuple[int, int] | str
 
 
@@ -35,8 +37,14 @@ def _status(path: Path | int) -> os.stat_result | None:
 def identity(path: Path | int) -> Identity | None:
     """None for a terminal or /dev/null, which hold nothing to lose."""
     if status := _status(path):
-        return None if stat.S_ISCHR(status.st_mode) else (status.st_dev, status.st_ino)
-    return os.path.realpath(path) if isinstance(path, Path) else None
+        if stat.S_ISCHR(status.st_mode):
+            return None
+        if status.st_ino:  # some drives on Windows give every file 0
+            return status.st_dev, status.st_ino
+    if not isinstance(path, Path):
+        return None
+    # The usual file systems of Windows and macOS ignore case.
+    return os.path.realpath(path).lower() if sys.platform in ("win32", "darwin") else os.path.realpath(path)
 
 
 def _version(status: os.stat_result) -> tuple[int, int]:
@@ -85,10 +93,9 @@ class Ledger:
 
     def protect(self, path: str | os.PathLike[str]) -> Identity | None:
         """Note a file that is read once and whole, or that an input refers to. Later changes to it do no harm."""
-        status = _status(Path(path))
-        if status is None or not (stat.S_ISREG(status.st_mode) or stat.S_ISFIFO(status.st_mode)):
+        status, key = _status(Path(path)), identity(Path(path))
+        if status is None or key is None or not (stat.S_ISREG(status.st_mode) or stat.S_ISFIFO(status.st_mode)):
             return None
-        key = status.st_dev, status.st_ino
         self._inputs.setdefault(key, _Input(str(path), Path(path).absolute(), _version(status)))
         if key in self._outputs:
             self.refuse(self._outputs[key])
@@ -111,7 +118,7 @@ class Ledger:
         try:
             with path.open("rb") as file:
                 size = os.fstat(file.fileno()).st_size  # 0 for a pipe, which cannot be mapped
-                content = file.read() if size <= self._room else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                content = file.read() if size <= self._room else mapped(file)
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error.strerror}") from error
         self._room -= size if isinstance(content, bytes) else 0
@@ -124,7 +131,7 @@ class Ledger:
         advice = "was truncated or changed while it was in use; run again once nothing is writing to it"
         for key, content in self._models:
             model, status = self._inputs[key], _status(self._inputs[key].path)
-            is_edited = status and (status.st_dev, status.st_ino) == key and _version(status) != model.version
+            is_edited = status and _version(status) != model.version and identity(model.path) == key
             if is_edited or (isinstance(content, mmap.mmap) and content.size() != len(content)):
                 raise ModelError(f"{model.name} {advice}")
         for key in self._samples if samples else ():

@@ -15,7 +15,7 @@ def with_compiler_figures(built: Built, target: Target) -> Built:
 
     estimate = f"Ethos-U SRAM: at most {built.arena_bytes:,} bytes, by estimate"
     if not vela.is_installed():
-        hint = "For Vela's own memory and time, run pip install '.[ethos-u]' in this project's folder"
+        hint = "For Vela's own memory and time, run pip install ethos-u-vela"
         return replace(built, notes=(*built.notes, f"{estimate}. {hint}."))
     try:
         compiled = vela.compile_model(built.model.to_bytes())

@@ -2,6 +2,7 @@
 
 import mmap
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,8 @@ def release(view: NDArray[Any]) -> None:
     # A fault maps its neighbours too, up to a whole huge page, so those go as well.
     start, stop = (low - origin) // PIECE_BYTES, -((origin - high) // PIECE_BYTES)
     if high > low:
-        mapping.madvise(mmap.MADV_DONTNEED, start * PIECE_BYTES, (stop - start) * PIECE_BYTES)
+        with suppress(OSError):  # it is only advice, which a sandbox may refuse
+            mapping.madvise(mmap.MADV_DONTNEED, start * PIECE_BYTES, (stop - start) * PIECE_BYTES)
 
 
 class DeferredRelease:

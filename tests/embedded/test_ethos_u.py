@@ -177,7 +177,7 @@ def test_a_budget_stays_on_the_npu_and_its_recipe_replays(tmp_path):
 
 def test_vela_gives_the_figures_and_changes_no_byte(request):
     plain = for_npu(perceptron(), vectors(8))
-    assert "by estimate" in plain.notes[-1] and "pip install '.[ethos-u]'" in plain.notes[-1]
+    assert "by estimate" in plain.notes[-1] and "pip install ethos-u-vela" in plain.notes[-1]
     assert plain.arena_bytes == sram_bytes(read_model(plain.to_bytes()))
     request.getfixturevalue("with_vela")
     result = for_npu(perceptron(), vectors(8))

@@ -287,4 +287,4 @@ except quantizer.QuantizerError as error:
     print(error)
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert "pip install 'quantize-model[onnxruntime]'" in done.stdout
+    assert "pip install onnxruntime" in done.stdout

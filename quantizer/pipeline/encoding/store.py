@@ -1,7 +1,6 @@
 """Where encoded weights wait to be written: in memory while they are few, and past that in a temporary file."""
 
 import itertools
-import mmap
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ import numpy as np
 
 from quantizer.core.errors import OutputError
 from quantizer.core.files import reserve
+from quantizer.core.mapping import mapped
 from quantizer.numerics import Array
 
 MEMORY_BYTES = 32 << 20  # about what Python and NumPy take themselves
@@ -62,5 +62,5 @@ class Store:
         if self._file is not None:
             with _spilling(), self._file:
                 self._file.truncate(self._size)
-                self._data = np.frombuffer(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+                self._data = np.frombuffer(mapped(self._file), np.uint8)
         return [self._data[start : start + n] for start, n in zip(self._starts, self._lengths, strict=True)]

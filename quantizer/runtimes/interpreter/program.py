@@ -35,8 +35,8 @@ class Program:
         missing = sorted({o.kind for graph in new for o in graph.operators if find_kernel(o) is None})
         if missing and self._fallback is None:
             raise ModelError(
-                f"the reference interpreter has no kernel for {', '.join(missing)}. Use --engine litert (install "
-                "quantize-model[litert]), or give a custom operator a kernel with quantizer.register_kernel"
+                f"the reference interpreter has no kernel for {', '.join(missing)}. Use --engine litert "
+                "(pip install ai-edge-litert), or give a custom operator a kernel with quantizer.register_kernel"
             )
         for graph in new:
             self._add(graph)

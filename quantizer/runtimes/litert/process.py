@@ -26,7 +26,7 @@ class Process:
 
     def __init__(self, threads: int) -> None:
         if importlib.util.find_spec("ai_edge_litert") is None:
-            raise OptionError("the engine 'litert' needs LiteRT: pip install 'quantize-model[litert]'")
+            raise OptionError("the engine 'litert' needs LiteRT: pip install ai-edge-litert")
         self._threads = threads
         try:
             self._log = tempfile.TemporaryFile()  # noqa: SIM115

@@ -22,9 +22,7 @@ def runtime() -> Any:
     try:
         import onnxruntime
     except ImportError as error:
-        raise OptionError(
-            "running an ONNX model needs ONNX Runtime: pip install 'quantize-model[onnxruntime]'"
-        ) from error
+        raise OptionError("running an ONNX model needs ONNX Runtime: pip install onnxruntime") from error
     return onnxruntime
 
 

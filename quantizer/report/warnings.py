@@ -29,6 +29,11 @@ def result_warnings(job: Job, found: Found, budget: Budget, held_out: Samples | 
         and not any(layer.rounding for layer in plan)
     ):
         yield f"--rounding {rounding} was not used: it is for integer weights, and float16 is always rounded to nearest"
+    if calibration and calibration.decoder and any(layer.encoding.is_full_integer for layer in plan):
+        yield (
+            "activations' ranges were taken from the start of each text, so a full-integer language model can be wrong "
+            "at later positions and in a second prefill, which were not measured; the default scheme has no such ranges"
+        )
     if calibration and len(calibration) == 1 and not measurement:
         yield "one sample leaves none to measure on; give more, or --eval-data"
     if not measurement:

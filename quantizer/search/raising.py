@@ -21,7 +21,7 @@ from quantizer.search.sensitivity import measured_noise
 #: Over that of int8 weights, which is 43 dB where float16 gives 73. Not measuring it saves a third of the time.
 _FLOAT16_NOISE = 1e-3
 _RUNS = 160  # of the model, to rank its layers: half what a budget takes, so that a repair ends within a minute
-_RAISED = "raised, since it spoiled the check on generated samples"
+RAISED = "raised, since it spoiled the check on generated samples"
 
 
 def rungs(settings: Settings) -> list[Encoding]:
@@ -39,7 +39,7 @@ def find_candidates(job: Job, planned: Choices, criteria: Sequence[Criterion], s
     may_rise = [x for x, choice in planned.items() if job.requests[x].is_open and choice.encoding.has_integer_weights]
     plans = [planned]
     for rung in rungs(recipe.settings):
-        plans.append(planning.plan(model, planned | dict.fromkeys(may_rise, Choice(rung, _RAISED)), job.target))
+        plans.append(planning.plan(model, planned | dict.fromkeys(may_rise, Choice(rung, RAISED)), job.target))
     plans[:2], (present, weight_only) = measured_noise(job, plans[:2], criteria, samples, _RUNS)
     silence = np.zeros(len(criteria))
 

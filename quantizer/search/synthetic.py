@@ -20,7 +20,7 @@ from quantizer.search.measured import find_model
 _CALIBRATING, _HELD_OUT = 96, 64
 #: Calibration fits the model to generated samples, which therefore flatter it: by up to 5 dB in the benchmarks.
 MARGIN_DB = 6.0
-#: A decoder's own text is much like real text.
+#: A guess. A decoder's own text is much like real text, so it flatters far less.
 _TEXT_MARGIN_DB = 1.0
 _CALIBRATION_SEED = 1000  # after the seeds that measure
 

@@ -33,6 +33,14 @@ def refuse_large(model: Model, entry: EntryPoint) -> None:
         raise TooLarge(f"over {MOST_INPUT_ELEMENTS:,} input values")
 
 
+def rehearse_if_onnx(model: Any, feeds: Mapping[str, Array]) -> None:
+    """ONNX Runtime runs in this process, so a model that crashes it is first tried in another."""
+    if model.format == "onnx":
+        from quantizer.runtimes.onnxruntime.rehearsal import rehearse
+
+        rehearse(model.stored, feeds)
+
+
 class TrialRun:
     def __init__(self, model: Any, runner: Runner) -> None:
         self._model, self._runner = model, runner
@@ -49,9 +57,7 @@ class TrialRun:
         return self._runner.run(feeds, makers.keys(), lambda label, value: self._add(makers[label], value.size))
 
     def _sampled(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        from quantizer.runtimes.onnxruntime.rehearsal import rehearse
-
-        rehearse(self._model.stored, feeds)
+        rehearse_if_onnx(self._model, feeds)
         layers: list[Layer] = [layer for layer in self._model.layers if layer.operand]
         tapped = {layer.outputs[0]: layer for layer in layers[:: len(layers) // _ONNX_TAPS + 1]}
         sizes: dict[str, int] = {}

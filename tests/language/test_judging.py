@@ -24,6 +24,14 @@ TEXT, FRESH = TINY.write(16 * WINDOW), TINY.write(6 * WINDOW, seed=1)
 INT4 = {"bits": 4, "rounding": "nearest"}
 
 
+@pytest.fixture(autouse=True)
+def little_text(monkeypatch):
+    """So small a model would be given the most text of any."""
+    monkeypatch.setattr("quantizer.search.text_check._MOST_TEXTS", 4)
+    monkeypatch.setattr("quantizer.data.generators.writing._MOST", 8)
+    monkeypatch.setattr("quantizer.data.windows._MOST_WINDOWS", 8)
+
+
 def on_litert(model, tokens):
     """The logits of one window, by LiteRT's own interface."""
     prefill, decode = map(Interpreter(model_content=model).get_signature_runner, ("prefill_16", "decode"))
@@ -136,6 +144,18 @@ def test_without_data_the_check_goes_by_the_logits():
     assert max(layer.encoding.bits for layer in poor.plan if layer.encoding.has_integer_weights) < 8
 
 
+def test_a_head_that_8_bit_activations_ruin_is_repaired():
+    tiny = TinyDecoder(depth=1, prefills=(16,))
+    tiny.weights["norm"][0] *= 1000
+    tiny.weights["table"][:, 0] = 0
+    result = quantizer.quantize(tiny.tflite())
+    assert result.check.repaired and result.check.kl < 0.01 < 0.25 < result.check.kl_before
+    assert [layer.name for layer in result.plan if "raised" in layer.reason and "FULLY" in layer.operator] == [
+        "decode/head"
+    ]
+    assert not quantizer.quantize(tiny.tflite(), scheme="hybrid").check.repaired
+
+
 def test_a_decoder_that_cannot_be_driven_is_not_called_good():
     graph = TINY.graph()
     graph.signatures[0].outputs[0] = "unknown", graph.signatures[0].outputs[0][1]
@@ -156,6 +176,11 @@ def test_synthetic_text_is_seeded_and_likely(tmp_path):
     assert report.samples.is_random and report.metrics["float_perplexity"] < TINY.vocabulary / 10
 
 
+def test_a_full_integer_decoder_is_warned_of():
+    result = quantizer.quantize(TINY.onnx(), data=TEXT[:400], scheme="int8", threads=1)
+    assert any("wrong at later positions" in warning for warning in result.warnings)
+
+
 def test_wrong_uses_are_named():
     for options, cause in (
         ({"max_kl": 0}, "above 0"),
@@ -167,8 +192,8 @@ def test_wrong_uses_are_named():
             quantizer.quantize(MODEL, **options)
     with pytest.raises(quantizer.OptionError, match="predicts the next token"):
         quantizer.quantize(FASHION_MODEL, data=FASHION_SAMPLES, max_kl=0.1)
-    noise = np.random.default_rng(0).integers(256, size=100)
-    assert "tokenizer is the model's own" in quantizer.quantize(MODEL, eval_data=noise, engine="reference").warnings[0]
+    noise = np.random.default_rng(0).integers(256, size=WINDOW)
+    assert "tokenizer is the model's own" in quantizer.quantize(MODEL, eval_data=noise).warnings[0]
 
 
 def test_the_commands_on_a_bundle(tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ from harness import HERE, print_table, timed
 
 TASKS = {"face": "face_landmarker", "hand": "hand_landmarker", "pose": "pose_landmarker_full"}
 TASK_OPTIONS = ("", "--no-check", "--scheme int8 --synthetic --no-check")
-TEXT_OPTIONS = ("", "--bits 4 --granularity block")
+TEXT_OPTIONS = ("--no-check", "--no-check --bits 4 --granularity block")
 
 
 def environment(folder: Path, package: str, *options: str) -> Path:

@@ -6,6 +6,7 @@ import pytest
 import quantizer
 from support import integer, litert, onnx_graphs
 from support.builder import Builder
+from support.bundles import files_in, task
 from support.litert import snr
 from support.mobile_networks import ACTIVATIONS, FORMATS, Tflite, inverted_residual
 from support.onnx_graphs import node, normal
@@ -112,6 +113,19 @@ def test_sequential_calibration_makes_up_for_a_clipped_activation(kind, tmp_path
     assert accuracy(net, model, refitted) > accuracy(net, model, plain) + 2
     refitted.save_recipe(tmp_path / "recipe.toml")
     assert quantized(net, model, recipe=tmp_path / "recipe.toml").to_bytes() == refitted.to_bytes()
+
+
+def test_a_model_in_a_bundle_is_equalized_too():
+    net = Tflite()
+    model = inverted_residual(net)
+    bundle = task({"a.tflite": model})
+    written = quantized(net, bundle).to_bytes()
+    fresh = net.samples(8, seed=2)
+    expected, alone = net.run(model, fresh), net.run(quantized(net, model).to_bytes(), fresh)
+    # Its last layer stays float in a bundle, so the two are not the same.
+    assert snr(expected, net.run(files_in(written)["a.tflite"], fresh)) >= snr(expected, alone)
+    rows = quantizer.compare(bundle, written, data=fresh[:2]).to_dict()["layers"]
+    assert min(row["weight_snr_db"] for row in rows if row["weight_snr_db"] is not None) > 25
 
 
 def test_an_unknown_layer_to_except_is_named():

@@ -95,6 +95,46 @@ def read_samples(data):
             assert sample.feeds["image"].shape == port.shape
 
 
+def unprepared_tflite():
+    """A variable that is passed to a subgraph, which computes weights from it; fake quantization; and a factor."""
+    from support.builder import Builder, quantization
+    from tflite_schema.enums import Op, TensorType
+
+    b, square = Builder(), (4, 4)
+    start, branch = b.subgraph(), b.subgraph()
+    handles = [x.op(Op.VAR_HANDLE, [], (), "VarHandle", dtype=TensorType.RESOURCE, shared_name="w") for x in (start, b)]
+    start.op(Op.ASSIGN_VARIABLE, [handles[0], start.random(square)], [], "AssignVariable")
+    x, weights = branch.input(square), branch.op(Op.TANH, [branch.input(square)], square)
+    branch.finish(branch.op(Op.MUL, [branch.dense(x, weights), branch.random((4,))], square, "Mul"))
+    b.op(Op.CALL_ONCE, [], [], "CallOnce", init_subgraph_index=start.index)
+    fake = {"min": -3.0, "max": 3.0, "num_bits": 8}
+    codes = b.op(Op.QUANTIZE, [b.random(square)], b.tensor(square, np.int8, quantization=quantization([0.1] * 4)))
+    x = b.dense(
+        b.op(Op.FAKE_QUANT, [b.input(square)], square, "FakeQuant", **fake), b.op(Op.DEQUANTIZE, [codes], square)
+    )
+    x = b.dense(x, b.op(Op.FAKE_QUANT, [b.random(square)], square, "FakeQuant", **fake))
+    arguments = [np.array([True]), x, b.op(Op.READ_VARIABLE, handles[1:], square, "ReadVariable")]
+    return b.build(b.op(Op.IF, arguments, square, "If", then_subgraph_index=2, else_subgraph_index=2))
+
+
+def unprepared_onnx():
+    """Computed weights, normalization, a factor and fake quantization."""
+    from support.onnx_graphs import model, node, normal
+
+    def pair(source, result):
+        return node("QuantizeLinear", [source, "s", "z"], [source + "q"]), node(
+            "DequantizeLinear", [source + "q", "s", "z"], [result]
+        )
+
+    nodes = [
+        node("Split", ["v"], ["p", "q"]), node("Mul", ["p", "q"], ["w"]), node("ConvTranspose", ["x", "w", "b"], ["c"]),
+        node("BatchNormalization", ["c", *"bbbb"], ["n"]), node("MatMul", ["n", "m"], ["h"]), node("Div", ["h", "b"], ["d"]),
+        *pair("d", "a"), *pair("k", "r"), node("Conv", ["a", "r"], ["y"]),
+    ]  # fmt: skip
+    stored = {"v": normal(4, 2, 1), "b": normal(2) ** 2, "m": normal(2, 2), "k": normal(2, 2, 1)}
+    return model(nodes, {"x": normal(1, 2, 2)}, s=np.float32(0.1), z=np.int8(0), **stored).SerializeToString()
+
+
 def tflite_seeds():
     import quantizer
     from support.builder import Builder
@@ -112,7 +152,13 @@ def tflite_seeds():
         archive.writestr("labels.txt", "cat\n" * 9)
     models = [tied, *(layer_model(name) for name in LAYERS if "with" not in name and "bidirectional" not in name)]
     quantized = [quantizer.quantize(model, bits=4, granularity="block", check=False).to_bytes() for model in models]
-    return [*models, *quantized, zipped.getvalue(), lay_out(read_model(tied), max_inline_bytes=0).to_bytes()]
+    return [
+        *models,
+        *quantized,
+        unprepared_tflite(),
+        zipped.getvalue(),
+        lay_out(read_model(tied), max_inline_bytes=0).to_bytes(),
+    ]
 
 
 def onnx_seeds():
@@ -135,7 +181,7 @@ def onnx_seeds():
         model(lookup, {"ids": np.zeros((1, 3), np.int64)}, table=normal(4, 32), w=normal(32, 8)),
     ]
     models = [each.SerializeToString() for each in models]
-    return [*models, quantizer.quantize(models[-1], min_elements=0, check=False).to_bytes()]
+    return [*models, unprepared_onnx(), quantizer.quantize(models[-1], min_elements=0, check=False).to_bytes()]
 
 
 def bundle_seeds():

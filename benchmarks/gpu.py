@@ -2,7 +2,8 @@
 
 uv run python benchmarks/gpu.py WORK_DIR [MODEL...]
 
-Without a GPU, set VK_ICD_FILENAMES as docs/gpu.md says. It prints no times, since software Vulkan's mean nothing.
+Without a GPU, set VK_ICD_FILENAMES as docs/architecture.md says.
+It prints no times, since software Vulkan's mean nothing.
 """
 
 import shutil

@@ -1,23 +1,24 @@
 """docs/operators.md says what the tables say. Run this file to write its table afresh."""
 
+import textwrap
 from pathlib import Path
 
 import quantizer.runtimes.interpreter.kernels  # noqa: F401
 from quantizer.runtimes.interpreter.registry import KERNELS
-from quantizer.targets.tflite import npu
+from quantizer.targets.tflite import firmware, npu
 from quantizer.targets.tflite.operators import FLOAT, OPERATORS, facts_for
 from tflite_schema.enums import Op
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 HEAD = """\
-| operator | weights | int8 | int16x8 | TFLite Micro | Ethos-U | interpreter |
-| --- | --- | --- | --- | --- | --- | --- |
+| operator | weights | int8 | int16x8 | TFLite Micro | Ethos-U |
+| --- | --- | --- | --- | --- | --- |
 """
 SCHEMES = {8: "int8", 16: "int16x8"}
 OUTPUT_SCALES = {"selects": "shared", "shares": "shared", "fixed": "fixed"}
 
 
-def row(code):
+def cells(code):
     facts = facts_for(code)
     weights, integer = facts.weights, facts.integer
     stored = ["hybrid"] * bool(weights and weights.hybrid) + ["weight-only", "float16"] * bool(weights)
@@ -25,17 +26,27 @@ def row(code):
     forms[0] += "".join(f", int{bits}" for bits in (integer.packed if integer else ()))
     widths = [w for w in facts.micro or () if w == FLOAT or (integer and integer.version(w))]
     micro = ", ".join({**SCHEMES, FLOAT: "float" if integer else "as it is"}[w] for w in widths)
+    micro = "as it is" if code in firmware.CUSTOM_METHODS else micro
     on_npu = [w for w in npu.WIDTHS.get(code, ()) if w != FLOAT and integer and integer.version(w)]
     name = code if isinstance(code, str) else Op(code).name
-    cells = [name, ", ".join(stored), *forms, micro, ", ".join(SCHEMES[w] for w in on_npu), "yes" * (code in KERNELS)]
-    return f"| {' | '.join(cells)} |\n".replace("  ", " ")
+    return name, ", ".join(stored), *forms, micro, ", ".join(SCHEMES[w] for w in on_npu)
 
 
 def table():
-    return HEAD + "".join(sorted(map(row, OPERATORS.keys() | KERNELS.keys())))
+    """An operator that is never quantized would have an empty row, so those are only listed."""
+    rows = sorted(map(cells, KERNELS))
+    lists = {
+        "These have no quantized form, and TFLite Micro runs them as they are": ("", "", "", "as it is", ""),
+        "These have no quantized form, and TFLite Micro has no kernel for them": ("",) * 5,
+    }
+    text = HEAD + "".join(f"| {' | '.join(x)} |\n".replace("  ", " ") for x in rows if x[1:] not in lists.values())
+    for lead, rest in lists.items():
+        text += "\n" + textwrap.fill(f"{lead}: {', '.join(x[0] for x in rows if x[1:] == rest)}.", 120) + "\n"
+    return text
 
 
 def test_the_page_matches_the_operator_table_and_the_interpreter():
+    assert OPERATORS.keys() <= KERNELS.keys(), "the page says that the interpreter runs them all"
     assert PAGE.read_text().endswith(table()), f"run {Path(__file__).name} to bring it up to date"
 
 

@@ -1,7 +1,5 @@
 """Operators without weights, in float and in each integer type."""
 
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -90,14 +88,6 @@ def test_uint8_concatenation_rescales():
 
 def test_there_are_at_least_110_operators():
     assert sum(isinstance(code, int) for code in KERNELS) >= 110
-
-
-def test_the_manual_lists_the_operators():
-    page = (Path(__file__).parents[2] / "docs" / "interpreter.md").read_text()
-    table = page.partition("| family | operators |")[2].partition("\n\n")[0]
-    names = {Op(code).name for code in KERNELS if isinstance(code, int)}
-    assert set(re.findall(r"\b[A-Z][A-Z0-9_]+\b", table)) == names
-    assert f"There are {len(names)} built-in" in page
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

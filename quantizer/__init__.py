@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from quantizer.api.inspect import inspect
     from quantizer.api.interpreter import Interpreter, register_kernel
     from quantizer.api.quantize import quantize
-    from quantizer.api.result import BudgetError, Result
+    from quantizer.api.result import BudgetError, Result, SearchInterrupted
     from quantizer.core.encoding import Encoding
     from quantizer.core.model import EntryPoint, Port
     from quantizer.core.plan import LayerPlan
@@ -34,6 +34,7 @@ __all__ = [
     "QuantizerError",
     "Report",
     "Result",
+    "SearchInterrupted",
     "__version__",
     "compare",
     "inspect",
@@ -48,7 +49,7 @@ _HOMES = {
     **dict.fromkeys(("Interpreter", "register_kernel"), "api.interpreter"),
     **dict.fromkeys(("EntryPoint", "Port"), "core.model"),
     "quantize": "api.quantize",
-    **dict.fromkeys(("BudgetError", "Result"), "api.result"),
+    **dict.fromkeys(("BudgetError", "Result", "SearchInterrupted"), "api.result"),
     "Encoding": "core.encoding",
     "LayerPlan": "core.plan",
     **dict.fromkeys(("LayerReport", "OutputReport"), "report.findings"),

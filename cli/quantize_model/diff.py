@@ -6,27 +6,34 @@ from typing import Any
 
 import click
 
-from quantize_model.destinations import destinations
-from quantize_model.options import data_option, metric_options, sample_options
-from quantize_model.terminal import progress_bar, warn
-from quantizer.api.compare import compare
-from quantizer.report.report import Report
-from quantizer.report.text import render_text
-from quantizer.report.verdict import RANDOM_INPUTS, verdict
+from quantize_model.help import GroupedCommand
+from quantize_model.options import FILE, data_option, file_option, metric_options, sample_options
 
 _COLOURS = {"good": "green", "fair": "yellow", "poor": "red", "unknown": "yellow"}
+_EXAMPLES = (
+    ("What was lost, and in which layers", "diff model.tflite model.quantized.tflite --data samples/"),
+    (
+        "A gate for CI, with a report",
+        "diff model.tflite model.quantized.tflite --data samples/ --min-snr 20 --html r.html",
+    ),
+)
 
 
-@click.command("diff", short_help="Measure how much a quantized model lost, and in which layers.")
-@click.argument("float_model", metavar="FLOAT")
-@click.argument("quantized_model", metavar="QUANTIZED")
+@click.command(
+    "diff",
+    cls=GroupedCommand,
+    examples=_EXAMPLES,
+    short_help="Measure how much a quantized model lost, and in which layers.",
+)
+@click.argument("float_model", type=FILE, metavar="FLOAT")
+@click.argument("quantized_model", type=FILE, metavar="QUANTIZED")
 @data_option("--data", "Samples: {kinds}.")
 @click.option("--min-snr", type=float, metavar="DB", help="Exit 1 if the worst output's SNR is lower.")
 @click.option("--max-kl", type=float, metavar="NATS", help="Exit 1 if a language model's KL divergence is higher.")
 @metric_options("Exit 1 if --metric is lower.")
-@click.option("--json", "json_path", metavar="FILE", help="Write the report as JSON; - is standard output.")
-@click.option("--html", "html_path", metavar="FILE", help="Write the report as one offline page.")
-@click.option("--model-explorer", "explorer_path", metavar="FILE", help="Write node data for Model Explorer.")
+@file_option("--json", "json_path", help="Write the report as JSON; - is standard output.")
+@file_option("--html", "html_path", help="Write the report as one offline page.")
+@file_option("--model-explorer", "explorer_path", help="Write node data for Model Explorer.")
 @sample_options
 def command(
     float_model: str,
@@ -40,6 +47,13 @@ def command(
 
     Without --data the inputs are generated, which shows a ruined model but not a small loss.
     """
+    from quantize_model.destinations import destinations
+    from quantize_model.terminal import progress_bar, warn
+    from quantizer.api.compare import compare
+    from quantizer.report.report import Report
+    from quantizer.report.text import render_text
+    from quantizer.report.verdict import RANDOM_INPUTS, verdict
+
     wanted = ((json_path, Report.to_json), (html_path, Report.to_html), (explorer_path, Report.to_model_explorer))
     paths = [path for path, _ in wanted if path]
     outputs = destinations(*paths)

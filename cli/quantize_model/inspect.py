@@ -4,17 +4,22 @@ import json
 
 import click
 
-from quantize_model.destinations import destinations
-from quantizer.api.inspect import inspect
-from quantizer.report.inspection import render_inspection
+from quantize_model.options import FILE, file_option
 
 
-@click.command("inspect", short_help="List a model's inputs, outputs and layers.")
-@click.argument("model")
+@click.command("inspect", short_help="List a model's inputs, outputs and layers, and say what to run.")
+@click.argument("model", type=FILE)
 @click.option("--all", "every_layer", is_flag=True, help="List the layers without weights too.")
-@click.option("--json", "json_path", metavar="FILE", help="Write the same as JSON; - is standard output.")
+@file_option("--json", "json_path", help="Write the same as JSON; - is standard output.")
 def command(model: str, every_layer: bool, json_path: str | None) -> None:
-    """List MODEL's inputs, outputs, signatures and layers, with their sizes and what can be quantized."""
+    """List MODEL's inputs, outputs, signatures and layers, with their sizes and what can be quantized.
+
+    It ends with the commands that suit the model, and the size that each should give.
+    """
+    from quantize_model.destinations import destinations
+    from quantizer.api.inspect import inspect
+    from quantizer.report.inspection import render_inspection
+
     outputs = destinations(json_path)
     found = inspect(model)
     if json_path:

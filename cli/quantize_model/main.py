@@ -3,19 +3,25 @@
 import gc
 import importlib
 import io
+import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import quantizer
+from quantize_model.help import EXAMPLES, write_examples
 from quantize_model.process import BAD_INPUT, BROKEN_PIPE, INTERRUPTED, MISSED
 from quantizer.core.errors import QuantizerError
 from quantizer.version import __version__
 
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
+_COMPLETING = "_QUANTIZE_MODEL_COMPLETE"  # set by the shell, at a Tab
 _COMMANDS = ("quantize", "inspect", "diff", "run")
-_OWN_OPTIONS = ("--help", "-h", "--version")
+_OWN_OPTIONS = ("--help", "-h", "--version", "--completion")
 
 
 class Commands(click.Group):
@@ -28,11 +34,26 @@ class Commands(click.Group):
         return importlib.import_module(f"quantize_model.{cmd_name}").command if cmd_name in _COMMANDS else None
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if args and args[0] not in (*_COMMANDS, *_OWN_OPTIONS):
-            if args[0].isalpha() and len(args[0]) < 20 and not Path(args[0]).exists():
+        if args and args[0].partition("=")[0] not in _OWN_OPTIONS and args[0] not in _COMMANDS:
+            if args[0].isalpha() and len(args[0]) < 20 and not Path(args[0]).exists() and not ctx.resilient_parsing:
                 raise click.UsageError(f"{args[0]!r} is neither a file nor a command ({', '.join(_COMMANDS)})", ctx)
             args = ["quantize", *args]
         return super().parse_args(ctx, args)
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        write_examples(formatter, EXAMPLES)
+        self.format_commands(ctx, formatter)
+        click.Command.format_options(self, ctx, formatter)
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> "list[CompletionItem]":
+        from quantize_model.completion import with_files
+
+        own = super().shell_complete(ctx, incomplete)
+        if not incomplete.startswith("-"):
+            return with_files(own, incomplete)
+        default = self.get_command(ctx, "quantize")
+        assert default
+        return own + default.shell_complete(click.Context(default, help_option_names=[]), incomplete)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -53,7 +74,28 @@ class Commands(click.Group):
         ctx.exit(status)
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+def _print_completion(ctx: click.Context, param: click.Parameter, shell: str | None) -> None:
+    if shell and not ctx.resilient_parsing:
+        from quantize_model.completion import script
+
+        click.echo(script(ctx.command, shell, _COMPLETING))
+        ctx.exit()
+
+
+@click.group(
+    cls=Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    epilog="`quantize-model inspect MODEL` says what to run for your model, and `quantize-model COMMAND --help` lists "
+    "a command's options.",
+)
+@click.option(
+    "--completion",
+    type=click.Choice(["bash", "zsh", "fish"]),
+    is_eager=True,
+    expose_value=False,
+    callback=_print_completion,
+    help='\b\nPrint the script for Tab completion. To use it:\neval "$(quantize-model --completion bash)"',
+)
 @click.version_option(__version__, prog_name="quantize-model")
 def cli() -> None:
     """Make a .tflite or ONNX model small, and prove what that cost.
@@ -67,7 +109,9 @@ def main() -> None:
     gc.set_threshold(200_000, 50, 100)
     if isinstance(sys.stdout, io.TextIOWrapper):  # None if it is closed
         sys.stdout.reconfigure(errors="backslashreplace")
+    if _COMPLETING in os.environ:
+        importlib.import_module("quantize_model.completion")  # which registers itself with click
     try:
-        cli(prog_name="quantize-model")
+        cli(prog_name="quantize-model", complete_var=_COMPLETING)
     finally:
         gc.freeze()

@@ -5,9 +5,23 @@ from typing import Any, TypeVar
 
 import click
 
-from quantizer.core.runner import DEFAULT_ENGINE
-
 Command = TypeVar("Command", bound=Callable[..., Any])
+
+#: Checks nothing, and has the shell complete file names.
+FILE = click.Path(readable=False)
+
+
+class Words(click.types.StringParamType):
+    """Choices to show and to complete. The library checks them, since it takes other spellings too."""
+
+    def __init__(self, words: str) -> None:
+        self.words = words.split()
+
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
+        return f"[{'|'.join(self.words)}]"
+
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[Any]:
+        return click.Choice(self.words).shell_complete(ctx, param, incomplete)
 
 
 class Numbers(click.ParamType):  # type: ignore[type-arg, unused-ignore]  # generic only in newer releases
@@ -27,17 +41,23 @@ def data_option(flag: str, text: str, *, required: bool = False) -> Callable[[Co
         return values[0] if len(values) == 1 else values or None
 
     text = text.replace("{kinds}", ".npz, .npy, .txt or .jsonl, or a folder of those, of images or of WAV; repeatable")
-    return click.option(flag, multiple=True, required=required, callback=given, metavar="[SIGNATURE=]PATH", help=text)
+    return click.option(
+        flag, type=FILE, multiple=True, required=required, callback=given, metavar="[SIGNATURE=]PATH", help=text
+    )
+
+
+def file_option(*names: str, help: str) -> Callable[[Command], Command]:
+    return click.option(*names, type=FILE, metavar="FILE", help=help)
 
 
 def reading_options(command: Command) -> Command:
     """How files become samples."""
     for flag, kind, metavar, text in (
-        ("--tokenizer", str, "FILE", "A tokenizer.json or SentencePiece model, for text.  [default: the bundle's]"),
-        ("--preprocess", str, "FILE.py:FUNCTION", "Your own function from a file's path to a sample."),
-        ("--labels", str, "FILE", "Class names, one a line, in the model's order.  [default: the model's own]"),
-        ("--image-channels", str, "[rgb|bgr]", "The order of the colours.  [default: rgb]"),
-        ("--image-fit", str, "[stretch|crop|letterbox]", "How images get the input's shape.  [default: stretch]"),
+        ("--tokenizer", FILE, "FILE", "A tokenizer.json or SentencePiece model, for text.  [default: the bundle's]"),
+        ("--preprocess", FILE, "FILE.py:FUNCTION", "Your own function from a file's path to a sample."),
+        ("--labels", FILE, "FILE", "Class names, one a line, in the model's order.  [default: the model's own]"),
+        ("--image-channels", Words("rgb bgr"), None, "The order of the colours.  [default: rgb]"),
+        ("--image-fit", Words("stretch crop letterbox"), None, "How images get the input's shape.  [default: stretch]"),
         ("--image-std", Numbers(), "S[,S,S]", "Then divide by this, for all channels or for each."),
         ("--image-mean", Numbers(), "M[,M,M]", "Then subtract this, for all channels or for each."),
         ("--image-range", Numbers(), "LOW,HIGH", "The values of black and white.  [default: the metadata's, or 0,1]"),
@@ -60,7 +80,11 @@ state_option = click.option(
 
 
 def _engine(ctx: click.Context, param: click.Parameter, value: str) -> str:
-    return DEFAULT_ENGINE if ctx.get_parameter_source("engine") is click.core.ParameterSource.DEFAULT else value
+    if ctx.resilient_parsing or ctx.get_parameter_source("engine") is not click.core.ParameterSource.DEFAULT:
+        return value
+    from quantizer.core.runner import DEFAULT_ENGINE  # it brings NumPy, which completion does without
+
+    return DEFAULT_ENGINE
 
 
 engine_option = click.option(
@@ -81,7 +105,7 @@ def sample_options(command: Command) -> Command:
 def metric_options(purpose: str) -> Callable[[Command], Command]:
     """`purpose` says what the command does with `--min-metric`."""
     metric = click.option(
-        "--metric", metavar="[top1|cosine|iou|detections]", help="The task's own measure, against the float model."
+        "--metric", type=Words("top1 cosine iou detections"), help="The task's own measure, against the float model."
     )
     least = click.option("--min-metric", type=float, metavar="X", help=purpose)
     threshold = click.option(

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
@@ -10,6 +11,8 @@ from types import FrameType
 MISSED, BAD_INPUT = 1, 2
 INTERRUPTED, BROKEN_PIPE = 130, 141  # what a shell reports for SIGINT and SIGPIPE
 _SHOW_CURSOR = "\x1b[?25h"  # a progress bar hides it
+#: A wrapper such as `timeout` passes a signal on to a process that already has it, so one Ctrl-C can arrive twice.
+_ECHO_SECONDS = 0.1
 
 
 def abort(status: int, message: str = "") -> None:
@@ -26,7 +29,19 @@ def _interrupt(_: int, frame: FrameType | None) -> None:
         if "importlib._bootstrap" in frame.f_code.co_filename:
             abort(INTERRUPTED, "interrupted")
         frame = frame.f_back
+    first = time.monotonic()
+
+    def again(_: int, frame: FrameType | None) -> None:
+        if time.monotonic() - first > _ECHO_SECONDS:
+            abort(INTERRUPTED, "interrupted")  # unwinding may be waiting for threads
+
+    signal.signal(signal.SIGINT, again)
     raise KeyboardInterrupt
+
+
+def resume() -> None:
+    """Work goes on after a Ctrl-C, so the next one has to unwind again, which removes half-written files."""
+    signal.signal(signal.SIGINT, _interrupt)
 
 
 @contextmanager

@@ -1,21 +1,23 @@
-"""Warnings and progress, on standard error."""
+"""Warnings, progress and questions, on standard error."""
 
+import os
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 import click
 
-from quantizer.core.progress import Progress, silent
+from quantize_model.estimates import Estimates
+from quantizer.core.progress import Progress, Stage, silent
 from tflite_schema.graph import printable
 
 if TYPE_CHECKING:
-    import rich.progress
+    from rich.console import RenderableType
 
 #: Work that ends sooner gets no bar, and does not pay for importing one.
 _PATIENCE_SECONDS = 0.7
+_BAR_COLUMNS = 20
 
 
 def plain(text: str) -> str:
@@ -27,35 +29,78 @@ def warn(text: str) -> None:
     click.echo(f"warning: {printable(text)}", err=True)
 
 
+def can_ask() -> bool:
+    if not all(stream and stream.isatty() for stream in (sys.stdin, sys.stderr)):
+        return False
+    try:  # a background job would be stopped as it read the answer
+        return not hasattr(os, "tcgetpgrp") or os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def agrees(question: str) -> bool:
+    """Enter is yes, and Ctrl-D no. click's own prompt can write to standard output, which may be taking the JSON."""
+    while True:
+        click.echo(f"{printable(question)} [Y/n] ", nl=False, err=True)
+        if not (line := sys.stdin.buffer.readline()):
+            click.echo(err=True)
+            return False
+        if (answer := line.strip().lower()) in (b"", b"y", b"yes", b"n", b"no"):
+            return not answer.startswith(b"n")
+
+
+class Display(ExitStack):
+    """A Progress that draws itself once the work has lasted, and leaves nothing behind."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._estimates, self._is_shown = Estimates(), False
+
+    def __call__(self, task: str, done: int, total: int) -> None:
+        self._estimates.advance(task, done, total)
+        self._show()
+
+    def enter(self, stage: Stage) -> None:
+        self._estimates.enter(stage)
+        self._show()
+
+    def erase(self) -> None:
+        """Until there is more to report."""
+        self.close()
+        self._estimates, self._is_shown = Estimates(), False
+
+    def _show(self) -> None:
+        if not self._is_shown and self._estimates.elapsed > _PATIENCE_SECONDS:
+            from rich.console import Console
+            from rich.live import Live
+
+            self._is_shown = True
+            live = Live(console=Console(stderr=True), get_renderable=self._drawn, transient=True, redirect_stdout=False)
+            self.callback(live.stop)
+            live.start()
+
+    def _drawn(self) -> "RenderableType":
+        from rich.console import Group
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
+        row = Table.grid(padding=(0, 1))
+        if task := self._estimates.task():
+            name, share, left = task
+            row.add_row(Text(name), ProgressBar(1, share, width=_BAR_COLUMNS), f"{share:4.0%}", left)
+        return Group(*map(Text, self._estimates.search_lines()), row)
+
+
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
     if not (sys.stderr and sys.stderr.isatty()):
         yield silent
         return
-    start = time.monotonic()
-    bar: rich.progress.Progress | None = None
-    with ExitStack() as stack:
-
-        def show(task: str, done: int, total: int) -> None:
-            nonlocal bar
-            if bar is None and time.monotonic() - start > _PATIENCE_SECONDS:
-                bar = stack.enter_context(_bar())
-            if bar is not None:
-                bar.update(bar.task_ids[0], description=task, completed=done, total=total)
-
-        yield show
+    with Display() as display:
+        yield display
 
 
-def _bar() -> "rich.progress.Progress":
-    from rich import console, progress
-
-    bar = progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.TaskProgressColumn(),
-        console=console.Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-    )
-    bar.add_task("")
-    return bar
+def erase(progress: Progress) -> None:
+    if isinstance(progress, Display):
+        progress.erase()

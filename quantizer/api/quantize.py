@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from quantizer.api.choosing import without_data
-from quantizer.api.result import BudgetError, Result
+from quantizer.api.result import BudgetError, Result, SearchInterrupted
 from quantizer.core.encoding import Granularity, Rotation, Rounding, Scheme
 from quantizer.core.errors import OptionError
 from quantizer.core.ledger import recording
@@ -13,7 +13,7 @@ from quantizer.core.progress import Progress, silent
 from quantizer.core.runner import DEFAULT_ENGINE, Engine
 from quantizer.data.options import Data, Labels, Preprocess, SampleOptions, State
 from quantizer.evaluation.options import Judging
-from quantizer.formats.opening import ModelSource, entry_point, open_model
+from quantizer.formats.opening import ModelSource, entry_point, members_of, open_model
 from quantizer.pipeline.compiling import with_compiler_figures
 from quantizer.pipeline.job import open_job
 from quantizer.pipeline.stages import build, default_choices
@@ -24,6 +24,7 @@ from quantizer.search.budget import Budget
 from quantizer.search.found import Found
 
 _MOST_THREADS = 8  # by default; memory bandwidth runs out first
+_MEMBERS_UNCHECKED = "any model of the bundle that the samples do not run was quantized, but not checked"
 
 
 @recording()
@@ -83,7 +84,7 @@ def quantize(
     `check=False` is `--no-check`.
 
     Raises a QuantizerError: BudgetError, which carries the best result, if a budget is missed or `strict` meets a
-    warning.
+    warning. Ctrl-C raises KeyboardInterrupt: SearchInterrupted, if a model already meets the budget.
     """
     options = {
         "scheme": scheme, "bits": bits, "granularity": granularity, "block_size": block_size,
@@ -139,11 +140,17 @@ def quantize(
             found = Found(build(job, default_choices(job)))
         job = found.job or job
         checks = check and not no_check
-        if checks and data is None and eval_data is None:
-            job, found = generated.check(job, found, judging, may_repair=recipe is None and not budget.is_given)
-        job, found = generated.for_members(job, found, evaluation, checks, recipe is None and not budget.is_on_file)
+        if not found.is_interrupted:
+            if checks and data is None and eval_data is None:
+                job, found = generated.check(job, found, judging, may_repair=recipe is None and not budget.is_given)
+            may_repair = recipe is None and not budget.is_on_file
+            job, found = generated.for_members(job, found, evaluation, checks, may_repair)
+        elif checks and len(members_of(original)) > 1:
+            found = replace(found, warnings=(*found.warnings, _MEMBERS_UNCHECKED))
     found = replace(found, built=with_compiler_figures(found.built, job.target))
     result = Result(job, budget, found, evaluation, entry.signature)
+    if found.is_interrupted:
+        raise KeyboardInterrupt if strict and result.warnings else SearchInterrupted(result)
     if found.miss or (strict and result.warnings):
         raise BudgetError(found.miss or f"--strict does not allow warnings: {'; '.join(result.warnings)}", result)
     return result

@@ -196,6 +196,17 @@ class BudgetError(QuantizerError):
         return QuantizerError, (str(self),)
 
 
+class SearchInterrupted(KeyboardInterrupt):
+    """Ctrl-C ended a search that had already verified a model against the whole budget. `best` is the best such."""
+
+    def __init__(self, best: Result) -> None:
+        super().__init__()
+        self.best = best
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return KeyboardInterrupt, ()
+
+
 def _layer_content(layer: LayerPlan) -> dict[str, Any]:
     content = asdict(layer)
     details = content["encoding"] if layer.encoding.has_integer_weights else dict.fromkeys(content["encoding"])

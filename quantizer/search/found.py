@@ -25,6 +25,8 @@ class Found:
     timed_ratio: float | None = None  # its time over the float model's, if that was measured
     check: Check | None = None  # in place of `measurement`, where the samples were generated
     job: Job | None = None  # the one that built it, if that is not the one that was given
+    #: Whether Ctrl-C ended the search. It also ends LiteRT's processes, so the job's executors must not be run again.
+    is_interrupted: bool = False
 
     def with_note(self, note: str) -> "Found":
         return replace(self, notes=(*self.notes, note))

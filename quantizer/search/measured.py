@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from quantizer.core.errors import OptionError
+from quantizer.core.progress import Stage, announce
 from quantizer.data.samples import Samples
 from quantizer.evaluation.measure import Baseline, measure, record_baseline
 from quantizer.evaluation.options import Judging
 from quantizer.evaluation.outputs import find_outputs
-from quantizer.evaluation.state import unmeasured_state
+from quantizer.evaluation.state import Remarks, unmeasured_state
 from quantizer.pipeline import sequential
 from quantizer.pipeline.decisions import protect_outputs
 from quantizer.pipeline.job import Job
@@ -24,6 +25,8 @@ def find_model(job: Job, budget: Budget, held_out: Samples | None, judging: Judg
 
     `continues` says that `held_out` was split from the end of the calibration samples' stream.
     """
+    if budget.is_given:
+        announce(job.progress, Stage("preparing"))
     calibration = job.calibrator.samples if job.calibrator else None
     examples = _examples(calibration, held_out)
     decoder = examples and examples.decoder
@@ -35,6 +38,7 @@ def find_model(job: Job, budget: Budget, held_out: Samples | None, judging: Judg
     baseline = record_baseline(job.exact, held_out, outputs, job.progress, lead_in) if held_out else None
     if baseline and (budget.task or budget.max_drop is not None) and not decoder:
         refuse_empty(budget, measure(baseline, job.reference, job.progress, "Checking the samples"))
+    state = unmeasured_state(job.model, job.reference, held_out) if held_out else Remarks()
     with best_job(job, outputs) as best:
         found = replace(_found(best, budget, baseline, judging), job=replace(best, reference=job.reference))
     if found.miss and best.is_equalized and job.recipe.equalize is None:
@@ -48,10 +52,9 @@ def find_model(job: Job, budget: Budget, held_out: Samples | None, judging: Judg
         if (ends := job.recipe.ranges.get(output.label))
     ]
     if held_out:
-        state = unmeasured_state(job.model, job.reference, held_out)
         notes += [*state.notes, *_unmeasured_signatures(job, held_out)]
         found = replace(found, warnings=(*found.warnings, *state.warnings))
-    return replace(found, notes=tuple(dict.fromkeys(notes)), ranges=job.recipe.ranges)
+    return replace(found, notes=tuple(dict.fromkeys([*notes, *found.notes])), ranges=job.recipe.ranges)
 
 
 def _found(job: Job, budget: Budget, baseline: Baseline | None, judging: Judging) -> Found:

@@ -3,7 +3,10 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
 
+from quantizer.core.progress import Stage, announce
 from quantizer.evaluation.measure import Baseline, Measurement
 from quantizer.evaluation.metrics.base import Share
 from quantizer.evaluation.metrics.kl import Kl
@@ -27,6 +30,7 @@ _SEQUENTIAL_GAIN_DB = 0.5  # a little under what SmolLM2 gains
 _WORTH_A_TRY = 0.98  # of the size
 _SMALL_ELEMENTS = 1 << 22
 _CURVE_POINTS = 40
+_INTERRUPTED = "The search was interrupted, so a better model may meet the budget too."
 _FEW_SAMPLES, _FEW_TOKENS = 16, 128
 #: The measures that layers' noises add up to, with their titles.
 _PREDICTED = {"snr": "SNR (dB)", Kl.name: "-10 log10 KL (dB)"}
@@ -35,6 +39,7 @@ _PREDICTED = {"snr": "SNR (dB)", Kl.name: "-10 log10 KL (dB)"}
 def search(job: Job, budget: Budget, baseline: Baseline | None, spares_unjudged: bool = True) -> Found:
     """With `spares_unjudged`, a layer that has no effect on what is judged does not go below its default."""
     budget.check(job.target)
+    announce(job.progress, Stage("ranking layers"))
     with ExitStack() as stack:
         stopwatch = None
         if budget.max_latency is not None:
@@ -52,20 +57,58 @@ class _Search:
     ) -> None:
         self._job, self._budget, self._baseline = job, budget, baseline
         self._candidates, self._limits, self._allocator = candidates, limits, limits.allocator()
-        self._trials = Trials(job, budget, baseline, candidates)
+        self._trials = Trials(job, budget, baseline, candidates, self._announce)
+        self._refinements = 2 if sum(layer.elements for layer in job.requests) < _SMALL_ELEMENTS else 1
         #: What the curve shows, and what the better of two models has more of.
         self._measure = Kl.name if baseline and baseline.samples.decoder else budget.task or "snr"
         self._aim = budget.floors.get(Kl.name if self._measure == Kl.name else "snr", _START_DB)
 
     def run(self) -> Found:
+        try:
+            return self._finished()
+        except KeyboardInterrupt:
+            if not (best := self._best_so_far()):
+                raise
+            return replace(self._found(best), is_interrupted=True).with_note(_INTERRUPTED)
+
+    def _finished(self) -> Found:
         trial, miss = self._within_limits()
         if not miss:
             trial = self._improved(trial)
         elif trial.verdict.shortfall and trial.size <= (self._budget.max_size or 0):
             better = self._trials.run_sequentially(trial.picks)
             trial, miss = (better, "") if better and self._holds(better) else (trial, miss)
+        return self._found(trial, miss)
+
+    def _found(self, trial: Trial, miss: str = "") -> Found:
         warnings, ratio = tuple(self._warnings(trial.measurement)), self._limits.ratio(trial.built)
         return Found(trial.built, trial.measurement, self._curve(trial), warnings, miss, timed_ratio=ratio)
+
+    def _best_so_far(self) -> Trial | None:
+        """Of those known to meet the whole budget. It runs nothing, so one that has not been timed does not count."""
+        budget, trials = self._budget, [*self._trials.plain.values(), *self._trials.sequential]
+        holding = [x for x in trials if (budget.max_latency is None or self._limits.timed(x.built)) and self._holds(x)]
+
+        def rank(trial: Trial) -> tuple[float, float]:
+            loss = -self._value(trial.measurement) if trial.measurement else 0.0
+            return (trial.size, loss) if budget.judges_accuracy else (loss, trial.size)
+
+        return min(holding, key=rank, default=None)
+
+    def _announce(self, is_sequential: bool) -> None:
+        budget, trials, best = self._budget, self._trials, self._best_so_far()
+        if is_sequential:
+            stage = Stage("refining the best", len(trials.sequential), 1 + self._refinements, is_last=True)
+        else:
+            # A limit on time or memory starts the search again, as often as it takes.
+            is_bounded = budget.max_latency is None and budget.max_arena is None
+            most = _TRIALS * budget.judges_accuracy + (budget.max_size is not None) if is_bounded else None
+            stage = Stage("trying candidates", len(trials.plain), most, is_last=not self._may_refine)
+        announce(self._job.progress, replace(stage, best_bytes=best.size if best else None))
+
+    @cached_property
+    def _may_refine(self) -> bool:
+        return self._trials.gains_sequentially(self._allocator.within_noise(math.inf))
 
     def _within_limits(self) -> tuple[Trial, str]:
         """The best model at the present prices, which rise until it keeps to the limits on time and memory."""
@@ -162,8 +205,7 @@ class _Search:
             best = trial if self._value(trial.measurement) > self._value(best.measurement) else best
         else:
             return best
-        is_small = sum(layer.elements for layer in self._job.requests) < _SMALL_ELEMENTS
-        for _ in range(2 if is_small else 1):
+        for _ in range(self._refinements):
             if trial is None or trial.verdict.spare_db is None:
                 break
             picks = self._at(self._predicted(trial.picks) - trial.verdict.spare_db + CLOSE_DB)

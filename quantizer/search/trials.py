@@ -1,5 +1,6 @@
 """Building the model for a set of picks, and holding it to the budget."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -31,7 +32,16 @@ class Trial:
 
 
 class Trials:
-    def __init__(self, job: Job, budget: Budget, baseline: Baseline | None, candidates: Candidates) -> None:
+    def __init__(
+        self,
+        job: Job,
+        budget: Budget,
+        baseline: Baseline | None,
+        candidates: Candidates,
+        begins: Callable[[bool], None],
+    ) -> None:
+        """`begins` is called before each trial, with whether it is calibrated sequentially."""
+        self._begins = begins
         self._job, self._judge, self._baseline, self._candidates = job, Judge(budget), baseline, candidates
         self._is_decoder = bool(baseline and baseline.samples.decoder)
         self.plain: dict[Picks, Trial] = {}
@@ -42,16 +52,21 @@ class Trials:
 
     def run(self, picks: Picks) -> Trial:
         if picks not in self.plain:
+            self._begins(False)
             self.plain[picks] = self._verify(picks, self.build(picks))
         return self.plain[picks]
 
-    def run_sequentially(self, picks: Picks) -> Trial | None:
+    def gains_sequentially(self, picks: Picks) -> bool:
         choices = self._choices(picks)
         narrow = sum(layer.elements for layer, choice in choices.items() if choice.encoding.bits < 8)
         is_worthwhile = narrow >= _LEAST_NARROW * sum(layer.elements for layer in choices)
-        if not self._baseline or not is_worthwhile or not sequential.applies(self._job, choices):
+        return bool(self._baseline) and is_worthwhile and sequential.applies(self._job, choices)
+
+    def run_sequentially(self, picks: Picks) -> Trial | None:
+        if not self.gains_sequentially(picks):
             return None
-        self.sequential.append(self._verify(picks, sequential.build_sequentially(self._job, choices)))
+        self._begins(True)
+        self.sequential.append(self._verify(picks, sequential.build_sequentially(self._job, self._choices(picks))))
         return self.sequential[-1]
 
     def _choices(self, picks: Picks) -> Choices:

@@ -1,6 +1,5 @@
 """Operators without weights, in float and in each integer type."""
 
-
 import numpy as np
 import pytest
 

@@ -44,7 +44,10 @@ class _Zsh(_KeepsOption, ZshComplete):
 
 @add_completion_class
 class _Fish(_KeepsOption, FishComplete):
-    pass
+    # Fish's own file completion knows what to do after an equals sign.
+    source_template = FishComplete.source_template.replace(
+        "__fish_complete_path $metadata[2]", 'complete --do-complete "__any_command "(commandline -ct)'
+    )
 
 
 def script(command: click.Command, shell: str, variable: str) -> str:

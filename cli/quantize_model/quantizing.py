@@ -1,6 +1,5 @@
 """`quantize-model quantize`: calling the API, writing the files and printing the summary."""
 
-import shlex
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from quantize_model.terminal import erase, plain, progress_bar, warn
 from quantizer.api.quantize import quantize
 from quantizer.api.result import BudgetError, Result, SearchInterrupted
 from quantizer.report import summary
+from quantizer.report.shell import command_line, path_word
 from quantizer.report.verdict import check_line
 
 
@@ -69,7 +69,7 @@ def _summary(result: Result, model: str, output: str) -> list[str]:
     if result.outputs:
         return lines + summary.measurement_lines(result.outputs, result.samples, result.is_held_out)
     data = "SAMPLES" if result.check is None or result.check.kl is None else "TEXT.txt"
-    diff = "  " + shlex.join(["quantize-model", "diff", model, output, "--data", data])
+    diff = "  " + command_line(["diff", path_word(model), path_word(output), "--data", data])
     if result.check:
         lines += [check_line(result.check), "Accuracy was not measured on real samples. Do so with:", diff]
     elif any(layer.encoding.scheme != "unchanged" for layer in result.plan):

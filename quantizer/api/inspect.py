@@ -1,30 +1,32 @@
 """`quantizer.inspect`."""
 
+import os
 from typing import Any
 
+from quantizer.api.suggestions import advice
 from quantizer.core.encoding import UNCHANGED, Choice
 from quantizer.core.layers import Layer
 from quantizer.core.ledger import recording
 from quantizer.core.model import Port
 from quantizer.formats.opening import ModelSource, members_of, open_model
-from quantizer.pipeline import planning
 from quantizer.pipeline.preparing import prepare
 from quantizer.pipeline.trained import as_written
 from quantizer.recipe.rules import Recipe
-from quantizer.targets.registry import find_target
+from quantizer.report.shell import path_word
+from quantizer.search.expected_size import Sizes
 
 JSON_VERSION = 1
 
 
 @recording()
 def inspect(model: ModelSource) -> dict[str, Any]:
-    """A model's inputs, outputs, signatures and layers, and what `quantize` would do by default, as plain data."""
+    """A model's inputs, outputs, signatures and layers, what `quantize` would do, and what to run, as plain data."""
     opened = open_model(model)
-    target = find_target(opened.format, {})
     prepared = prepare(opened, Recipe())
-    wanted = {layer: request.choice for layer, request in planning.requests(prepared.model, Recipe(), target).items()}
-    choices = planning.plan(prepared.model, wanted, target)
-    planned = {layer.name for layer in choices}
+    sizes = Sizes(prepared)
+    choices = sizes.default
+    path = path_word(os.fspath(model)) if isinstance(model, str | os.PathLike) else "MODEL"
+    listed = {layer.name for layer in choices}
     floats = {layer.name: layer for layer in opened.layers if layer.weights and layer.name in prepared.trained}
     entries = [
         {"name": entry.signature, "inputs": list(map(_port, entry.inputs)), "outputs": list(map(_port, entry.outputs))}
@@ -44,7 +46,8 @@ def inspect(model: ModelSource) -> dict[str, Any]:
             _layer(layer, as_written(prepared, layer, choice), floats.get(layer.name))
             for layer, choice in choices.items()
         ],
-        "other_layers": [{"name": x.name, "operator": x.operator} for x in opened.layers if x.name not in planned],
+        "other_layers": [{"name": x.name, "operator": x.operator} for x in opened.layers if x.name not in listed],
+        **advice(opened, prepared, sizes, path),
     }
 
 

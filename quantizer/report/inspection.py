@@ -1,11 +1,27 @@
 """What `inspect` prints."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from quantizer.report.columns import columns, counted
 from quantizer.report.words import size_text
 from tflite_schema.graph import printable
+
+_KINDS = {
+    "convolutional": " for a convolutional network",
+    "transformer": " for a transformer",
+    "decoder": " for a language model",
+    "bundle": " for a bundle",
+    "trained": " for a model that was trained with fake quantization",
+    "quantized": " for a model that is quantized already",
+    "other": "",
+}
+_PLACEHOLDERS = {
+    "FLOAT": "FLOAT is the model that it was made from.",
+    "SAMPLES": "SAMPLES is 100 or more real inputs: an .npz, a folder of images or WAV, or text with --tokenizer.",
+    "TEXT.txt": "TEXT.txt is about 100 kB of the kind of text that it will meet.",
+    "tokenizer.json": "tokenizer.json is its Hugging Face tokenizer, or else its SentencePiece model.",
+}
 
 
 def render_inspection(name: str, found: Mapping[str, Any], every_layer: bool = False) -> str:
@@ -29,7 +45,21 @@ def render_inspection(name: str, found: Mapping[str, Any], every_layer: bool = F
         lines += columns([(layer["operator"], layer["name"]) for layer in others], "<<")
     elif others:
         lines += ["", f"{counted(len(others), 'layer')} without weights; --all lists them"]
-    return "\n".join(map(printable, lines))
+    return "\n".join(map(printable, [*lines, "", *_advice(found)]))
+
+
+def _advice(found: Mapping[str, Any]) -> Iterator[str]:
+    suggestions = found["suggestions"]
+    heading = (
+        f"What to run{_KINDS[found['kind']]}" if suggestions else "There is nothing to run that would make it smaller"
+    )
+    yield f"{heading}. {' '.join(found['remarks'])}" if found["remarks"] else heading
+    for each in suggestions:
+        size = size_text(each["bytes"])
+        expected = "" if each["bytes"] is None else f": {size} or more" if each["is_lower_bound"] else f": about {size}"
+        yield from (f"  # {each['goal']}{expected}", f"  {each['command']}")
+    words = {word for each in suggestions for word in each["command"].split()}
+    yield from (text for word, text in _PLACEHOLDERS.items() if word in words)
 
 
 def _port(kind: str, port: Mapping[str, Any]) -> tuple[str, ...]:

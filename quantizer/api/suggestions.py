@@ -1,0 +1,134 @@
+"""What `inspect` ends with: the kind of model, and the commands that suit it, each with the size to expect."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from quantizer.core.encoding import FLOAT16, UNCHANGED
+from quantizer.core.errors import ModelError
+from quantizer.core.model import Model, Prepared
+from quantizer.data.decoders.signatures import Undrivable, find_decoder
+from quantizer.formats.metadata import read_tokenizer
+from quantizer.formats.opening import members_of
+from quantizer.formats.tflite.model import TfliteModel
+from quantizer.pipeline.planning import Choices
+from quantizer.pipeline.trained import has_trained_ranges
+from quantizer.recipe.rules import Recipe, flag
+from quantizer.report.shell import command_line
+from quantizer.search.expected_size import Sizes
+from quantizer.targets.micro import Micro
+
+_MICRO_BYTES = 500_000  # half the flash of a typical Cortex-M4 or M7 board
+_WORTH_IT = 0.95  # of the size, for a command that has no other purpose
+_ATTENTION = {"Attention", "MultiHeadAttention", "GroupQueryAttention"}
+_SAMPLES = ("--data", "SAMPLES")
+
+
+@dataclass(frozen=True)
+class _Idea:
+    goal: str
+    options: Mapping[str, Any] = field(default_factory=dict)  # those that shape the plan
+    words: tuple[str, ...] = ()  # the rest of the command
+    is_search: bool = False  # it then gives at least the size of 4 bits
+    is_for_device: bool = False
+
+
+_DEFAULT = _Idea("Smaller, with no data")
+_HALF = _Idea("Almost no loss", {"scheme": "float16"})
+_ACCURATE = "The smallest that stays accurate, measured"
+_BLOCKS = {"bits": 4, "granularity": "block"}
+
+
+def advice(original: Model, prepared: Prepared, sizes: Sizes, path: str) -> dict[str, Any]:
+    """`path` is the model as a command names it."""
+    try:
+        original.check()
+    except ModelError as error:
+        return {"kind": "other", "remarks": [f"{error}."], "suggestions": []}
+    kind, remarks = _kind(original, prepared, sizes.default)
+    suggestions = []
+    for idea in _ideas(kind, prepared, is_drivable=not remarks):
+        recipe = Recipe().with_options({"bits": 4} if idea.is_search else idea.options, ())
+        size = sizes.expected(recipe)
+        is_useful = idea.is_for_device or size < original.size * (1 if idea is _DEFAULT else _WORTH_IT)
+        if is_useful and not (idea.options.get("target") == "micro" and size > _MICRO_BYTES):
+            options = [word for key, value in idea.options.items() for word in (flag(key), str(value))]
+            command = command_line([path, *options, *idea.words])
+            suggestions.append({"goal": idea.goal, "command": command, "bytes": size, "is_lower_bound": idea.is_search})
+    if kind == "quantized":
+        command = command_line(["diff", "FLOAT", path, *_SAMPLES])
+        suggestions.append({"goal": "What it lost", "command": command, "bytes": None, "is_lower_bound": False})
+    return {"kind": kind, "remarks": [*remarks, *_remarks(original, kind)], "suggestions": suggestions}
+
+
+def _kind(original: Model, prepared: Prepared, default: Choices) -> tuple[str, list[str]]:
+    """And why a language model cannot be given text, if so."""
+    layers = prepared.model.layers
+    if prepared.trained:
+        return "trained", []
+    if all(choice.encoding == UNCHANGED for choice in default.values()):
+        return "quantized" if any(x.weights and x.encoding.has_integer_weights for x in layers) else "other", []
+    try:
+        if (decoder := find_decoder(original)) and decoder.cache:  # one without may be an encoder
+            return "decoder", []
+    except Undrivable as error:
+        return "decoder", [f"{error}."]
+    if len(members_of(original)) > 1:
+        return "bundle", []
+    weightless = {layer.operator.replace("_", "").lower() for layer in layers if not layer.weights}
+    has_attention = "softmax" in weightless and not weightless.isdisjoint(("batchmatmul", "matmul"))
+    if has_attention or any(layer.operator in _ATTENTION for layer in layers):
+        return "transformer", []
+    return "convolutional" if any(w.kernel_axes for layer in layers for w in layer.weights) else "other", []
+
+
+def _ideas(kind: str, prepared: Prepared, is_drivable: bool) -> Iterator[_Idea]:
+    model = prepared.model
+    if kind == "quantized" or not any(layer.weights for layer in model.layers):
+        return
+    yield _DEFAULT
+    if kind == "trained":
+        yield from _in_integers(model, () if has_trained_ranges(model) else _SAMPLES)
+        return
+    if kind == "decoder" and is_drivable:
+        text = ("--data", "TEXT.txt", *(() if _has_tokenizer(model) else ("--tokenizer", "tokenizer.json")))
+        yield _Idea("4 bits, calibrated on text", _BLOCKS, text)
+        yield _Idea(_ACCURATE, words=(*text, "--max-kl", "0.1"), is_search=True)
+    elif kind == "bundle":  # each of its models would need samples of its own
+        yield _Idea(f"{_ACCURATE} on generated samples", words=("--synthetic", "--min-snr", "30"), is_search=True)
+    elif kind != "decoder":
+        yield _Idea(_ACCURATE, words=(*_SAMPLES, "--min-snr", "30"), is_search=True)
+    if kind == "transformer":
+        yield _Idea("4 bits, calibrated", _BLOCKS, _SAMPLES)
+    if kind == "convolutional" and model.format == "tflite":
+        yield _Idea("For a phone's GPU", {"target": "gpu"})
+    # Sparse or quantized weights would be encoded again, at a size that the plan does not know.
+    if kind in ("convolutional", "other") and not any(layer.weights and layer.fixed for layer in model.layers):
+        yield from _in_integers(model, _SAMPLES)
+    yield _HALF
+
+
+def _in_integers(model: Model, words: tuple[str, ...]) -> Iterator[_Idea]:
+    yield _Idea("Full-integer, for a CPU or an NPU", {"scheme": "int8"}, words, is_for_device=True)
+    if isinstance(model, TfliteModel) and model.size < 4 * _MICRO_BYTES:
+        try:
+            Micro().review_cpu(list(model.graph.operators()), model.name, ())
+        except ModelError:
+            return
+        yield _Idea("For a microcontroller", {"target": "micro"}, words, is_for_device=True)
+
+
+def _has_tokenizer(model: Model) -> bool:
+    try:
+        return read_tokenizer(model) is not None
+    except ModelError:
+        return False
+
+
+def _remarks(model: Model, kind: str) -> Iterator[str]:
+    if kind == "trained":
+        yield "Its weights keep the scales that they were trained with."
+    elif kind == "quantized":
+        yield "For fewer bits, start from the float model."
+    elif 2 * sum(x.elements for x in model.layers if x.encoding == FLOAT16) > sum(x.elements for x in model.layers):
+        yield "Its weights are float16 already, so 8 bits can at best halve it."

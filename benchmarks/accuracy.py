@@ -1,6 +1,6 @@
 """Size and accuracy on stock LiteRT, as yardstick.py scores them.
 
-uv run python benchmarks/accuracy.py WORK_DIR [--peer] [int8] [int4] [snr30] [budgets] [full-integer]
+uv run python benchmarks/accuracy.py WORK_DIR [--peer] [int8] [int4] [snr30] [budgets] [full-integer] [MODEL...]
 
 With --peer each table gets a column for litert-quantizer: the most accurate of its algorithms that works.
 """
@@ -10,8 +10,10 @@ import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+import corpus
 from harness import HERE, Workshop, print_table
 
 DATA = "--data"
@@ -68,9 +70,8 @@ def cell(found: dict[str, float] | None) -> str:
     )
 
 
-def row(shop: Workshop, table: Table, name: str, with_peer: bool) -> Iterator[str]:
+def cells(shop: Workshop, table: Table, name: str, with_peer: bool) -> Iterator[str]:
     model, out = shop.model(name), shop.out
-    yield name
     if with_peer:
         script = [shop.peer / "python", HERE / "peer.py", model, out]
         scores = (score(shop, name, [*script, recipe, shop.samples(name)]) for recipe in table.peer_recipes)
@@ -80,22 +81,23 @@ def row(shop: Workshop, table: Table, name: str, with_peer: bool) -> Iterator[st
         yield cell(score(shop, name, [shop.ours / "quantize-model", model, "-o", out, *options.split(), *data]))
 
 
-def print_budgets(shop: Workshop) -> None:
-    rows = (
-        (name, f"`{budget}`", list(row(shop, Table([name], [f"{budget} {DATA}"]), name, False))[1])
-        for name, budget in BUDGETS.items()
-    )
-    print_table(("model", "budget", "result"), rows)
+def print_budgets(shop: Workshop, models: Sequence[str]) -> None:
+    def row(name: str) -> tuple[str, ...]:
+        return f"`{BUDGETS[name]}`", *cells(shop, Table([name], [f"{BUDGETS[name]} {DATA}"]), name, False)
+
+    print_table(("model", "budget", "result"), corpus.rows((name for name in BUDGETS if name in models), row))
 
 
 if __name__ == "__main__":
-    chosen = [word for word in sys.argv[2:] if word != "--peer"] or [*TABLES, "budgets"]
+    chosen = [word for word in sys.argv[2:] if word not in ("--peer", *MODELS)] or [*TABLES, "budgets"]
+    models = [word for word in sys.argv[2:] if word in MODELS] or MODELS
     if len(sys.argv) < 2 or not set(chosen) <= {*TABLES, "budgets"}:
         sys.exit(__doc__)
     workshop = Workshop(Path(sys.argv[1]))
     for each in (TABLES[key] for key in chosen if key in TABLES):
         has_peer = "--peer" in sys.argv and bool(each.peer_recipes)
         titles = ("model", *["litert-quantizer"] * has_peer, *(f"`{x}`" if x else "default" for x in each.columns))
-        print_table(titles, (list(row(workshop, each, model, has_peer)) for model in each.models))
+        names = (name for name in each.models if name in models)
+        print_table(titles, corpus.rows(names, partial(cells, workshop, each, with_peer=has_peer)))
     if "budgets" in chosen:
-        print_budgets(workshop)
+        print_budgets(workshop, models)

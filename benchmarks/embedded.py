@@ -63,8 +63,11 @@ def smallest_arena(model, guess):
 def print_arenas(corpus):
     print("model, scheme, micro's estimate, smallest that loads, ethos-u's estimate, Vela's SRAM, ms, CPU operators")
     for name in ("anomaly", "resnet8", "vww", "mnist_lstm"):
+        if not (path := corpus / "real" / f"{name}.tflite").exists():
+            print(f"{name}, skipped: the corpus has no real/{path.name}")
+            continue
         for scheme in ENDS:
-            model = (corpus / "real" / f"{name}.tflite").read_bytes()
+            model = path.read_bytes()
             micro, npu = quantized(model, "micro", scheme), quantized(model, "ethos-u", scheme).to_bytes()
             arenas = micro.arena_bytes, smallest_arena(micro.to_bytes(), micro.arena_bytes)
             compiled = vela.compile_model(npu)

@@ -10,9 +10,11 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import corpus
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 from harness import HERE, Workshop, print_table
@@ -50,12 +52,11 @@ def on_gpu(python: Path, model: Path, expected: Arrays) -> str:
     return snr(expected, outputs) + ("" if is_whole else " (part)")
 
 
-def row(shop: Workshop, pythons: Sequence[Path], name: str) -> Iterator[str]:
+def cells(shop: Workshop, pythons: Sequence[Path], name: str) -> Iterator[str]:
     source, inputs = shop.model(name), [values[: MODELS[name]] for values in np.load(shop.samples(name)).values()]
     np.savez(shop.out.with_suffix(".npz"), *inputs)
     expected = on_cpu(source, inputs)
     shutil.copyfile(source, shop.out)
-    yield name
     yield " / ".join(on_gpu(python, shop.out, expected) for python in pythons)
     for options in COLUMNS:
         command = [str(shop.ours / "quantize-model"), str(source), "-o", str(shop.out), *options.split()]
@@ -68,7 +69,7 @@ def main(folder: str, *names: str) -> None:
     shop = Workshop(Path(folder))
     pythons = [shop.install(f"litert-{x}", f"ai-edge-litert=={x}") / "python" for x in RELEASES]
     header = ["model", "float", *(f"`{options}`" if options else "default" for options in COLUMNS)]
-    print_table(header, (list(row(shop, pythons, name)) for name in names or MODELS))
+    print_table(header, corpus.rows(names or MODELS, partial(cells, shop, pythons)))
 
 
 if __name__ == "__main__":

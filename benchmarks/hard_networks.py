@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import corpus
 import numpy as np
 import onnx_score
 import yardstick
@@ -42,7 +43,9 @@ def cells(folder: Path, name: str, options: dict[str, float]) -> Iterator[str]:
         quantizer.quantize(model, scheme="int8", data=photos(name, "calibration", suffix)[0], **options).save(out)
         images, labels = photos(name, "evaluation", suffix)
         expected, actual = logits(model, images), logits(out, images)
-        before, after = (f"{np.mean(each.argmax(1) == labels):.1%}" for each in (expected, actual))
+        before, after = (
+            "no labels" if labels is None else f"{np.mean(x.argmax(1) == labels):.1%}" for x in (expected, actual)
+        )
         yield from [before] * (suffix == FORMATS[0])
         yield f"{out.stat().st_size / model.stat().st_size:.3f}, {yardstick.snr(expected, actual):.1f} dB, {after}"
 
@@ -51,5 +54,7 @@ if __name__ == "__main__":
     if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(MOBILE):
         sys.exit(__doc__)
     chosen = {label: row for label, row in ROWS.items() if row[0] in (sys.argv[2:] or MOBILE)}
-    rows = ([label, *cells(Path(sys.argv[1]), *row)] for label, row in chosen.items())
+    corpus.file("data/photos.zip")
+    mark = " (stand-in data)" * corpus.is_stand_in(MOBILE[0])
+    rows = ([label + mark, *cells(Path(sys.argv[1]), *row)] for label, row in chosen.items())
     print_table(("model", "float", ".tflite", "ONNX"), rows)

@@ -10,7 +10,10 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+
+import corpus
 
 HERE = Path(__file__).resolve().parent
 PEER = ("litert-quantizer==0.11.0", "ai-edge-litert==2.3.0")
@@ -70,7 +73,7 @@ def _resident_pages(pid: int) -> int:
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print(f"\n| {' | '.join(header)} |\n|{' --- |' * len(header)}", flush=True)
     for row in rows:
-        print(f"| {' | '.join(map(str, row))} |", flush=True)
+        print(f"| {' | '.join(map(str, row))} |{' |' * (len(header) - len(row))}", flush=True)
 
 
 class Workshop:
@@ -81,7 +84,10 @@ class Workshop:
         self.folder.mkdir(parents=True, exist_ok=True)
         self.out = self.folder / "out.tflite"
         self.ours = self.install("ours", "--reinstall-package", "quantize-model", f"{HERE.parent}[litert,text]")
-        self.peer = self.install("peer", *PEER)
+
+    @cached_property
+    def peer(self) -> Path:
+        return self.install("peer", *PEER)
 
     def install(self, name: str, *packages: str) -> Path:
         home = self.folder / name
@@ -93,9 +99,7 @@ class Workshop:
         path = self.folder / f"{name}.tflite"
         builder = next((script for script, names in _BUILDERS.items() if name in names), None)
         if builder is None:
-            if "QUANTIZE_MODEL_CORPUS" not in os.environ:
-                sys.exit("set QUANTIZE_MODEL_CORPUS to the folder of published models; see docs/benchmarks.md")
-            return Path(os.environ["QUANTIZE_MODEL_CORPUS"], "real", path.name)
+            return corpus.file(f"real/{path.name}")
         if not path.exists():
             subprocess.run(["uv", "run", "--script", HERE / builder, self.folder], check=True)
         return path
@@ -105,8 +109,9 @@ class Workshop:
         return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
 
     def samples(self, name: str) -> Path:
-        path = self.folder / f"{name}.calibration.npz"
+        path = self.folder / f"{name}.{'stand-in' if corpus.is_stand_in(name) else 'calibration'}.npz"
         if not path.exists():
+            corpus.file(corpus.DATA[name])
             self.yardstick("samples", name, "calibration", path)
         return path
 

@@ -8,8 +8,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
+import corpus
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 from harness import Workshop, print_table
@@ -43,13 +45,12 @@ def ratios(paths: Sequence[Path]) -> list[float]:
     return [statistics.median(turn[index] / turn[0] for turn in turns) for index in range(1, len(paths))]
 
 
-def row(shop: Workshop, name: str) -> Iterator[str]:
+def cells(shop: Workshop, name: str) -> Iterator[str]:
     model, paths = shop.model(name), [shop.folder / f"timed{index}.tflite" for index in range(len(COLUMNS))]
     for options, path in zip(COLUMNS, paths, strict=True):
         last = shop.samples(name) if options.endswith("--data") else "--no-check"
         command = [shop.ours / "quantize-model", model, "-o", path, *options.split(), last]
         subprocess.run(list(map(str, command)), check=True, capture_output=True)
-    yield name
     yield from (f"{ratio:.2f}" for ratio in ratios([model, *paths]))
 
 
@@ -57,4 +58,4 @@ if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
     workshop = Workshop(Path(sys.argv[1]))
-    print_table(("model", *(f"`{options}`" for options in COLUMNS)), (list(row(workshop, name)) for name in MODELS))
+    print_table(("model", *(f"`{options}`" for options in COLUMNS)), corpus.rows(MODELS, partial(cells, workshop)))

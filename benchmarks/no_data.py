@@ -4,8 +4,9 @@ uv run python benchmarks/no_data.py WORK_DIR [default] [synthetic] [speed]
 """
 
 import json
-from collections.abc import Iterator
+from functools import partial
 
+import corpus
 from harness import Workshop, print_table, run_tables, timed
 
 from accuracy import MODELS, cell, score
@@ -36,31 +37,28 @@ def scored(shop: Workshop, name: str, *options: object) -> tuple[str, str]:
 
 
 def default(shop: Workshop) -> None:
-    rows = ((name, scored(shop, name, "--no-check")[0], *scored(shop, name), ours(shop, name)) for name in MODELS)
+    rows = corpus.rows(MODELS, lambda x: (scored(shop, x, "--no-check")[0], *scored(shop, x), ours(shop, x)))
     print_table(("model", "`--no-check`", "default", "its check, dB", "its time"), rows)
 
 
 def synthetic(shop: Workshop) -> None:
-    def rows() -> Iterator[tuple[str, ...]]:
-        for options in SYNTHETIC:
-            for name, pixels in RANGES.items():
-                real, _ = scored(shop, name, *options.split(), "--data", shop.samples(name))
-                generated = scored(shop, name, *options.split(), "--synthetic", "--image-range", pixels)
-                yield name, f"`{options}`", real, *generated
+    def cells(options: str, name: str) -> tuple[str, ...]:
+        real, _ = scored(shop, name, *options.split(), "--data", shop.samples(name))
+        return f"`{options}`", real, *scored(shop, name, *options.split(), "--synthetic", "--image-range", RANGES[name])
 
-    print_table(("model", "options", "`--data`", "`--synthetic`", "its own figure, dB"), rows())
+    rows = (row for options in SYNTHETIC for row in corpus.rows(RANGES, partial(cells, options)))
+    print_table(("model", "options", "`--data`", "`--synthetic`", "its own figure, dB"), rows)
 
 
 def speed(shop: Workshop) -> None:
-    def rows() -> Iterator[tuple[object, ...]]:
-        for name in SOUND:
-            model, repeats = cached(shop.model(name)), 1 if name == "deep10" else 3
-            command = [shop.peer / "litert-quantizer", "--model_file", model, "--recipe", "dynamic_wi8_afp32"]
-            peer = timed([*command, "--output_dir", shop.folder / "peer-out", "--overwrite_outputs"], repeats)
-            yield name, peer, ours(shop, name, "--no-check", repeats=repeats), ours(shop, name, repeats=repeats)
+    def cells(name: str) -> tuple[object, ...]:
+        model, repeats = cached(shop.model(name)), 1 if name == "deep10" else 3
+        command = [shop.peer / "litert-quantizer", "--model_file", model, "--recipe", "dynamic_wi8_afp32"]
+        peer = timed([*command, "--output_dir", shop.folder / "peer-out", "--overwrite_outputs"], repeats)
+        return peer, ours(shop, name, "--no-check", repeats=repeats), ours(shop, name, repeats=repeats)
 
     (shop.folder / "peer-out").mkdir(exist_ok=True)
-    print_table(("model", "litert-quantizer", "`--no-check`", "default"), rows())
+    print_table(("model", "litert-quantizer", "`--no-check`", "default"), corpus.rows(SOUND, cells, with_data=False))
 
 
 if __name__ == "__main__":

@@ -6,12 +6,12 @@ python benchmarks/onnx_models.py WORK_DIR NAME
 # ruff: noqa: RUF001 (the phrases are in the phonetic alphabet)
 import io
 import json
-import os
 import shutil
 import sys
 import zipfile
 from pathlib import Path
 
+import corpus
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
@@ -35,18 +35,12 @@ def download(repository, name):
     return Path(hf_hub_download(repository, name))
 
 
-def corpus(name):
-    if "QUANTIZE_MODEL_CORPUS" not in os.environ:
-        sys.exit("set QUANTIZE_MODEL_CORPUS to the folder of published models and data; see docs/benchmarks.md")
-    return Path(os.environ["QUANTIZE_MODEL_CORPUS"], "data", name)
-
-
 def minilm(path):
     shutil.copyfile(download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
 
 
 def minilm_samples():
-    ids = np.load(corpus("sentences.npz"))["input_ids"].astype(np.int64)[:, None]
+    ids = np.load(corpus.file("data/sentences.npz"))["input_ids"].astype(np.int64)[:, None]
     samples = [{"input_ids": x, "attention_mask": (x > 0).astype(np.int64), "token_type_ids": 0 * x} for x in ids]
     return samples[:128], samples[128:]
 
@@ -103,7 +97,7 @@ def resnet18(path):
 def resnet18_samples():
     from PIL import Image
 
-    with zipfile.ZipFile(corpus("photos.zip")) as photos:
+    with zipfile.ZipFile(corpus.file("data/photos.zip")) as photos:
         pictures = [Image.open(io.BytesIO(photos.read(name))) for name in sorted(photos.namelist())[::4]]
     pixels = np.stack([np.asarray(picture.convert("RGB")) for picture in pictures]) / 255
     images = ((pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).transpose(0, 3, 1, 2).astype(np.float32)

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import corpus
 from harness import HERE, print_table, timed
 
 PEER_SETTINGS = [
@@ -39,6 +40,9 @@ def score(folder: Path, name: str, outputs: list[Path]) -> list[dict[str, float]
 
 
 def rows(folder: Path, name: str) -> Iterator[tuple[object, ...]]:
+    if why := corpus.skipped(name):
+        yield name, why
+        return
     subprocess.run([sys.executable, HERE / "onnx_models.py", folder, name], check=True)
     model = folder / f"{name}.onnx"
     outputs = [folder / f"{name}.peer{number}.onnx" for number in range(len(PEER_SETTINGS))]
@@ -54,7 +58,7 @@ def rows(folder: Path, name: str) -> Iterator[tuple[object, ...]]:
     best = max(range(len(PEER_SETTINGS)), key=lambda number: scores[number]["snr"])
     for number in (best, *range(len(PEER_SETTINGS), len(outputs))):
         size, snr, latency = (scores[number][key] for key in ("size", "snr", "latency"))
-        yield name, titles[number], f"{size:.3f}", f"{snr:.1f}", f"{latency:.2f}", costs[number]
+        yield corpus.title(name), titles[number], f"{size:.3f}", f"{snr:.1f}", f"{latency:.2f}", costs[number]
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ uv run python benchmarks/speed.py WORK_DIR [default] [growth] [calibrated]
 from collections.abc import Iterator
 from pathlib import Path
 
+import corpus
 from harness import HERE, Cost, Workshop, print_table, run_tables, timed
 
 # A model, our options, and how many runs to take the median of.
@@ -34,6 +35,9 @@ def cached(path: Path) -> Path:
 def default(shop: Workshop) -> None:
     def rows() -> Iterator[tuple[object, ...]]:
         for name, options, repeats in DEFAULT_JOBS:
+            if why := corpus.skipped(name, with_data=False):
+                yield name, why
+                continue
             model = cached(shop.model(name))
             command = [shop.peer / "litert-quantizer", "--model_file", model, "--recipe", "dynamic_wi8_afp32"]
             peer = timed([*command, "--output_dir", shop.folder / "peer-out", "--overwrite_outputs"], repeats)

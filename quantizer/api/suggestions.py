@@ -12,8 +12,9 @@ from quantizer.formats.metadata import read_tokenizer
 from quantizer.formats.opening import members_of
 from quantizer.formats.tflite.model import TfliteModel
 from quantizer.pipeline.planning import Choices
+from quantizer.pipeline.preparing import prepare
 from quantizer.pipeline.trained import has_trained_ranges
-from quantizer.recipe.rules import Recipe, flag
+from quantizer.recipe.rules import Recipe, Settings, flag
 from quantizer.report.shell import command_line
 from quantizer.search.expected_size import Sizes
 from quantizer.targets.micro import Micro
@@ -47,9 +48,11 @@ def advice(original: Model, prepared: Prepared, sizes: Sizes, path: str) -> dict
         return {"kind": "other", "remarks": [f"{error}."], "suggestions": []}
     kind, remarks = _kind(original, prepared, sizes.default)
     suggestions = []
-    for idea in _ideas(kind, prepared, is_drivable=not remarks):
+    # Fake quantization becomes ranges only as a model is prepared for integers.
+    for_integers = prepare(original, Recipe(Settings("int8"))) if kind == "trained" else prepared
+    for idea in _ideas(kind, for_integers.model, is_drivable=not remarks):
         recipe = Recipe().with_options({"bits": 4} if idea.is_search else idea.options, ())
-        size = sizes.expected(recipe)
+        size = (Sizes(for_integers) if kind == "trained" and idea.is_for_device else sizes).expected(recipe)
         is_useful = idea.is_for_device or size < original.size * (1 if idea is _DEFAULT else _WORTH_IT)
         if is_useful and not (idea.options.get("target") == "micro" and size > _MICRO_BYTES):
             options = [word for key, value in idea.options.items() for word in (flag(key), str(value))]
@@ -82,8 +85,7 @@ def _kind(original: Model, prepared: Prepared, default: Choices) -> tuple[str, l
     return "convolutional" if any(w.kernel_axes for layer in layers for w in layer.weights) else "other", []
 
 
-def _ideas(kind: str, prepared: Prepared, is_drivable: bool) -> Iterator[_Idea]:
-    model = prepared.model
+def _ideas(kind: str, model: Model, is_drivable: bool) -> Iterator[_Idea]:
     if kind == "quantized" or not any(layer.weights for layer in model.layers):
         return
     yield _DEFAULT

@@ -10,7 +10,7 @@ from quantizer.targets.tflite.arena import arena_bytes
 from quantizer.targets.tflite.operators import facts_for
 from support.builder import Builder
 from support.children import succeeds
-from support.corpus import CORPUS, needs_corpus
+from support.corpus import corpus_file, needs_corpus
 from support.integer import quantize, samples
 from support.integer_cases import CASES
 from support.networks import perceptron
@@ -62,7 +62,7 @@ def test_random_networks(seed, form):
 @pytest.mark.parametrize("name", ["anomaly", "resnet8", "vww", "mnist_lstm"])
 @pytest.mark.parametrize("form", FORMS[:2], ids=lambda form: form["scheme"])
 def test_real_models(name, form):
-    model = (CORPUS / "real" / f"{name}.tflite").read_bytes()
+    model = corpus_file(f"real/{name}.tflite").read_bytes()
     check(model, samples(model, 1), form)
 
 

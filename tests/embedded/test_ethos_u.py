@@ -12,7 +12,7 @@ from quantizer.runtimes import vela
 from quantizer.targets.tflite import npu
 from quantizer.targets.tflite.npu_memory import sram_bytes
 from support.builder import Builder
-from support.corpus import CORPUS, needs_corpus
+from support.corpus import corpus_file, needs_corpus
 from support.integer import graph_of, only, quantize, samples, worst_snr
 from support.integer_cases import CASES, lstm, stored
 from support.kernels import Case, normal
@@ -99,7 +99,7 @@ def test_random_networks_are_wholly_on_the_npu_within_the_estimate(seed, scheme)
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("name", ["anomaly", "resnet8", "vww", "mnist_lstm"])
 def test_so_are_real_ones(name, scheme):
-    model = (CORPUS / "real" / f"{name}.tflite").read_bytes()
+    model = corpus_file(f"real/{name}.tflite").read_bytes()
     result = for_npu(model, samples(model, 1), scheme=scheme)
     figures, on_cpu = compiled(result.to_bytes())
     assert not on_cpu and figures.sram_bytes <= result.arena_bytes

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support import litert
-from support.corpus import CORPUS, needs_corpus
+from support.corpus import corpus_file, needs_corpus
 from support.integer import assert_no_redundant_conversions, graph_of, quantize, run_real
 from tflite_schema.enums import TensorType
 from tflite_schema.reader import read_model
@@ -18,7 +18,7 @@ def noise(model, count, high=1):
 
 
 def read(name):
-    return (CORPUS / "real" / f"{name}.tflite").read_bytes()
+    return corpus_file(f"real/{name}.tflite").read_bytes()
 
 
 @pytest.mark.parametrize("name", ["anomaly", "resnet8", "vww", "mnist_lstm", "kws_half_quantized"])

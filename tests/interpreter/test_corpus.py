@@ -10,7 +10,7 @@ from quantizer.formats.opening import entry_point, open_model
 from quantizer.runtimes.engines import open_runner
 from quantizer.runtimes.interpreter.program import find_kernel
 from support import litert
-from support.corpus import CORPUS, models, needs_corpus
+from support.corpus import corpus_file, models, needs_corpus
 from support.samples import random_samples
 from tflite_schema.enums import Op
 from tflite_schema.reader import read_model
@@ -63,7 +63,7 @@ def test_a_whole_model_agrees_with_litert(path):
     "name", ["real/kws_half_quantized.tflite", "conformance/litert-quantizer/conv_fc_mnist_srq_a8w8.tflite"]
 )
 def test_each_layer_of_a_quantized_model_agrees_given_the_runtimes_inputs(name):
-    document = open_model(CORPUS / name)
+    document = open_model(corpus_file(name))
     entry, theirs = entry_point(document), {}
     labels = {label for layer in document.layers for label in layer.inputs + layer.outputs}
     with closing(open_runner(document, entry, "litert")) as runner:

@@ -19,7 +19,7 @@ from quantizer.formats.opening import open_model
 from quantizer.runtimes.engines import Runtime
 from support import metadata, onnx_graphs, pictures
 from support.builder import Builder, quantization
-from support.corpus import CORPUS, needs_corpus
+from support.corpus import corpus_file, needs_corpus
 from support.onnx_graphs import node, normal
 from tflite_schema.enums import Op
 
@@ -175,7 +175,7 @@ def test_a_quantized_picture_spans_its_codes():
     [("resnet8", BYTES), ("vww", UNIT), ("face_detection_short_range", SIGNED), ("iris_landmark", UNIT)],
 )
 def test_the_range_of_trained_models_is_inferred(name, true):
-    assert source_of(CORPUS / "real" / f"{name}.tflite").ranges[0] == true
+    assert source_of(corpus_file(f"real/{name}.tflite")).ranges[0] == true
 
 
 def test_the_metadata_states_the_range_unless_the_options_do():

@@ -9,6 +9,13 @@ CORPUS = Path(os.environ["QUANTIZE_MODEL_CORPUS"]) if os.environ.get("QUANTIZE_M
 needs_corpus = pytest.mark.skipif(CORPUS is None, reason="QUANTIZE_MODEL_CORPUS is not set")
 
 
+def corpus_file(name):
+    """Skips the test if the corpus lacks it, as a fetched one lacks some."""
+    if CORPUS is None or not (CORPUS / name).exists():
+        pytest.skip(f"the corpus has no {name}")
+    return CORPUS / name
+
+
 def models(*folders):
     """Parameters for every model under these folders of the corpus."""
     paths = [path for folder in folders for path in sorted((CORPUS / folder).rglob("*"))] if CORPUS else []

@@ -42,7 +42,7 @@ def inputs_for(path):
     """A photograph where a real model takes one, since on noise its outputs mean little."""
     inputs = litert.random_inputs(path) if path.stem not in XNNPACK_ONLY else [np.zeros((1, 256, 256, 3))]
     if "real" in path.parts and inputs[0].shape[3:] == (3,):
-        with zipfile.ZipFile(corpus.CORPUS / "data" / "photos.zip") as photos:
+        with zipfile.ZipFile(corpus.corpus_file("data/photos.zip")) as photos:
             photo = Image.open(photos.open(min(photos.namelist()))).resize(inputs[0].shape[2:0:-1])
         return [np.asarray(photo, np.float32)[None] / (1 if path.stem == "resnet8" else 255)]
     return inputs

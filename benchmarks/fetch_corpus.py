@@ -1,7 +1,7 @@
 #!/usr/bin/env -S uv run --script
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["huggingface_hub", "numpy", "pillow", "pip", "tokenizers"]
+# dependencies = ["huggingface_hub", "numpy", "pillow", "pip", "tokenizers>=1,<2"]
 # ///
 """Fetch as much of the benchmarks' corpus as PyPI and the Hugging Face hub have: fetch_corpus.py DIR
 
@@ -70,7 +70,7 @@ def mnist(read: Reader) -> bytes:
 
 
 def photos(read: Reader) -> bytes:
-    """Square crops, from a third of a picture's height to all of it. Their names hold no class."""
+    """Square crops, from a third of a picture's shorter side to all of it. Their names hold no class."""
     rng, content = np.random.default_rng(0), io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         for sources, count in ((CALIBRATING_PICTURES, CALIBRATING), (SCORED_PICTURES, SCORED)):
@@ -92,9 +92,10 @@ def sentences(read: Reader) -> bytes:
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "tokenizer.json"))
+    encoder = tokenizer.compile()
     rows = np.zeros((len(texts), TOKENS), np.int32)
-    for row, text in zip(rows, texts, strict=True):  # by hand, since tokenizers 1.0 changed how it pads and truncates
-        *ids, separator = filter(None, tokenizer.encode(text).ids)
+    for row, text in zip(rows, texts, strict=True):
+        *ids, separator = filter(None, encoder.encode(text).ids)  # without its own padding
         kept = [*ids[: TOKENS - 1], separator]
         row[: len(kept)] = kept
     return _npz(input_ids=rows)

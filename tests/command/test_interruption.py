@@ -16,7 +16,8 @@ import quantizer
 from quantize_model.estimates import Estimates
 from quantizer.core.progress import STAGES, Stage
 from quantizer.search.stopwatch import Stopwatch
-from support.networks import FASHION_MODEL, FASHION_SAMPLES
+from support import bundles
+from support.networks import FASHION_MODEL, FASHION_SAMPLES, perceptron
 from support.terminals import Terminal
 
 posix = pytest.mark.skipif(os.name != "posix", reason="uses signals and a pseudo-terminal")
@@ -74,9 +75,9 @@ class Watcher:
             raise KeyboardInterrupt
 
 
-def interrupted(when, **options):
+def interrupted(when, model=FASHION_MODEL, **options):
     with pytest.raises(KeyboardInterrupt) as caught:
-        quantizer.quantize(FASHION_MODEL, progress=(watcher := Watcher(when)), **{"data": IMAGES, **options})
+        quantizer.quantize(model, progress=(watcher := Watcher(when)), **{"data": IMAGES, **options})
     return caught.value, watcher.stages[-1]
 
 
@@ -125,6 +126,12 @@ def test_a_model_that_has_not_been_timed_is_not_offered_under_a_budget_for_time(
     monkeypatch.setattr(Stopwatch, "ratio", ctrl_c)
     error, stage = interrupted(lambda stage: False, min_snr=MIN_SNR, max_latency=100)
     assert (type(error), stage.name) == (KeyboardInterrupt, STAGES[2])
+
+
+def test_the_models_of_a_bundle_that_went_unchecked_are_warned_of():
+    bundle = bundles.task({"a.tflite": FASHION_MODEL.read_bytes(), "b.tflite": perceptron()})
+    error, _ = interrupted(lambda stage: stage.best_bytes, bundle, min_snr=MIN_SNR, signature="a")
+    assert error.best.snr_db >= MIN_SNR and "not checked" in " ".join(error.best.warnings)
 
 
 def test_strict_offers_no_model_that_has_a_warning():

@@ -1,5 +1,6 @@
 """Other people's models, used when QUANTIZE_MODEL_CORPUS names their folder."""
 
+import json
 import os
 from pathlib import Path
 
@@ -10,9 +11,11 @@ needs_corpus = pytest.mark.skipif(CORPUS is None, reason="QUANTIZE_MODEL_CORPUS 
 
 
 def corpus_file(name):
-    """Skips the test if the corpus lacks it, as a fetched one lacks some."""
+    """Skips the test if the corpus lacks it or has a stand-in for it, since limits were set on the real file."""
     if CORPUS is None or not (CORPUS / name).exists():
         pytest.skip(f"the corpus has no {name}")
+    if (record := CORPUS / "stand-ins.json").exists() and name in json.loads(record.read_text()):
+        pytest.skip(f"the corpus has only a stand-in for {name}")
     return CORPUS / name
 
 

@@ -1,31 +1,28 @@
 """Each layer's Hessian in the float model, for GPTQ."""
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from quantizer.calibration.inputs import InputAccumulator, Unfold
 from quantizer.core.layers import Layer, Operand, Weight
 from quantizer.core.progress import Progress
 from quantizer.core.statistics import InputStatistics
 from quantizer.data.running import run_samples
 from quantizer.data.samples import Samples
 from quantizer.numerics import Array
-from quantizer.numerics.hessian import Hessian, HessianAccumulator, bytes_needed
+from quantizer.numerics.hessian import Hessian, bytes_needed
 from quantizer.runtimes.engines import Executor
 
 #: Bytes of Hessians held at one time. A model that needs more is run over the samples again for the rest.
 MAX_BYTES = 1 << 30
-#: A convolution has many positions in each sample, and more than this many in all add little but time.
-_ROWS_PER_COLUMN = 16
-_FEWEST_ROWS = 1 << 14
 #: A tied table's rows are also looked up, and there every direction counts alike. This share of the head's mean power
 #: stands for that. It measured 3% better than none on SmolLM2.
 _LOOKUP_SHARE = 0.1
 
 #: All that a weight is multiplied by: each tensor's label, and how it is unfolded.
-_Input = tuple[tuple[str, Callable[[Array], Array]], ...]
+_Input = tuple[tuple[str, Unfold], ...]
 
 
 def operands_by_weight(layers: Sequence[Layer]) -> dict[Weight, list[Operand]]:
@@ -43,12 +40,6 @@ def operands_by_weight(layers: Sequence[Layer]) -> dict[Weight, list[Operand]]:
 
 def for_tables(hessian: Hessian | None, weights: Iterable[Weight], tables: Container[Weight]) -> Hessian | None:
     return hessian.with_floor(_LOOKUP_SHARE) if hessian and any(weight in tables for weight in weights) else hessian
-
-
-def thinned(rows: Array, samples: int, generator: "np.random.Generator") -> Array | slice:
-    """Which positions of one sample's unfolded input to keep."""
-    wanted = math.ceil(max(_ROWS_PER_COLUMN * rows.shape[2], _FEWEST_ROWS) / samples)
-    return np.sort(generator.choice(rows.shape[1], wanted, replace=False)) if rows.shape[1] > wanted else slice(None)
 
 
 def gather_hessians(
@@ -90,25 +81,27 @@ def _batches(needs: Mapping[_Input, int]) -> Iterator[list[_Input]]:
 
 def _accumulate(
     executor: Executor, samples: Samples, inputs: Sequence[_Input], progress: Progress
-) -> dict[_Input, HessianAccumulator]:
-    accumulators = {shared: HessianAccumulator() for shared in inputs}
-    readers: dict[str, list[tuple[_Input, Callable[[Array], Array], np.random.Generator]]] = defaultdict(list)
+) -> dict[_Input, InputAccumulator]:
+    def fresh(shared: _Input) -> InputAccumulator:
+        return InputAccumulator([unfold for _, unfold in shared], len(samples))
+
+    accumulators = {shared: fresh(shared) for shared in inputs}
+    readers: dict[str, list[tuple[_Input, int]]] = defaultdict(list)
     for shared in inputs:
-        for label, unfold in shared:
-            readers[label].append((shared, unfold, np.random.default_rng(0)))
+        for which, (label, _) in enumerate(shared):
+            readers[label].append((shared, which))
 
     unreached = set(readers)
 
     def on_tap(label: str, value: Array) -> None:
         unreached.discard(label)
-        for shared, unfold, generator in readers[label] if value.size else ():
-            rows = unfold(value)
-            accumulators[shared].add(rows[:, thinned(rows, len(samples), generator)])
+        for shared, which in readers[label] if value.size else ():
+            accumulators[shared].add(which, value)
 
     with np.errstate(all="ignore"):  # a Hessian that is not finite is dropped afterwards
         for _ in run_samples(executor, samples, progress, "Calibrating", readers.keys(), on_tap):
             pass
     # Rounding fitted to some of a weight's readers would put its error where the others may feel it most. But a
     # decoder's signatures only repeat each other.
-    partial = () if samples.decoder else (shared for label in unreached for shared, _, _ in readers[label])
-    return accumulators | {shared: HessianAccumulator() for shared in partial}
+    partial = () if samples.decoder else (shared for label in unreached for shared, _ in readers[label])
+    return accumulators | {shared: fresh(shared) for shared in partial}

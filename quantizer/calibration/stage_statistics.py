@@ -5,13 +5,14 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from quantizer.calibration.hessians import for_tables, thinned
+from quantizer.calibration.hessians import for_tables
+from quantizer.calibration.inputs import InputAccumulator, Positions
 from quantizer.calibration.routes import Route
 from quantizer.calibration.walk import Stage, Walker
 from quantizer.core.layers import Layer, Operand, Weight
 from quantizer.core.statistics import InputStatistics
 from quantizer.numerics import Array
-from quantizer.numerics.hessian import BATCH_ROWS, MAX_COLUMNS, HessianAccumulator
+from quantizer.numerics.hessian import BATCH_ROWS, MAX_COLUMNS
 from quantizer.numerics.refit import GapAccumulator
 
 #: Refitting holds several float copies of a weight. Only the heads of large vocabularies are over this.
@@ -45,12 +46,14 @@ class StageStatistics:
         assert operand
         refitted = [layer for layer in group if noisy and self._can_refit(layer.weights[0])]
         gaps = GapAccumulator([layer.weights[0].matrix() for layer in refitted], operand.groups) if refitted else None
-        accumulator = HessianAccumulator()
+        accumulator = InputAccumulator([operand.unfold], len(exact))
         with np.errstate(all="ignore"):  # what is not finite is dropped afterwards
-            for wanted, given, shortfalls in _joined(self._unfolded(operand, refitted, exact, noisy or exact)):
-                accumulator.add(given)
-                if gaps:
-                    gaps.add(wanted, given, shortfalls)
+            if gaps:
+                for batch in _joined(self._unfolded(operand, refitted, exact, noisy, accumulator)):
+                    gaps.add(*batch)
+            for walker in () if gaps else noisy or exact:
+                if (value := walker.live[operand.label]()).size:
+                    accumulator.add(0, value)
             hessian = for_tables(accumulator.finish(), weights, self._tables)
             found = zip(refitted, gaps.finish(), strict=True) if gaps and hessian else ()
         corrects_bias = {w: len(self._operands[w]) == 1 and self._operands[w][0].corrects_bias for w in weights}
@@ -61,24 +64,29 @@ class StageStatistics:
         return weight not in self._tables and weight.columns <= MAX_COLUMNS and weight.size <= _MOST_REFITTED
 
     def _unfolded(
-        self, operand: Operand, refitted: Sequence[Layer], exact: Sequence[Walker], noisy: Sequence[Walker]
+        self,
+        operand: Operand,
+        refitted: Sequence[Layer],
+        exact: Sequence[Walker],
+        noisy: Sequence[Walker],
+        accumulator: InputAccumulator,
     ) -> Iterator[_Batch]:
-        generator, residuals = np.random.default_rng(0), [self._residual(layer) for layer in refitted]
+        """The accumulator is given the same rows, since the gaps are regressed on them."""
+        positions, residuals = Positions(operand.unfold, len(exact)), [self._residual(layer) for layer in refitted]
         for ours, theirs in zip(exact, noisy, strict=True):
-            given = theirs.live[operand.label]()
-            wanted = ours.live[operand.label]() if refitted else given
-            if not given.size or given.shape != wanted.shape:
+            values = ours.live[operand.label](), theirs.live[operand.label]()
+            if not values[1].size or values[0].shape != values[1].shape:
                 continue
-            rows = operand.unfold(given)
-            kept = thinned(rows, len(exact), generator)
+            (wanted, given), count, kept = positions.take(values)
+            accumulator.add(0, values[1], given)
             shortfalls: list[Array | None] = []
             for layer, label in zip(refitted, residuals, strict=True):
-                shape = 1, rows.shape[1], layer.weights[0].channels
+                shape = 1, count, layer.weights[0].channels
                 lack = ours.live[label]() - theirs.live[label]() if label in ours.live else None
                 shortfalls.append(
                     lack.reshape(shape)[:, kept] if lack is not None and lack.size == np.prod(shape) else None
                 )
-            yield (operand.unfold(wanted) if refitted else rows)[:, kept], rows[:, kept], shortfalls
+            yield wanted, given, shortfalls
 
     def _residual(self, layer: Layer) -> str:
         """The label of what the layer's output is added to, if anything. Its weights can make up for the error in that

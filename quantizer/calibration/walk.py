@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
 from quantizer.core.errors import ModelError
+from quantizer.core.lanes import in_lanes
 from quantizer.core.layers import Layer
 from quantizer.core.model import Model, Port
 from quantizer.data.spool import Spool
@@ -17,7 +17,7 @@ from tflite_schema.pages import release
 #: Of one tensor's values over all samples. The rest go to a temporary file.
 _IN_MEMORY_BYTES = 48 << 20
 #: Each lane loads its own copy of a stage, which does not pay for a tiny one and takes too much memory for a huge one.
-_LEAST_SHARED_BYTES, _MOST_SHARED_BYTES, _FEWEST_IN_LANE = 1 << 17, 1 << 28, 4
+_LEAST_SHARED_BYTES, _LEAST_PRODUCTS, _MOST_SHARED_BYTES, _FEWEST_IN_LANE = 1 << 17, 1 << 22, 1 << 28, 4
 
 #: Gives a tensor's value, wherever that is kept.
 Held = Callable[[], Array]
@@ -107,13 +107,12 @@ def advance(runtime: Runtime, part: Model | None, stage: Stage, walkers: Sequenc
 
 
 def _in_lanes(runtime: Runtime, part: Model, walkers: Sequence[Walker]) -> list[dict[str, Held]]:
-    is_worthwhile = runtime.lanes > 1 and _LEAST_SHARED_BYTES <= part.size <= _MOST_SHARED_BYTES
+    is_large = part.size >= _LEAST_SHARED_BYTES or sum(part.work(x).products for x in part.layers) >= _LEAST_PRODUCTS
+    is_worthwhile = runtime.lanes > 1 and is_large and part.size <= _MOST_SHARED_BYTES
     step = max(-(-len(walkers) // runtime.lanes), _FEWEST_IN_LANE) if is_worthwhile else len(walkers)
-    if step >= len(walkers):
-        return list(_results(runtime, part, walkers))
     shares = [walkers[start : start + step] for start in range(0, len(walkers), step)]
-    with ThreadPoolExecutor(len(shares)) as pool:
-        return [x for found in pool.map(lambda share: list(_results(runtime, part, share)), shares) for x in found]
+    found = in_lanes(lambda share: list(_results(runtime, part, share)), shares, runtime.lanes)
+    return [results for share in found for results in share]
 
 
 def _results(runtime: Runtime, part: Model, walkers: Sequence[Walker]) -> Iterator[dict[str, Held]]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from quantizer.core.lanes import in_lanes
 from quantizer.core.layers import Layer
 from quantizer.core.model import EntryPoint
 from quantizer.core.progress import Progress, silent
@@ -58,13 +59,14 @@ def layer_sensitivities(
     cumulative: bool = True,
     count: int = SAMPLES,
     runs: float = RUNS,
+    lanes: int = 1,
     progress: Progress = silent,
 ) -> list[dict[str, Sensitivity]]:
     """For each candidate, its layers' sensitivities by criterion, on `count` of the samples, each from a fresh state.
 
     `reference`, `entry` and `layers` (all of them) are the float model's. Layers that never run are left out.
     """
-    study = _Study(reference, entry, layers, candidates, outputs)
+    study = _Study(reference, entry, layers, candidates, outputs, lanes)
     samples = samples.spread(count)
     for feeds, known, _ in study.float_runs(samples, progress, "Measuring layers"):
         study.add_local(known)
@@ -91,7 +93,7 @@ class _Sums(defaultdict[Probe, list[float]]):
 def _noises(depths: Sequence[_Sums]) -> dict[Probe, float]:
     """From the sums at each layer's output, and then after each of its readers."""
     found = {}
-    for probe, sums in depths[0].items():
+    for probe, sums in sorted(depths[0].items()):  # lanes add them in any order
         own = relative_noise(*sums)
         seen = min((relative_noise(*later[probe]) for later in depths[1:] if probe in later), default=own)
         noise = seen if seen * _UNSEEN < own < np.inf else own
@@ -107,9 +109,10 @@ class _Study:
         layers: Sequence[Layer],
         candidates: Sequence[Candidate],
         outputs: Sequence[Criterion],
+        lanes: int,
     ) -> None:
         self.reference, self.layers, self.candidates, self.outputs = reference, layers, candidates, outputs
-        self.entry = entry
+        self.entry, self.lanes = entry, lanes
         self.labels = {label for layer in layers for label in (*layer.inputs, *layer.outputs)}
         self.labels |= {port.label for port in (*entry.inputs, *entry.outputs)}
         wanted = [set(candidate.layers) for candidate in candidates]
@@ -153,10 +156,12 @@ class _Study:
         return [energies(known[label], value), *(self.readers.energies(label, value, known) if may_clip else ())]
 
     def add_local(self, known: Mapping[str, Array]) -> None:
-        for probe in self.probes:
+        def add(probe: Probe) -> None:
             for label, value in self.alone(probe, known):
                 for sums, pair in zip(self.local, self.compared(probe, label, value, known), strict=False):
                     sums.add(probe, *pair)
+
+        in_lanes(add, self.probes, self.lanes)
 
     def add_cumulative(self, feeds: Mapping[str, Array], known: Mapping[str, Array]) -> None:
         owners: dict[str, Probe] = {}
@@ -181,7 +186,7 @@ class _Study:
                     sums.add(owners[label], *pair)
 
     def add_resumed(self, probes: Sequence[Probe], known: Mapping[str, Array], expected: Mapping[str, Array]) -> None:
-        for probe in probes:
+        def add(probe: Probe) -> None:
             signals, noises = {}, dict.fromkeys(self.outputs, 0.0)
             for label, value in self.alone(probe, known):
                 self.injected.add(probe, *energies(known[label], value))
@@ -194,10 +199,12 @@ class _Study:
             for criterion, signal in signals.items():
                 self.resumed[criterion].add(probe, signal, noises[criterion])
 
+        in_lanes(add, probes, self.lanes)
+
     def sensitivities(self, local: Mapping[Probe, float]) -> list[dict[str, Sensitivity]]:
         measured: dict[Probe, dict[Criterion, float]] = defaultdict(dict)
         for criterion, sums in self.resumed.items():
-            for probe, pair in sums.items():
+            for probe, pair in sorted(sums.items()):
                 measured[probe][criterion] = relative_noise(*pair) * self._correction(probe)
         gains, cumulative = Gains(local, measured), _noises(self.cumulative)
         found: list[dict[str, Sensitivity]] = [{} for _ in self.candidates]

@@ -18,6 +18,8 @@ class Codec:
     is_float: bool = False
     #: The shares of a row's peak that the search for a scale tries. Fewer bits gain from clipping harder.
     clippings: tuple[float, ...] = (1.0,)
+    #: How many of them GPTQ tries on a long row, once an estimate has ranked them. 0 is all.
+    finalists: int = 0
     #: Whether steps are so large that clipping and balanced rounding pay even without samples.
     is_coarse: bool = False
     #: Whether it uses the one code below `-limit` too. LiteRT misreads -128 and -8 outside XNNPACK.
@@ -71,8 +73,8 @@ class Codec:
         return f"<{'f' if self.is_float else 'i'}{self.size(1)}"
 
 
-INT8 = Codec(8, clippings=(1.0, 0.97, 0.94, 0.9, 0.85, 0.8))
-INT4 = Codec(4, clippings=(1.0, 0.93, 0.86, 0.79, 0.72, 0.65, 0.58, 0.5, 0.42, 0.34), is_coarse=True)
+INT8 = Codec(8, clippings=(1.0, 0.97, 0.94, 0.9, 0.85, 0.8), finalists=2)
+INT4 = Codec(4, clippings=(1.0, 0.93, 0.86, 0.79, 0.72, 0.65, 0.58, 0.5, 0.42, 0.34), finalists=4, is_coarse=True)
 #: The best step for normal values is about their deviation, which is a half to a tenth of a run's peak.
 INT2 = Codec(
     2,

@@ -17,6 +17,9 @@ from quantizer.numerics.hessian import LARGE_COLUMNS, Hessian
 #: Added to the Hessian's diagonal so that few samples are not overfitted: the paper's 1% of the diagonal's mean, and
 #: a share of each entry itself, which is this when there are as many rows of samples as columns and falls with more.
 _DAMPING, _SHRINKAGE = 0.01, 0.1
+#: From this many columns an estimate ranks a row's scales well. From four times as many, half the finalists will do.
+#: Rounding under all the others too gained under 0.02 dB in any layer of ResNet-18 and MiniLM.
+_SCREENED_COLUMNS = 1024
 _BATCH = 64  # columns that take in all earlier errors with one matrix product
 _PIECE_ELEMENTS = 1 << 24  # weights rounded at a time: 64 MiB for each scratch array
 
@@ -87,6 +90,8 @@ def gptq(
     weights = matrix.reshape(groups, -1, columns)
     if partners is None:
         candidates = _candidate_scales(weights, cholesky, codec, granularity)
+        if spans == 1 and columns >= _SCREENED_COLUMNS and 0 < codec.finalists < len(candidates):
+            candidates = _finalists(weights, candidates, cholesky, codec)
     else:
         candidates = _paired_scales(weights, partners, codec, granularity)
     if spans > 1:
@@ -108,6 +113,21 @@ def _candidate_scales(weights: Array, cholesky: Cholesky, codec: Codec, granular
         return np.broadcast_to(scale, (1, *weights.shape[:2]))
     peak = scaling.peaks(weights)
     return np.stack([scaling.scales_for(peak * np.float32(share), codec) for share in codec.clippings])
+
+
+def _finalists(weights: Array, candidates: Array, cholesky: Cholesky, codec: Codec) -> Array:
+    """The candidates with the least estimated error: even rounding noise and clipping, times each column's pivot."""
+    pivots = np.take_along_axis(cholesky.pivots, np.argsort(cholesky.order, 1), 1)[..., None]
+    steps, losses = candidates / candidates[0], np.empty(candidates.shape, np.float32)
+    for start in range(0, weights.shape[1], _BATCH):
+        rows = slice(start, start + _BATCH)
+        sizes = np.abs(weights[:, rows]) / candidates[0, :, rows, None]
+        for step, loss in zip(steps[:, :, rows], losses[:, :, rows], strict=True):
+            # Earlier errors push a weight about, so it starts to clip a little short of the last code.
+            beyond = np.maximum(sizes - (codec.limit - 0.25) * step[..., None], 0)
+            loss[:] = (beyond * beyond @ pivots)[..., 0] + pivots.sum(1) * step * step / 12
+    count = max(codec.finalists // (1 + (weights.shape[2] >= 4 * _SCREENED_COLUMNS)), 1)
+    return np.take_along_axis(candidates, np.argsort(losses, 0, kind="stable")[:count], 0)
 
 
 def _paired_scales(weights: Array, partners: Array, codec: Codec, granularity: str) -> Array:

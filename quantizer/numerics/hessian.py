@@ -13,6 +13,7 @@ from quantizer.numerics.rotation import LARGEST_GROUP, Basis
 MAX_COLUMNS = 8192
 LARGE_COLUMNS = 2048  # from here the memory that SciPy saves is worth the time to import it
 BATCH_ROWS = 1024  # rows wait for this many, since BLAS is slow on thin batches
+_LINES = 64  # of a covariance, that stay in the processor's cache
 _EXAMPLES = 128  # rows that are kept as they are, to judge the rounding of activations by
 
 
@@ -102,10 +103,21 @@ class HessianAccumulator:
         """None if the layer never ran, or saw values that are not finite."""
         if self._pending_rows:
             self._flush()
-        if not self._rows or not np.isfinite(self._products).all():
+        if not self._rows:
             return None
-        shift = (self._sum / self._rows).astype(np.float32)
-        covariance = self._products
-        covariance /= np.float32(self._rows)
-        covariance -= shift[:, :, None] * shift[:, None, :] if covariance.ndim == 3 else shift * shift
-        return Hessian(self._rows, self._origin[:, 0] + shift, covariance, self._examples, self._spans)
+        return from_sums(self._rows, self._origin[:, 0], self._sum, self._products, self._examples, self._spans)
+
+
+def from_sums(
+    rows: int, origin: Array, total: Array, products: Array, examples: Array, spans: int = 1
+) -> Hessian | None:
+    """The sums are about `origin`, and `products` becomes the covariance. None if they are not finite."""
+    if not np.isfinite(products).all():
+        return None
+    shift = (total / rows).astype(np.float32)
+    products /= np.float32(rows)
+    if products.ndim == 2:
+        products -= shift * shift
+    for start in range(0, shift.shape[1] * (products.ndim == 3), _LINES):
+        products[:, start : start + _LINES] -= shift[:, start : start + _LINES, None] * shift[:, None, :]
+    return Hessian(rows, origin + shift, products, examples, spans)

@@ -21,37 +21,53 @@ class Window:
     transposed: bool = False  # `pads` then crop the output
     channels_first: bool = False  # of the input, and of each row of the weights' matrix view
 
-    def __call__(self, x: Array) -> Array:
-        """(groups, positions, columns) for a batch of inputs."""
-        if self.channels_first:
-            x = np.moveaxis(x, 1, -1)
-        spatial = range(1, x.ndim - 1)
-        reach = [(size - 1) * dilation + 1 for size, dilation in zip(self.kernel, self.dilations, strict=True)]
-        pads = self.pads or self._same_pads(x.shape[1:-1], reach)
-        strides, direction = self.strides, 1
+    def __call__(self, x: Array, kept: Array | slice = slice(None)) -> Array:
+        """(groups, positions, columns) for a batch of inputs: at every position, or at those of these numbers."""
+        x = self.channels_last(x)
+        pads, strides, direction = self.margins(x.shape[1:-1]), self.strides, 1
         if self.transposed:
             # It is a plain convolution, with the kernel mirrored, over an input spread out with zeros.
-            x = _spread(x, strides)
-            pads = tuple((max(r - 1 - a, 0), max(r - 1 - b, 0)) for r, (a, b) in zip(reach, pads, strict=True))
-            strides, direction = (1,) * len(strides), -1
+            x, strides, direction = _spread(x, strides), (1,) * len(strides), -1
         if any(map(any, pads)):
             x = np.pad(x, [(0, 0), *pads, (0, 0)])
-        windows = sliding_window_view(x, reach, tuple(spatial))
+        windows = sliding_window_view(x, self._reach, tuple(range(1, x.ndim - 1)))
         every = (slice(None, None, step) for step in (1, *strides, 1, *(direction * d for d in self.dilations)))
         windows = windows[tuple(every)]
         places = windows.shape[: x.ndim - 1]
         windows = windows.reshape(*places, self.groups, -1, *self.kernel)
         if not self.channels_first:
             windows = np.moveaxis(windows, len(places) + 1, -1)
+        if not isinstance(kept, slice):
+            windows, places = windows[np.unravel_index(kept, places)], (len(kept),)
         rows: Array = np.moveaxis(windows, len(places), 0).reshape(self.groups, math.prod(places), -1)
         return rows
 
-    def _same_pads(self, sizes: tuple[int, ...], reach: list[int]) -> tuple[tuple[int, int], ...]:
+    def channels_last(self, x: Array) -> Array:
+        return np.moveaxis(x, 1, -1) if self.channels_first else x
+
+    def margins(self, sizes: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
+        """The zeros before and after each axis of an input of these sizes, once it is spread if it is transposed."""
         totals = (
             max(r - stride if self.transposed else (size - 1) // stride * stride + r - size, 0)
-            for size, stride, r in zip(sizes, self.strides, reach, strict=True)
+            for size, stride, r in zip(sizes, self.strides, self._reach, strict=True)
         )
-        return tuple((total // 2, total - total // 2) for total in totals)
+        pads = self.pads or tuple((total // 2, total - total // 2) for total in totals)
+        if self.transposed:
+            return tuple((max(r - 1 - a, 0), max(r - 1 - b, 0)) for r, (a, b) in zip(self._reach, pads, strict=True))
+        return pads
+
+    def rows_and_columns(self, shape: tuple[int, ...]) -> tuple[int, int]:
+        """Of the unfolded form of an input of that shape."""
+        channels, sizes = (shape[1], shape[2:]) if self.channels_first else (shape[-1], shape[1:-1])
+        counts = (
+            (size - 1) * stride + sum(pads) - reach + 2 if self.transposed else (size + sum(pads) - reach) // stride + 1
+            for size, stride, pads, reach in zip(sizes, self.strides, self.margins(sizes), self._reach, strict=True)
+        )
+        return shape[0] * math.prod(counts), channels // self.groups * math.prod(self.kernel)
+
+    @property
+    def _reach(self) -> list[int]:
+        return [(size - 1) * dilation + 1 for size, dilation in zip(self.kernel, self.dilations, strict=True)]
 
 
 def _spread(x: Array, strides: tuple[int, ...]) -> Array:

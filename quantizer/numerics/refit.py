@@ -72,7 +72,10 @@ def refit(matrix: Array, hessian: Hessian, gap: Gap, about_mean: bool) -> tuple[
     diagonal = np.einsum("gii->gi", system)
     level = np.maximum(diagonal.mean(1, keepdims=True), 1e-6 * np.mean(mean * mean) + 1e-30)
     diagonal += diagonal.clip(0) * (matrix.shape[1] / hessian.rows) + _RIDGE * level
-    change = _solve(system, products).mT
+    try:
+        change = _solve(system, products).mT
+    except np.linalg.LinAlgError:
+        change = np.zeros_like(gap.products)
     offset = gap.mean - np.einsum("grc,gc->gr", change, mean)
     return matrix + change.reshape(matrix.shape), offset.reshape(-1).astype(np.float32)
 
@@ -80,7 +83,7 @@ def refit(matrix: Array, hessian: Hessian, gap: Gap, about_mean: bool) -> tuple[
 def _solve(system: Array, products: Array) -> Array:
     if system.shape[1] < LARGE_COLUMNS:
         return np.linalg.solve(system, products)
-    from scipy.linalg import lu_factor, lu_solve  # NumPy's would work in float64, in four times the memory
+    from scipy.linalg import cho_factor, cho_solve  # NumPy's would work in float64, in four times the memory
 
-    factors = (lu_factor(each.T, overwrite_a=True, check_finite=False) for each in system)
-    return np.stack([lu_solve(each, right, check_finite=False) for each, right in zip(factors, products, strict=True)])
+    factors = (cho_factor(each.T, lower=True, overwrite_a=True, check_finite=False) for each in system)
+    return np.stack([cho_solve(each, right, check_finite=False) for each, right in zip(factors, products, strict=True)])

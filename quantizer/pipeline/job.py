@@ -21,6 +21,7 @@ from quantizer.pipeline.preparing import prepare
 from quantizer.pipeline.trained import has_trained_ranges, trained_requests
 from quantizer.recipe.rules import Recipe
 from quantizer.runtimes.engines import Executor, Runtime
+from quantizer.runtimes.suiting import suited
 from quantizer.targets.registry import find_target
 
 if TYPE_CHECKING:
@@ -71,7 +72,8 @@ def open_job(
     requests = trained_requests(prepared, requests, target)
     if not samples and any(request.rounding == "calibrated" for request in requests.values()):
         raise OptionError("--rounding calibrated needs --data")
-    with runtime.load(model) as reference, runtime.load(original) as exact:
+    count = len(samples) if samples and not (samples.stateful or samples.decoder) else 0
+    with suited(runtime, model, count) as runtime, runtime.load(model) as reference, runtime.load(original) as exact:
         exact = reference if model is original else exact
         encoder = WeightEncoder(runtime.threads or 1, None, progress)
         job = Job(

@@ -3,15 +3,16 @@
 import importlib.util
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from quantizer.core.errors import OptionError
+from quantizer.core.errors import ModelError, OptionError
 from quantizer.core.model import EntryPoint, Model
 from quantizer.core.runner import DEFAULT_ENGINE, Engine, Runner
 from quantizer.formats.opening import entry_point, member_for
 from quantizer.recipe.rules import checked
+from quantizer.targets.litert import LiteRT
 from tflite_schema.pages import release
 
 _RELEASED_ELEMENTS = 1 << 16  # a smaller weight is not worth the system call
@@ -56,6 +57,17 @@ class Runtime:
     threads: int | None = None  # for the real runtimes; the reference interpreter uses as many as BLAS is allowed
     pool: list[Any] | None = None  # LiteRT's processes that wait for another model
     lanes: int = 1  # how many models are worth running at once
+    #: A model that LiteRT loads, and is estimated to run in this many nanoseconds, runs there whatever the engine.
+    litert_within: float = 0.0
+
+    @contextmanager
+    def reusing_processes(self) -> Iterator["Runtime"]:
+        pool: list[Any] = []
+        try:
+            yield replace(self, pool=pool)
+        finally:
+            while pool:
+                pool.pop().close()
 
     @contextmanager
     def pooled(self) -> Iterator["Runtime"]:
@@ -63,13 +75,16 @@ class Runtime:
 
         Several processes of one thread then do better than one of several, whose threads wait while tensors are sent.
         """
-        pool: list[Any] = []
-        try:
-            lanes = self.threads or usable_cores()
-            yield replace(self, threads=1, pool=pool, lanes=lanes) if self.engine == "litert" else self
-        finally:
-            for process in pool:
-                process.close()
+        if self.engine != "litert" and not self.litert_within:
+            yield self
+            return
+        with replace(self, threads=1, lanes=self.threads or usable_cores()).reusing_processes() as runtime:
+            yield runtime
+
+    @property
+    def for_parts(self) -> "Runtime":
+        """For models that are run a layer at a time, which LiteRT would only hand back to the interpreter."""
+        return replace(self, litert_within=0.0)
 
     def check(self, model: Model) -> None:
         if self.engine != "reference" and model.format != "tflite":
@@ -82,12 +97,17 @@ class Runtime:
         def open_signature(signature: str | None) -> Runner:
             entry = entry_point(model, signature)
             first = firsts.get(member := member_for(model, entry))
-            settings = self.engine, self.threads, self.pool
-            runner: Runner = first.sibling(entry) if first else open_runner(member, entry, *settings)
+            runner: Runner = first.sibling(entry) if first else self._open(member, entry)
             firsts.setdefault(member, runner)
             return runner
 
         return Executor(open_signature, model)
+
+    def _open(self, model: Model, entry: EntryPoint) -> Runner:
+        if self.litert_within and litert_nanoseconds(model) <= self.litert_within:
+            with suppress(ModelError):  # such as for an operator of MediaPipe's
+                return open_runner(model, entry, "litert", self.threads, self.pool)
+        return open_runner(model, entry, self.engine, self.threads, self.pool)
 
     def measuring(self, model: Model, is_decoder: bool) -> Executor:
         """Loads a quantized model."""
@@ -100,6 +120,10 @@ class Runtime:
         """
         is_open = is_decoder and model.format == "tflite" and self.engine is DEFAULT_ENGINE
         return replace(self, engine="litert") if is_open and importlib.util.find_spec("ai_edge_litert") else self
+
+
+def litert_nanoseconds(model: Model) -> float:
+    return model.pace(LiteRT()).nanoseconds
 
 
 def checked_engine(engine: Engine) -> Engine:

@@ -69,15 +69,17 @@ def _probed(
     layers, known = job.model.layers, dict[tuple[Layer, Encoding], Array]()
     names = [[layer.name for (layer, _), owner in owners.items() if owner == n] for n in range(len(models))]
     with ExitStack() as stack:
-        executors = [stack.enter_context(job.runtime.load(model)) for model in models]
+        runtime = job.runtime.for_parts
+        exact = job.reference if runtime == job.runtime else stack.enter_context(runtime.load(job.model))
+        executors = [stack.enter_context(runtime.load(model)) for model in models]
         for signature, samples in given.by_signature().items():
-            reference, own = job.reference[signature], [each for each in criteria if each.signature == signature]
+            reference, own = exact[signature], [each for each in criteria if each.signature == signature]
             count = max(_SAMPLES, affordable_count(reference, layers, next(iter(samples)).feeds))
             found = layer_sensitivities(
                 reference, entry_point(job.model, signature), layers,
                 [Candidate(executor[signature], each) for executor, each in zip(executors, names, strict=True)],
                 single_steps(job.reference, samples, count), own,
-                cumulative=False, count=count, runs=runs, progress=job.progress,
+                cumulative=False, count=count, runs=runs, lanes=runtime.lanes, progress=job.progress,
             )  # fmt: skip
             for key, owner in owners.items():
                 if (each := found[owner].get(key[0].name)) and each.outputs:

@@ -128,8 +128,8 @@ def unprepared_onnx():
 
     nodes = [
         node("Split", ["v"], ["p", "q"]), node("Mul", ["p", "q"], ["w"]), node("ConvTranspose", ["x", "w", "b"], ["c"]),
-        node("BatchNormalization", ["c", *"bbbb"], ["n"]), node("MatMul", ["n", "m"], ["h"]), node("Div", ["h", "b"], ["d"]),
-        *pair("d", "a"), *pair("k", "r"), node("Conv", ["a", "r"], ["y"]),
+        node("BatchNormalization", ["c", *"bbbb"], ["n"]), node("MatMul", ["n", "m"], ["h"]),
+        node("Div", ["h", "b"], ["d"]), *pair("d", "a"), *pair("k", "r"), node("Conv", ["a", "r"], ["y"]),
     ]  # fmt: skip
     stored = {"v": normal(4, 2, 1), "b": normal(2) ** 2, "m": normal(2, 2), "k": normal(2, 2, 1)}
     return model(nodes, {"x": normal(1, 2, 2)}, s=np.float32(0.1), z=np.int8(0), **stored).SerializeToString()

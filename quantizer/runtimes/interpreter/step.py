@@ -62,7 +62,7 @@ class Step:
         self.function = partial(self.kernel.function, **_options(self.kernel, operator))
         self.bounds = _BOUNDS.get(operator.option("fused_activation_function")) if operator.code in _CLAMPING else None
         self.results = [(tensor, dtype_of(tensor)) for tensor in operator.outputs]
-        self.live: list[tuple[int, Tensor, Conversion | None]] = []
+        live: list[tuple[int, Tensor, Conversion | None]] = []
         arguments: list[Array | None] = [None] * len(operator.inputs)
         keep = True
         folded = any(tensor in constants for tensor in operator.outputs)
@@ -76,7 +76,8 @@ class Step:
                 arguments[position], kept = read_constant(tensor, read, None if usual else operator)
                 keep &= kept
             else:
-                self.live.append((position, tensor, read))
+                live.append((position, tensor, read))
+        self.live = live  # only once it is whole, since another thread may be running this step
         if keep:
             self.arguments = arguments.copy()
         return arguments

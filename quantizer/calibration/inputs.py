@@ -1,0 +1,72 @@
+"""Gathering the Hessian of one input, in the quickest way that its layer allows."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from quantizer.numerics import Array
+from quantizer.numerics.hessian import Hessian, HessianAccumulator
+from quantizer.numerics.lags import LagAccumulator, has_lags
+from quantizer.numerics.patches import Window
+
+#: A convolution has many positions in each sample, and more than this many in all add little but time.
+_ROWS_PER_COLUMN = 16
+_FEWEST_ROWS = 1 << 14
+
+Unfold = Callable[[Array], Array]
+
+
+class Positions:
+    """Which rows of each sample's unfolded input are taken."""
+
+    def __init__(self, unfold: Unfold, samples: int) -> None:
+        self._unfold, self._samples, self._generator = unfold, samples, np.random.default_rng(0)
+
+    def take(self, values: Sequence[Array]) -> tuple[list[Array], int, Array | slice]:
+        """The same rows of each of these inputs, how many rows there were, and which those are."""
+        if not isinstance(window := self._unfold, Window):
+            whole = [self._unfold(value) for value in values]
+            kept = self._chosen(*whole[0].shape[1:])
+            return [rows[:, kept] for rows in whole], whole[0].shape[1], kept
+        count, columns = window.rows_and_columns(values[0].shape)
+        kept = self._chosen(count, columns)
+        return [window(value, kept) for value in values], count, kept
+
+    def suit_lags(self, value: Array) -> bool:
+        """Lags take in every position, so they are no quicker where most would be left out."""
+        if not isinstance(window := self._unfold, Window) or not has_lags(
+            window, window.channels_last(value).shape[-1]
+        ):
+            return False
+        count, columns = window.rows_and_columns(value.shape)
+        return count <= self._wanted(columns)
+
+    def _wanted(self, columns: int) -> int:
+        return math.ceil(max(_ROWS_PER_COLUMN * columns, _FEWEST_ROWS) / self._samples)
+
+    def _chosen(self, count: int, columns: int) -> Array | slice:
+        wanted = self._wanted(columns)
+        return np.sort(self._generator.choice(count, wanted, replace=False)) if count > wanted else slice(None)
+
+
+class InputAccumulator:
+    """For all that one weight is multiplied by: a tensor for each way of unfolding."""
+
+    def __init__(self, unfolds: Sequence[Unfold], samples: int) -> None:
+        self._unfolds, self._positions = unfolds, [Positions(unfold, samples) for unfold in unfolds]
+        self._sums: HessianAccumulator | LagAccumulator | None = None
+
+    def add(self, which: int, value: Array, rows: Array | None = None) -> None:
+        """`rows` are those to take of it, if the caller has them already."""
+        positions, window = self._positions[which], self._unfolds[which]
+        if self._sums is None:
+            by_lags = len(self._unfolds) == 1 and positions.suit_lags(value)
+            self._sums = LagAccumulator(window) if by_lags and isinstance(window, Window) else HessianAccumulator()
+        if isinstance(self._sums, LagAccumulator):
+            self._sums.add(value)
+        else:
+            self._sums.add(positions.take([value])[0][0] if rows is None else rows)
+
+    def finish(self) -> Hessian | None:
+        return self._sums.finish() if self._sums else None

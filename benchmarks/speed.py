@@ -1,13 +1,14 @@
 """Time and memory of whole processes, beside litert-quantizer's in the same run.
 
-uv run python benchmarks/speed.py WORK_DIR [default] [growth] [calibrated]
+uv run python benchmarks/speed.py WORK_DIR [default] [growth] [passes] [calibrated]
 """
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
 import corpus
-from harness import HERE, Cost, Workshop, print_table, run_tables, timed
+from harness import HERE, Cost, Workshop, print_table, run_tables, timed, timed_with_children
 
 # A model, our options, and how many runs to take the median of.
 DEFAULT_JOBS = [
@@ -63,19 +64,39 @@ def growth(shop: Workshop) -> None:
     print_table(("command", "3,000 operators", "30,000 operators", "times as long"), rows)
 
 
+def passes(shop: Workshop) -> None:
+    """A pass is the time that the same samples take through the float model, on LiteRT with one thread. Linux only."""
+
+    def rows() -> Iterator[tuple[object, ...]]:
+        if why := corpus.skipped("resnet18"):
+            yield "resnet18", why
+            return
+        model, data = cached(shop.model("resnet18")), shop.samples("resnet18")
+        for options in ([], ["--bits", "4"], ["--min-snr", "22"]):
+            before = float(shop.yardstick("time", model, data))
+            cost = timed_with_children([shop.ours / "quantize-model", model, "-o", shop.out, "--data", data, *options])
+            one = (before + float(shop.yardstick("time", model, data))) / 2
+            snr = json.loads(shop.yardstick("score", "resnet18", model, shop.out))["snr_db"]
+            yield (
+                f"`{' '.join(['--data', *options])}`",
+                cost,
+                f"{one:.1f} s",
+                f"{cost.seconds / one:.1f}",
+                f"{snr:.1f} dB",
+            )
+
+    print_table((corpus.title("resnet18"), "time and memory", "a pass", "passes", "SNR"), rows())
+
+
 def calibrated(shop: Workshop) -> None:
     def rows() -> Iterator[tuple[object, ...]]:
         data = shop.samples("minilm")
         script = [shop.peer / "python", HERE / "peer.py", shop.model("minilm"), shop.out]
         peer, cost = timed([*script, "dynamic_wi4_afp32:GPTQ", data]), ours(shop, "minilm", "--bits", 4, "--data", data)
         yield "minilm --bits 4 --data", cost, f"litert-quantizer's GPTQ: {peer}", f"{cost.seconds / peer.seconds:.2f}"
-        data = shop.samples("resnet18")
-        once = ours(shop, "resnet18", "--bits", 4, "--data", data)
-        cost = ours(shop, "resnet18", "--min-snr", 22, "--data", data)
-        yield "resnet18 --min-snr 22", cost, f"one calibrated run: {once}", f"{cost.seconds / once.seconds:.2f}"
 
     print_table(("job", "quantize-model", "against", "ratio of times"), rows())
 
 
 if __name__ == "__main__":
-    run_tables(__doc__, default, growth, calibrated)
+    run_tables(__doc__, default, growth, passes, calibrated)

@@ -93,7 +93,7 @@ engine_option = click.option(
     default="reference",
     callback=_engine,
     help="What runs a .tflite: the built-in interpreter, or LiteRT itself.  "
-    "[default: reference, but litert for a quantized language model]",
+    "[default: reference, but litert for language models and long calibrations]",
 )
 
 

@@ -56,13 +56,15 @@ class BundleWithoutData(WithoutData):
             return job, found
         done = _members_fed(measured) | ({Bundle.owner(self.entry.signature or "")} if found.check else set())
         fed = _members_fed(job.calibrator.samples if job.calibrator else None)
-        results = []
+        checked: dict[str, Check] = {}
         for member, entry in entries.items():
             if member not in done:
                 job, found, check = self._checked(job, found, entry, may_repair and member not in fed)
-                results += [replace(check, inputs=f"{check.inputs} in '{member}'")] if check else []
-                if check and (measured or len(entries) > 1 or found.check):
-                    found = found.with_note(f"{member}: {check_line(check)}")
+                checked |= {member: check} if check else {}
+        # The summary ends with the worst check, which says it all if that is the only one.
+        for member, check in checked.items() if measured or found.check or len(checked) > 1 else ():
+            found = found.with_note(f"{member}: {check_line(check)}")
+        results = [replace(check, inputs=f"{check.inputs} in '{member}'") for member, check in checked.items()]
         if not results or measured or found.check:
             return job, found
         worst = min(results, key=lambda check: check.snr_db)

@@ -68,7 +68,9 @@ class Calibrator:
         return decoder_route(self.model, self.executor, samples, tokens, _FEWEST_TOKENS)
 
     def walking(self) -> AbstractContextManager[Runtime]:
-        """What runs the stages of a walk."""
+        """What runs the stages of a walk. The processes that held the whole model make room for it."""
+        self.executor.close()
+        self.runtime.end_idle_processes()
         return self.runtime.for_results(self.model, bool(self.samples.decoder)).pooled()
 
     def stage_statistics(self, route: Route) -> StageStatistics:

@@ -13,10 +13,13 @@ from quantizer.data.running import run_samples
 from quantizer.data.samples import Samples
 from quantizer.numerics import Array
 from quantizer.numerics.hessian import Hessian, bytes_needed
+from quantizer.numerics.lanes import side_by_side
 from quantizer.runtimes.engines import Executor
 
 #: Bytes of Hessians held at one time. A model that needs more is run over the samples again for the rest.
 MAX_BYTES = 1 << 30
+#: Of tapped values, which wait so that the runtime and BLAS take turns at the cores less often.
+_WAITING_BYTES = 32 << 20
 #: A tied table's rows are also looked up, and there every direction counts alike. This share of the head's mean power
 #: stands for that. It measured 3% better than none on SmolLM2.
 _LOOKUP_SHARE = 0.1
@@ -91,16 +94,25 @@ def _accumulate(
         for which, (label, _) in enumerate(shared):
             readers[label].append((shared, which))
 
-    unreached = set(readers)
+    unreached, waiting, held = set(readers), defaultdict[_Input, list[tuple[int, Array]]](list), 0
+
+    def add(shared: _Input) -> None:
+        for which, value in waiting.pop(shared):
+            accumulators[shared].add(which, value)
 
     def on_tap(label: str, value: Array) -> None:
+        nonlocal held
         unreached.discard(label)
         for shared, which in readers[label] if value.size else ():
-            accumulators[shared].add(which, value)
+            waiting[shared].append((which, value))
+        if (held := held + value.nbytes) > _WAITING_BYTES:
+            side_by_side(add, list(waiting))
+            held = 0
 
     with np.errstate(all="ignore"):  # a Hessian that is not finite is dropped afterwards
         for _ in run_samples(executor, samples, progress, "Calibrating", readers.keys(), on_tap):
             pass
+        side_by_side(add, list(waiting))
     # Rounding fitted to some of a weight's readers would put its error where the others may feel it most. But a
     # decoder's signatures only repeat each other.
     partial = () if samples.decoder else (shared for label in unreached for shared, _ in readers[label])

@@ -18,7 +18,7 @@ Unfold = Callable[[Array], Array]
 
 
 class Positions:
-    """Which rows of each sample's unfolded input are taken."""
+    """Which rows of each sample's unfolded input are taken. Two of these that meet the same shapes take the same."""
 
     def __init__(self, unfold: Unfold, samples: int) -> None:
         self._unfold, self._samples, self._generator = unfold, samples, np.random.default_rng(0)
@@ -57,8 +57,7 @@ class InputAccumulator:
         self._unfolds, self._positions = unfolds, [Positions(unfold, samples) for unfold in unfolds]
         self._sums: HessianAccumulator | LagAccumulator | None = None
 
-    def add(self, which: int, value: Array, rows: Array | None = None) -> None:
-        """`rows` are those to take of it, if the caller has them already."""
+    def add(self, which: int, value: Array) -> None:
         positions, window = self._positions[which], self._unfolds[which]
         if self._sums is None:
             by_lags = len(self._unfolds) == 1 and positions.suit_lags(value)
@@ -66,7 +65,7 @@ class InputAccumulator:
         if isinstance(self._sums, LagAccumulator):
             self._sums.add(value)
         else:
-            self._sums.add(positions.take([value])[0][0] if rows is None else rows)
+            self._sums.add(positions.take([value])[0][0])
 
     def finish(self) -> Hessian | None:
         return self._sums.finish() if self._sums else None

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
+from functools import partial
+from operator import call
 
 import numpy as np
 
@@ -12,7 +14,8 @@ from quantizer.calibration.walk import Stage, Walker
 from quantizer.core.layers import Layer, Operand, Weight
 from quantizer.core.statistics import InputStatistics
 from quantizer.numerics import Array
-from quantizer.numerics.hessian import BATCH_ROWS, MAX_COLUMNS
+from quantizer.numerics.hessian import BATCH_ROWS, MAX_COLUMNS, Hessian
+from quantizer.numerics.lanes import side_by_side
 from quantizer.numerics.refit import GapAccumulator
 
 #: Refitting holds several float copies of a weight. Only the heads of large vocabularies are over this.
@@ -20,6 +23,8 @@ _MOST_REFITTED = 1 << 26
 _ADDS, _RESHAPES = ("ADD", "Add"), ("RESHAPE", "Reshape")
 #: Unfolded inputs in the float model and in the quantized one, and each layer's shortfall.
 _Batch = tuple[Array, Array, list[Array | None]]
+#: Each sample in the float model and in the quantized one.
+_Pairs = Sequence[tuple[Walker, Walker]]
 
 
 class StageStatistics:
@@ -46,15 +51,14 @@ class StageStatistics:
         assert operand
         refitted = [layer for layer in group if noisy and self._can_refit(layer.weights[0])]
         gaps = GapAccumulator([layer.weights[0].matrix() for layer in refitted], operand.groups) if refitted else None
-        accumulator = InputAccumulator([operand.unfold], len(exact))
+        pairs = list(zip(exact, noisy or exact, strict=True))
+        hessians: list[Hessian | None] = []
+        tasks = [lambda: hessians.append(_hessian(operand, pairs, bool(gaps)))]
+        if gaps:
+            tasks.append(partial(self._add_gaps, gaps, operand, refitted, pairs))
         with np.errstate(all="ignore"):  # what is not finite is dropped afterwards
-            if gaps:
-                for batch in _joined(self._unfolded(operand, refitted, exact, noisy, accumulator)):
-                    gaps.add(*batch)
-            for walker in () if gaps else noisy or exact:
-                if (value := walker.live[operand.label]()).size:
-                    accumulator.add(0, value)
-            hessian = for_tables(accumulator.finish(), weights, self._tables)
+            side_by_side(call, tasks)
+            hessian = for_tables(hessians[0], weights, self._tables)
             found = zip(refitted, gaps.finish(), strict=True) if gaps and hessian else ()
         corrects_bias = {w: len(self._operands[w]) == 1 and self._operands[w][0].corrects_bias for w in weights}
         return InputStatistics(corrects_bias, hessian, {layer.weights[0]: gap for layer, gap in found if gap})
@@ -63,22 +67,14 @@ class StageStatistics:
         """A table's rows have to stay what they are for the lookup."""
         return weight not in self._tables and weight.columns <= MAX_COLUMNS and weight.size <= _MOST_REFITTED
 
-    def _unfolded(
-        self,
-        operand: Operand,
-        refitted: Sequence[Layer],
-        exact: Sequence[Walker],
-        noisy: Sequence[Walker],
-        accumulator: InputAccumulator,
-    ) -> Iterator[_Batch]:
-        """The accumulator is given the same rows, since the gaps are regressed on them."""
-        positions, residuals = Positions(operand.unfold, len(exact)), [self._residual(layer) for layer in refitted]
-        for ours, theirs in zip(exact, noisy, strict=True):
-            values = ours.live[operand.label](), theirs.live[operand.label]()
-            if not values[1].size or values[0].shape != values[1].shape:
-                continue
+    def _add_gaps(self, gaps: GapAccumulator, operand: Operand, refitted: Sequence[Layer], pairs: _Pairs) -> None:
+        for batch in _joined(self._unfolded(operand, refitted, pairs)):
+            gaps.add(*batch)
+
+    def _unfolded(self, operand: Operand, refitted: Sequence[Layer], pairs: _Pairs) -> Iterator[_Batch]:
+        positions, residuals = Positions(operand.unfold, len(pairs)), [self._residual(layer) for layer in refitted]
+        for ours, theirs, values in _comparable(operand, pairs):
             (wanted, given), count, kept = positions.take(values)
-            accumulator.add(0, values[1], given)
             shortfalls: list[Array | None] = []
             for layer, label in zip(refitted, residuals, strict=True):
                 shape = 1, count, layer.weights[0].channels
@@ -100,6 +96,22 @@ class StageStatistics:
                 break
             label = readers[0].outputs[0]
         return ""
+
+
+def _comparable(operand: Operand, pairs: _Pairs) -> Iterator[tuple[Walker, Walker, tuple[Array, Array]]]:
+    for ours, theirs in pairs:
+        given = theirs.live[operand.label]()
+        wanted = given if ours is theirs else ours.live[operand.label]()
+        if given.size and given.shape == wanted.shape:
+            yield ours, theirs, (wanted, given)
+
+
+def _hessian(operand: Operand, pairs: _Pairs, has_gaps: bool) -> Hessian | None:
+    """Of the same rows as the gaps, which are regressed on them."""
+    accumulator = InputAccumulator([operand.unfold], len(pairs))
+    for _, _, (_, given) in _comparable(operand, pairs if has_gaps else [(x, x) for _, x in pairs]):
+        accumulator.add(0, given)
+    return accumulator.finish()
 
 
 def _joined(batches: Iterator[_Batch]) -> Iterator[_Batch]:

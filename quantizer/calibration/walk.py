@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from quantizer.core.errors import ModelError
-from quantizer.core.lanes import in_lanes
 from quantizer.core.layers import Layer
 from quantizer.core.model import Model, Port
 from quantizer.data.spool import Spool
 from quantizer.numerics import Array
+from quantizer.numerics.lanes import in_lanes
 from quantizer.runtimes.engines import Runtime
 from tflite_schema.pages import release
 

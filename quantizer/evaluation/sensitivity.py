@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantizer.core.lanes import in_lanes
 from quantizer.core.layers import Layer
 from quantizer.core.model import EntryPoint
 from quantizer.core.progress import Progress, silent
@@ -19,6 +18,7 @@ from quantizer.evaluation.clipping import DEPTH, Readers
 from quantizer.evaluation.outputs import Criterion
 from quantizer.evaluation.probes import RUNS, SAMPLES, Gains, Probe, choose_probes, layer_work
 from quantizer.numerics import Array
+from quantizer.numerics.lanes import in_lanes
 from quantizer.numerics.snr import energies, relative_noise
 
 # Two engines differ by this much in float32 rounding alone.

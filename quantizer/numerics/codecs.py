@@ -18,7 +18,10 @@ class Codec:
     is_float: bool = False
     #: The shares of a row's peak that the search for a scale tries. Fewer bits gain from clipping harder.
     clippings: tuple[float, ...] = (1.0,)
-    #: How many of them GPTQ tries on a long row, once an estimate has ranked them. 0 is all.
+    #: The same for a block, which is too short to gain from hard clipping. On SmolLM2, 16 measured no better than 8.
+    #: They put the peak exactly on the largest code and on the lowest, so that weights on such steps stay as they are.
+    block_clippings: tuple[float, ...] = (1.0,)
+    #: How many clippings GPTQ tries on a long row, once an estimate has ranked them. 0 is all.
     finalists: int = 0
     #: Whether steps are so large that clipping and balanced rounding pay even without samples.
     is_coarse: bool = False
@@ -37,11 +40,8 @@ class Codec:
 
     @cached_property
     def in_blocks(self) -> "Codec":
-        """With a scale for each block. Those kernels read the lowest packed code correctly, and a block is too short
-        to gain from hard clipping. On SmolLM2, 16 shares measured no better than 8."""
-        least = self.clippings[(len(self.clippings) - 1) // 2]
-        shares = tuple(np.linspace(1.04, least, 8).tolist())
-        return replace(self, clippings=shares, has_full_range=self.per_byte > 1)
+        """With a scale for each block. Those kernels read the lowest packed code correctly."""
+        return replace(self, clippings=self.block_clippings, finalists=0, has_full_range=self.per_byte > 1)
 
     @property
     def per_byte(self) -> int:
@@ -73,12 +73,24 @@ class Codec:
         return f"<{'f' if self.is_float else 'i'}{self.size(1)}"
 
 
-INT8 = Codec(8, clippings=(1.0, 0.97, 0.94, 0.9, 0.85, 0.8), finalists=2)
-INT4 = Codec(4, clippings=(1.0, 0.93, 0.86, 0.79, 0.72, 0.65, 0.58, 0.5, 0.42, 0.34), finalists=4, is_coarse=True)
+INT8 = Codec(
+    8,
+    clippings=(1.0, 0.97, 0.94, 0.9, 0.85, 0.8),
+    block_clippings=(1.0, 1.03, 1.015, 0.985, 0.97, 0.955, 0.94),
+    finalists=2,
+)
+INT4 = Codec(
+    4,
+    clippings=(1.0, 0.93, 0.86, 0.79, 0.72, 0.65, 0.58, 0.5, 0.42, 0.34),
+    block_clippings=(1.04, 1.0, 0.955, 0.915, 0.875, 0.825, 0.775, 0.725),
+    finalists=4,
+    is_coarse=True,
+)
 #: The best step for normal values is about their deviation, which is a half to a tenth of a run's peak.
 INT2 = Codec(
     2,
     clippings=(1.0, 0.8, 0.63, 0.5, 0.42, 0.35, 0.3, 0.25, 0.21, 0.17, 0.13, 0.1),
+    block_clippings=(1.0, 0.84, 0.7, 0.6, 0.5, 0.43, 0.36, 0.3),
     is_coarse=True,
     has_full_range=True,
 )

@@ -43,25 +43,35 @@ def factorize(hessian: Hessian, about_mean: bool, block: int = 0) -> Cholesky | 
     mean, covariance = hessian.mean, hessian.covariance
     if covariance.ndim != 3 or not np.einsum("gii->", covariance) > 1e-10 * np.einsum("gi,gi->", mean, mean):
         return None
-    if not about_mean:
-        covariance = covariance + mean[:, :, None] * mean[:, None, :]
-    diagonal = np.einsum("gii->gi", covariance).clip(0)
+    centre = np.zeros_like(mean) if about_mean else mean
+    diagonal = (hessian.variance + centre * centre).clip(0)
     level = np.maximum(diagonal.mean(1, keepdims=True), max(1e-6 * diagonal.mean(), 1e-30))
     shrinkage = _SHRINKAGE * diagonal.shape[1] / hessian.rows
     importance = (diagonal * (1 + shrinkage) / level + _DAMPING * (1 + 3 * shrinkage)).astype(np.float32)
     # The Cholesky factor of the matrix in reverse order, reversed again, is upper triangular.
     rising = _rising(importance, block or importance.shape[1])
-    matrix = np.stack([each.take(order, 0).take(order, 1) for each, order in zip(covariance, rising, strict=True)])
-    matrix /= level[:, :, None]
+    matrix = _reordered(covariance, None if about_mean else mean, rising, level)
     np.einsum("gii->gi", matrix)[:] = np.take_along_axis(importance, rising, 1)
     try:
         lower = _cholesky(matrix)
     except np.linalg.LinAlgError:
         return None
     roots = np.einsum("gii->gi", lower).copy()
-    lower /= roots[:, None, :]
-    upper = np.ascontiguousarray(lower[:, ::-1, ::-1])
+    upper = np.divide(lower[:, ::-1, ::-1], roots[:, None, ::-1], order="C")
     return Cholesky(rising[:, ::-1], upper, roots[:, ::-1] ** 2, importance, level)
+
+
+def _reordered(covariance: Array, mean: Array | None, orders: Array, level: Array) -> Array:
+    """The Hessian over its level, in that order. A few rows at a time stay in the processor's cache."""
+    matrix = np.empty_like(covariance)
+    for group, order in enumerate(orders):
+        for start in range(0, len(order), _BATCH):
+            chosen, rows = order[start : start + _BATCH], matrix[group, start : start + _BATCH]
+            covariance[group].take(chosen, 0).take(order, 1, rows, "clip")
+            if mean is not None:
+                rows += mean[group, chosen, None] * mean[group, order]
+            rows /= level[group]
+    return matrix
 
 
 def _rising(importance: Array, block: int) -> Array:
@@ -75,7 +85,9 @@ def _cholesky(matrix: Array) -> Array:
         return np.linalg.cholesky(matrix)
     from scipy.linalg import cholesky  # NumPy's would work in float64, in four times the memory
 
-    return np.stack([cholesky(each.T, overwrite_a=True, check_finite=False).T for each in matrix])
+    for each in matrix:  # LAPACK works in place, so the assignment copies nothing
+        each[:] = cholesky(each.T, overwrite_a=True, check_finite=False).T
+    return matrix
 
 
 def gptq(

@@ -8,11 +8,13 @@ quarter of the multiply-adds.
 import itertools
 import math
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from quantizer.numerics import Array
 from quantizer.numerics.hessian import MAX_COLUMNS, Hessian, from_sums
+from quantizer.numerics.lanes import side_by_side
 from quantizer.numerics.patches import Window
 
 _FEWEST_CHANNELS = 64  # with fewer, adding the blocks up takes longer than multiplying
@@ -73,9 +75,9 @@ class LagAccumulator:
         for tap in np.ndindex(window.kernel):
             reached = (slice(*axis.reach(at, 0)) for axis, at in zip(axes, tap, strict=True))
             self._total[tap] += sums[tuple(reached)].reshape(-1, channels).sum(0)
-        for lag in itertools.product(*(range(1 - size, size) for size in window.kernel)):
-            if lag >= (0,) * len(lag):  # the other half is the mirror of this one
-                self._add_lag(x, axes, lag)
+        lags = itertools.product(*(range(1 - size, size) for size in window.kernel))
+        half = [lag for lag in lags if lag >= (0,) * len(lag)]  # the other half is its mirror
+        side_by_side(partial(self._add_lag, x, axes), half)
 
     def _add_lag(self, x: Array, axes: list["_Axis"], lag: tuple[int, ...]) -> None:
         shifts = np.multiply(lag, self._window.dilations)

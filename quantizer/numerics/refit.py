@@ -68,7 +68,9 @@ def refit(matrix: Array, hessian: Hessian, gap: Gap, about_mean: bool) -> tuple[
     mean, products = hessian.mean, gap.products.mT
     if about_mean:
         products = products - mean[:, :, None] * gap.mean[:, None, :]
-    system = hessian.covariance + (0 if about_mean else mean[:, :, None] * mean[:, None, :])
+    system = hessian.covariance.copy()
+    if not about_mean:
+        system += mean[:, :, None] * mean[:, None, :]
     diagonal = np.einsum("gii->gi", system)
     level = np.maximum(diagonal.mean(1, keepdims=True), 1e-6 * np.mean(mean * mean) + 1e-30)
     diagonal += diagonal.clip(0) * (matrix.shape[1] / hessian.rows) + _RIDGE * level

@@ -62,12 +62,15 @@ class Runtime:
 
     @contextmanager
     def reusing_processes(self) -> Iterator["Runtime"]:
-        pool: list[Any] = []
+        reusing = replace(self, pool=[])
         try:
-            yield replace(self, pool=pool)
+            yield reusing
         finally:
-            while pool:
-                pool.pop().close()
+            reusing.end_idle_processes()
+
+    def end_idle_processes(self) -> None:
+        while self.pool:
+            self.pool.pop().close()
 
     @contextmanager
     def pooled(self) -> Iterator["Runtime"]:

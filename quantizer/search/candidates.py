@@ -38,9 +38,7 @@ def find_candidates(
 
     No layer goes below its default unless `may_lower`, nor, with `spares_unjudged`, one that no criterion feels.
     """
-    model, recipe = job.model, job.recipe
-    plans = [planning.plan(model, _wanted(job, rung), job.target) for rung in _rungs(job)]
-    encode_together(job, plans)
+    recipe, plans = job.recipe, encoded_plans(job)
     is_measured = bool(criteria and job.calibrator)
     plans, noises = measured_noise(job, plans, criteria) if is_measured else estimated_noise(job, plans)
     default, silence = default_choices(job), np.zeros(len(criteria) if is_measured else 1)
@@ -72,6 +70,13 @@ def find_candidates(
         ]
         all_options.append(Options(np.array(costs), np.array([noise for _, noise in found.values()])))
     return Candidates(all_choices, all_options, unseen, plans)
+
+
+def encoded_plans(job: Job) -> list[Choices]:
+    """A plan for each rung of the ladder. Their weights are encoded together, from one run of the samples."""
+    plans = [planning.plan(job.model, _wanted(job, rung), job.target) for rung in _rungs(job)]
+    encode_together(job, plans)
+    return plans
 
 
 def _rungs(job: Job) -> Iterator[Encoding]:

@@ -120,7 +120,7 @@ def _judged(job: Job, entry: EntryPoint, source: Source) -> tuple[Job, list[Outp
             found = find_outputs(job.model, reference, source.samples(range(_FEWEST)), Judging(tuple(names)))
         outputs = [replace(output, tasks=()) for output in found]
     if scores:
-        job = replace(job, runtime=ScoresRuntime(job.runtime.engine, job.runtime.threads, scores))
+        job = replace(job, runtime=ScoresRuntime(job.runtime.engine, job.runtime.threads, scores=scores))
     return job, [*outputs, *(Output(entry.signature, label, label) for label in scores if label not in names)]
 
 

@@ -8,6 +8,7 @@ from quantizer.evaluation.measure import Baseline, measure, record_baseline
 from quantizer.evaluation.outputs import Output
 from quantizer.pipeline.job import Job
 from quantizer.pipeline.stages import build, default_choices
+from quantizer.search.candidates import encoded_plans
 
 #: A model that is this accurate is not worth calibrating a second time. Classifiers keep their top-1 from about 25 dB.
 _ENOUGH_DB = 30.0
@@ -23,7 +24,7 @@ _CEILING_DB = 60.0  # an output that is exact must not outweigh the others
 
 
 @contextmanager
-def best_job(job: Job, outputs: Sequence[Output]) -> Iterator[Job]:
+def best_job(job: Job, outputs: Sequence[Output], will_search: bool = False) -> Iterator[Job]:
     """The job itself, or its equalized form."""
     if not job.calibrator or not _may_gain(job):
         yield job
@@ -36,6 +37,8 @@ def best_job(job: Job, outputs: Sequence[Output]) -> Iterator[Job]:
     if job.recipe.equalize is None:
         outputs = [output for output in outputs if output.label not in job.recipe.ranges] or outputs
         baseline = record_baseline(job.exact, judging, outputs, job.progress)
+        if will_search:  # most models are not equalized, and their samples then need not be run again
+            encoded_plans(job)
         before = _decibels(job, baseline)
         if min(before) >= (_RUINED_DB if samples.is_random else _ENOUGH_DB):
             yield job

@@ -39,7 +39,7 @@ def find_model(job: Job, budget: Budget, held_out: Samples | None, judging: Judg
     if baseline and (budget.task or budget.max_drop is not None) and not decoder:
         refuse_empty(budget, measure(baseline, job.reference, job.progress, "Checking the samples"))
     state = unmeasured_state(job.model, job.reference, held_out) if held_out else Remarks()
-    with best_job(job, outputs) as best:
+    with best_job(job, outputs, budget.is_given) as best:
         found = replace(_found(best, budget, baseline, judging), job=replace(best, reference=job.reference))
     if found.miss and best.is_equalized and job.recipe.equalize is None:
         # Equalization adds some bytes and operators, which a budget may have no room for.

@@ -70,6 +70,7 @@ def _probed(
     names = [[layer.name for (layer, _), owner in owners.items() if owner == n] for n in range(len(models))]
     with ExitStack() as stack:
         runtime = job.runtime.for_parts
+        job.runtime.end_idle_processes()
         exact = job.reference if runtime == job.runtime else stack.enter_context(runtime.load(job.model))
         executors = [stack.enter_context(runtime.load(model)) for model in models]
         for signature, samples in given.by_signature().items():

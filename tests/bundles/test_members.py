@@ -30,9 +30,15 @@ def test_each_model_is_checked_and_repaired_as_it_would_be_alone(tmp_path):
     result, alone = quantizer.quantize(BUNDLE), [quantizer.quantize(each) for each in (perceptron(), FRAGILE)]
     assert models(result) == [each.to_bytes() for each in alone]
     assert [(x.encoding, x.reason) for x in result.plan] == [(x.encoding, x.reason) for y in alone for x in y.plan]
-    assert result.check.repaired and result.check.snr_db == min(each.check.snr_db for each in alone)
+    # This ZIP leaves the float weights unaligned, so NumPy sums their products in another order.
+    assert result.check.repaired and result.check.snr_db == pytest.approx(min(each.check.snr_db for each in alone))
     assert [note.partition(": Checked on")[0] for note in result.notes if "Checked" in note] == ["dense", "fragile"]
     assert replayed(result, tmp_path) == result.to_bytes()
+
+
+def test_a_lone_check_is_told_once():
+    result = quantizer.quantize(BUNDLE, skip="fragile/*")
+    assert "'dense'" in result.check.inputs and not any("Checked" in note for note in result.notes)
 
 
 def test_a_model_that_the_samples_do_not_feed_is_still_checked_and_repaired(tmp_path):

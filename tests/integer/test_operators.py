@@ -83,6 +83,8 @@ def micro_lacks(case):
             return any(map(given, ("ellipsis_mask", "new_axis_mask", "offset")))
         case Op.UNIDIRECTIONAL_SEQUENCE_LSTM:
             return case.inputs[1] is None or case.inputs[9] is not None or case.inputs[16] is not None
+        case Op.FAKE_QUANT:
+            return False  # it is rewritten as operators that TFLite Micro has
         case Op.SPACE_TO_BATCH_ND | Op.FILL:
             return True  # each case pads, or is given its shape at run time
     return facts_for(case.code).micro is None

@@ -58,7 +58,7 @@ def test_a_crash_is_an_error_and_the_next_run_starts_afresh():
 
 def test_a_missing_package_says_what_to_install(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(OptionError, match=r"quantize-model\[litert\]"):
+    with pytest.raises(OptionError, match="pip install ai-edge-litert"):
         Interpreter(graphs.diamond(), engine="litert")
 
 

@@ -9,7 +9,7 @@ from support import litert
 from support.builder import Builder, quantization
 from support.integer import assert_no_redundant_conversions, graph_of, kinds, quantize, run_real, samples, worst_snr
 from support.integer_cases import CASES
-from tflite_schema.enums import Op, Padding, TensorType
+from tflite_schema.enums import Activation, Op, Padding, TensorType
 
 REAL = [case for case in CASES if facts_for(case.code).integer and any(x.dtype == np.float32 for x in case.feeds)]
 ENDS = {"input_type": "int8", "output_type": "int8"}
@@ -99,7 +99,8 @@ def test_a_pool_over_the_whole_image_is_a_mean():
 
 def test_a_sum_of_unlike_sizes_stays_float():
     b = Builder()
-    model = b.build(b.op(Op.ADD, [b.dense(b.input((1, 8)), 8), [1e-5]], (1, 8), "Add", name="sum"))
+    x = b.dense(b.input((1, 8)), 8, fused_activation_function=Activation.RELU)  # which keeps the sum out of its bias
+    model = b.build(b.op(Op.ADD, [x, [1e-5]], (1, 8), "Add", name="sum"))
     result = quantize(model)
     assert "too far apart" in result.plan[1].reason and litert.off_xnnpack(result.to_bytes()) == []
     assert litert.off_xnnpack(quantize(model, **ENDS).to_bytes()) == ["ADD"]

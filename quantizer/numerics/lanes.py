@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from functools import cache
 from typing import Any, TypeVar
 
@@ -17,9 +18,17 @@ def in_lanes(function: Callable[[Item], Outcome], items: Sequence[Item], lanes: 
     pool = ThreadPoolExecutor(lanes)
     with _libraries().limit(limits=1, user_api="blas"):
         try:
-            return list(pool.map(function, items))
+            # The caller's context holds NumPy's error state, among others.
+            futures = [pool.submit(copy_context().run, function, item) for item in items]
+            return [future.result() for future in futures]
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def side_by_side(function: Callable[[Item], Outcome], items: Sequence[Item]) -> list[Outcome]:
+    """The same with the threads that BLAS would use, if there are items enough to keep them all busy."""
+    threads = max((each["num_threads"] for each in _libraries().select(user_api="blas").info()), default=1)
+    return in_lanes(function, items, threads if threads <= len(items) else 1)
 
 
 @cache

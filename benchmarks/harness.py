@@ -28,12 +28,16 @@ class Cost:
     seconds: float
     mebibytes: float
 
+    @staticmethod
+    def typical(costs: Sequence["Cost"]) -> "Cost":
+        """The median time and the largest peak of resident memory."""
+        return Cost(statistics.median(cost.seconds for cost in costs), max(cost.mebibytes for cost in costs))
+
     def __str__(self) -> str:
         return f"{self.seconds:.2f} s, {self.mebibytes:,.0f} MiB"
 
 
 def timed(command: Sequence[object], repeats: int = 1) -> Cost:
-    """The median time and the largest peak of resident memory."""
     costs = []
     for _ in range(repeats):
         start = time.perf_counter()
@@ -46,7 +50,7 @@ def timed(command: Sequence[object], repeats: int = 1) -> Cost:
         costs.append(
             Cost(time.perf_counter() - start, usage.ru_maxrss / (1 << (20 if sys.platform == "darwin" else 10)))
         )
-    return Cost(statistics.median(cost.seconds for cost in costs), max(cost.mebibytes for cost in costs))
+    return Cost.typical(costs)
 
 
 def timed_with_children(command: Sequence[object]) -> Cost:

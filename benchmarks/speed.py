@@ -10,20 +10,12 @@ from pathlib import Path
 import corpus
 from harness import HERE, Cost, Workshop, print_table, run_tables, timed, timed_with_children
 
-# A model, our options, and how many runs to take the median of.
-DEFAULT_JOBS = [
-    ("resnet8", [], 3),
-    ("resnet18", [], 3),
-    ("resnet18", ["--rounding", "nearest"], 3),
-    ("minilm", [], 3),
-    ("wide", [], 3),
-    ("huge", [], 1),
-    ("deep10", [], 1),
-]
+# A model, and how many runs to take the median of.
+DEFAULT_JOBS = [("resnet8", 7), ("resnet18", 7), ("minilm", 7), ("wide", 3), ("huge", 3), ("deep10", 1)]
 
 
-def ours(shop: Workshop, name: str, *options: object, repeats: int = 1) -> Cost:
-    return timed([shop.ours / "quantize-model", shop.model(name), "-o", shop.out, *options], repeats)
+def ours(shop: Workshop, name: str, *options: object) -> Cost:
+    return timed([shop.ours / "quantize-model", shop.model(name), "-o", shop.out, *options])
 
 
 def cached(path: Path) -> Path:
@@ -34,16 +26,24 @@ def cached(path: Path) -> Path:
 
 
 def default(shop: Workshop) -> None:
+    def turn(name: str, command: list[object]) -> tuple[Cost, Cost]:
+        """Each writes a new file, since replacing a large one can take the file system longer than the job."""
+        for old in (shop.out, *(shop.folder / "peer-out").iterdir()):
+            old.unlink(missing_ok=True)
+        return timed(command), ours(shop, name, "--no-check")
+
     def rows() -> Iterator[tuple[object, ...]]:
-        for name, options, repeats in DEFAULT_JOBS:
+        for name, repeats in DEFAULT_JOBS:
             if why := corpus.skipped(name, with_data=False):
                 yield name, why
                 continue
             model = cached(shop.model(name))
             command = [shop.peer / "litert-quantizer", "--model_file", model, "--recipe", "dynamic_wi8_afp32"]
-            peer = timed([*command, "--output_dir", shop.folder / "peer-out", "--overwrite_outputs"], repeats)
-            cost = ours(shop, name, *options, "--no-check", repeats=repeats)
-            title = f"{' '.join([name, *options])} ({model.stat().st_size / 1e6:,.1f} MB)"
+            command += ["--output_dir", shop.folder / "peer-out", "--overwrite_outputs"]
+            # In turns, since a shared machine's speed drifts from one minute to the next.
+            turns = [turn(name, command) for _ in range(repeats)]
+            peer, cost = map(Cost.typical, zip(*turns, strict=True))
+            title = f"{name} ({model.stat().st_size / 1e6:,.1f} MB)"
             yield title, peer, cost, f"{peer.seconds / cost.seconds:.1f}"
 
     (shop.folder / "peer-out").mkdir(exist_ok=True)

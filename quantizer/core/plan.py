@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from quantizer.core.encoding import UNCHANGED, Choice, Encoding
@@ -43,7 +44,7 @@ class IntegerInputs:
     mask_depth: float | None = None  # the magnitude that replaces an attention mask among its constants
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Plan:
     """Everything that a rewrite does. Layers that are not in `choices` stay as they are.
 
@@ -62,7 +63,7 @@ class Plan:
     unsigned: frozenset[Weight] = frozenset()  # those that a kernel multiplies safely only as unsigned codes
     warnings: tuple[str, ...] = ()
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return self.target.has_integer_ends or any(encoding.is_full_integer for _, encoding in self.changed())
 

@@ -83,8 +83,6 @@ def micro_lacks(case):
             return any(map(given, ("ellipsis_mask", "new_axis_mask", "offset")))
         case Op.UNIDIRECTIONAL_SEQUENCE_LSTM:
             return case.inputs[1] is None or case.inputs[9] is not None or case.inputs[16] is not None
-        case Op.FAKE_QUANT:
-            return False  # it is rewritten as operators that TFLite Micro has
         case Op.SPACE_TO_BATCH_ND | Op.FILL:
             return True  # each case pads, or is given its shape at run time
     return facts_for(case.code).micro is None
@@ -132,7 +130,10 @@ def test_litert_and_the_reference_interpreter_are_right(case):
 @pytest.mark.parametrize("case", CASES, ids=repr)
 def test_micro_is_right_or_the_operator_is_named(case):
     for scheme, bits in forms_of(case) if facts_for(case.code).integer else FORMS[:1]:
-        if micro_lacks(case):
+        if case.code == Op.FAKE_QUANT:  # it is rewritten as operators that TFLite Micro has
+            result = quantize(built(case), [case.feeds], scheme=scheme, bits=bits, target="micro")
+            assert worst_snr(built(case), result, [case.feeds], ["micro"]) > 100
+        elif micro_lacks(case):
             with pytest.raises(QuantizerError, match=f"TFLite Micro cannot run the model: {case.code.name} "):
                 quantize(built(case), [case.feeds], scheme=scheme, bits=bits, target="micro")
         else:

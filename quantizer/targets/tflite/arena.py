@@ -10,8 +10,6 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import NamedTuple
 
-from flatbuffers import flexbuffers
-
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import BITS, Model, Operator, Subgraph, Tensor
 
@@ -153,6 +151,8 @@ def _scratch(operator: Operator) -> list[int]:
 
 
 def _detection_scratch(options: bytes, scores: Tensor) -> list[int]:
+    from flatbuffers import flexbuffers
+
     settings = flexbuffers.Loads(options)
     boxes, most = scores.shape[1], settings["max_detections"]
     lists = (1, 1, most, most, 1, most, max(settings["num_classes"], most), min(boxes, most))

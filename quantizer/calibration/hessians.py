@@ -64,6 +64,7 @@ def gather_hessians(
             with np.errstate(all="ignore"):
                 hessian = accumulators.pop(shared).finish()
             yield InputStatistics(sharing[shared], for_tables(hessian, sharing[shared], tables))
+            del hessian
 
 
 def _input_of(operands: Sequence[Operand]) -> _Input:

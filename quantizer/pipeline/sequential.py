@@ -82,6 +82,7 @@ def _walked(job: Job, route: Route, choices: Choices, forms: Mapping[Weight, For
                     with suppress(Unencodable):  # `build` meets it again, and reports it
                         waiting[weight] = shared.encode(weight, forms[weight])
                         yield weight, waiting[weight]
+                del shared  # its Hessian and factor must not wait beside the next
             part = excerpt_for(job.model, stage, exact[0])
             if is_integer:  # a tensor's scale depends on its neighbours, so the stage is cut from the whole
                 quantized = excerpt_for(build(job, choices, waiting).model, stage, noisy[0])

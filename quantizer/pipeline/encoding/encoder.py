@@ -95,3 +95,4 @@ class WeightEncoder:
             for statistics in self._statistics(list(forms)):
                 shared = calibrated.SharedInput(statistics)
                 yield from (attempt((w, form), shared) for w in statistics.corrects_bias for form in forms.pop(w, ()))
+                del shared, statistics  # the Hessian and its factors must not wait beside the next

@@ -10,7 +10,7 @@ from quantizer.pipeline.encoding.streaming import Form
 from quantizer.pipeline.job import Job
 from quantizer.pipeline.planning import Choices
 
-_SMALLEST_GROUP = 16  # fewer columns spread an outlier too little
+_SMALLEST_GROUP = 32  # fewer columns spread an outlier too little to repay the operators reliably
 #: A rotation multiplies in float, so a layer needs this many channels for each column of a group to hide that time.
 _CHANNELS_PER_COLUMN = 4
 #: The model needs this many weights for each element of the Hadamard matrix, which then adds 1% to it at 4 bits.

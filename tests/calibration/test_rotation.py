@@ -15,7 +15,7 @@ from support.networks import snr_on
 from support.onnx_graphs import node, normal
 from tflite_schema.enums import Op
 
-COLUMNS, CHANNELS = 256, 1024
+COLUMNS, CHANNELS = 256, 3328  # enough weights for a rotation in groups of 32
 
 
 def spiky(rows=CHANNELS, columns=COLUMNS, seed=0):
@@ -152,3 +152,14 @@ def test_a_hybrid_layer_among_integer_ones_keeps_what_is_done_to_its_input(kind)
     rotation = "hadamard" if kind == "rotated" else "none"
     result = quantizer.quantize(model, scheme="int8", data=samples, rotation=rotation, recipe={"rules": [rule]})
     assert litert.agreement(model, result.to_bytes(), [samples[0]]) > 16
+
+
+def test_a_small_head_is_smoothed_though_a_large_one_on_the_same_input_is_not():
+    b, loud = Builder(), np.float32([100] * 2 + [1] * 254)
+    x = b.input((1, 256), name="x")
+    heads = [b.rng.standard_normal((64, 256)).astype(np.float32) * gain for gain in (loud, 1e-3 / loud)]
+    model = b.build(*(b.dense(x, b.constant(w), name=name, bias=False) for w, name in zip(heads, "ab", strict=True)))
+    data = (np.random.default_rng(0).standard_normal((256, 1, 256)) * loud).astype(np.float32)
+    result = quantizer.quantize(model, data=data)
+    assert result.to_dict()["passes"] == [{"name": "smoothing", "layers": ["b"]}]
+    assert litert.agreement(model, result.to_bytes(), [data[-1]]) > 30

@@ -45,6 +45,8 @@ class SharedInput:
         if (form, corrects_bias) not in self._chosen:
             self._chosen[form, corrects_bias] = self._choose(form, corrects_bias)
         basis = self._chosen[form, corrects_bias]
+        if basis is PLAIN and len(self._weights) > 1 and form.may_scale and not form.codec.is_coarse:
+            basis = self._own_smoothing(values, weight, form, corrects_bias)
         hessian, cholesky = self._hessian(basis), self._cholesky(basis, form, corrects_bias)
         assert cholesky is not None
         matrix, offset = basis.of_weights(weight.matrix(values)), _NO_OFFSET
@@ -95,6 +97,12 @@ class SharedInput:
     def _smoothing(self) -> Basis:
         factors = input_factors(self._trial_rows, self._elements, self._hessians[PLAIN])
         return PLAIN if factors is None else Basis(factors)
+
+    def _own_smoothing(self, values: Array, weight: Weight, form: Form, about_mean: bool) -> Basis:
+        """Together, the largest weights decide. A head with small ones may need smoothing all the same."""
+        rows = streaming.some_rows(values, weight, max(weight.size // _TRIAL_ELEMENTS, 1))
+        basis = Basis(input_factors(rows, weight.size, self._hessians[PLAIN]))
+        return basis if basis.factors is not None and self._cholesky(basis, form, about_mean) else PLAIN
 
     def _candidate(self, form: Form) -> Basis:
         if (key := (form.may_scale, form.group)) not in self._candidates:

@@ -1,6 +1,5 @@
 """A run with samples or a budget: find what to judge, build or search, and measure."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from quantizer.core.errors import OptionError
@@ -8,7 +7,7 @@ from quantizer.core.progress import Stage, announce
 from quantizer.data.samples import Samples
 from quantizer.evaluation.measure import Baseline, measure, record_baseline
 from quantizer.evaluation.options import Judging
-from quantizer.evaluation.outputs import Output, find_outputs
+from quantizer.evaluation.outputs import find_outputs
 from quantizer.evaluation.state import Remarks, unmeasured_state
 from quantizer.pipeline import sequential
 from quantizer.pipeline.decisions import protect_outputs
@@ -18,7 +17,6 @@ from quantizer.search.budget import Budget
 from quantizer.search.equalizing import best_job
 from quantizer.search.found import Found
 from quantizer.search.judge import refuse_empty
-from quantizer.search.refitting import refitted_if_better
 from quantizer.search.search import search
 
 
@@ -42,10 +40,10 @@ def find_model(job: Job, budget: Budget, held_out: Samples | None, judging: Judg
         refuse_empty(budget, measure(baseline, job.reference, job.progress, "Checking the samples"))
     state = unmeasured_state(job.model, job.reference, held_out) if held_out else Remarks()
     with best_job(job, outputs, budget.is_given) as best:
-        found = replace(_found(best, budget, baseline, judging, outputs), job=replace(best, reference=job.reference))
+        found = replace(_found(best, budget, baseline, judging), job=replace(best, reference=job.reference))
     if found.miss and best.is_equalized and job.recipe.equalize is None:
         # Equalization adds some bytes and operators, which a budget may have no room for.
-        found = min(found, _found(job, budget, baseline, judging, outputs), key=lambda each: bool(each.miss))
+        found = min(found, _found(job, budget, baseline, judging), key=lambda each: bool(each.miss))
     notes = [note for each in (calibration, held_out) if each for note in each.notes]
     notes += [
         f"Output '{output.name}' is clipped to {ends[0]:.3g} to {ends[1]:.3g}, where its decision lies, "
@@ -59,10 +57,10 @@ def find_model(job: Job, budget: Budget, held_out: Samples | None, judging: Judg
     return replace(found, notes=tuple(dict.fromkeys([*notes, *found.notes])), ranges=job.recipe.ranges)
 
 
-def _found(job: Job, budget: Budget, baseline: Baseline | None, judging: Judging, outputs: Sequence[Output]) -> Found:
+def _found(job: Job, budget: Budget, baseline: Baseline | None, judging: Judging) -> Found:
     if budget.is_given:
         return search(job, budget, baseline, spares_unjudged=not judging.output_names)
-    built = refitted_if_better(job, sequential.build_best(job, default_choices(job)), outputs)
+    built = sequential.build_best(job, default_choices(job))
     with job.runtime.measuring(built.model, bool(baseline and baseline.samples.decoder)) as quantized:
         return Found(built, measure(baseline, quantized, job.progress) if baseline else None)
 

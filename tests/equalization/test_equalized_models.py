@@ -167,15 +167,3 @@ def test_a_last_sigmoid_stays_float_where_its_results_are_small():
     rare, usual = (integer.quantize(model(offset), integer.samples(model(0), 64)) for offset in (-7, 0))
     assert [result.plan[-1].encoding.scheme for result in (rare, usual)] == ["unchanged", "int8"]
     assert integer.worst_snr(model(-7), rare) > 30
-
-
-@pytest.mark.parametrize("kind", FORMATS)
-def test_a_poor_model_is_calibrated_block_by_block_unasked_and_a_good_one_is_not(kind, tmp_path):
-    net = kind()
-    hidden = net.unary("relu", net.conv(net.input, 16, 3))
-    model = net.build(net.conv(hidden, 8))
-    clipped = {"tensor": getattr(hidden[0], "name", hidden[0]), "low": 0, "high": 0.5}
-    for ranges, statistics in (([clipped], "sequential"), ([], "float")):
-        recipe = {"scheme": "int8", "ranges": ranges}
-        asked = quantized(net, model, False, recipe=recipe | {"statistics": statistics})
-        assert quantized(net, model, False, recipe=recipe).to_bytes() == asked.to_bytes()

@@ -12,10 +12,14 @@ from quantizer.formats.opening import open_model
 from quantizer.formats.rescaling.edits import edits_for, rescaled_like
 from quantizer.formats.rescaling.gates import Readers, find_gates, saturating_inputs
 from quantizer.formats.rescaling.record import Rescaling
+from quantizer.formats.tflite.flow import READS_NO_VALUES
 from quantizer.numerics.channels import ChannelObserver, Rounded, best_factors
 from quantizer.runtimes.engines import Runtime
+from support.builder import Builder
+from support.integer_cases import CASES
 from support.litert import snr
 from support.mobile_networks import FORMATS, GATED, Tflite, inverted_residual, random_mobile_network
+from tflite_schema.enums import Op
 
 FLOAT_ROUNDING_DB = 80
 
@@ -101,3 +105,19 @@ def test_the_factors_of_one_tensor_follow_the_closed_form_and_their_limits():
     factors, expected = best_factors([tensor], np.full(4, 255.0), 8), (costs / reaches**8) ** (1 / 10)
     np.testing.assert_allclose(factors / factors[0], expected / expected[0], rtol=1e-3)
     assert best_factors([tensor], np.array([255.0, 1, 3, 255]), 8)[1:3].tolist() == [1, 3]
+
+
+@pytest.mark.parametrize(("axis", "kinds"), [(1, ["moves"]), (-1, [])])
+def test_a_mean_may_name_its_axis_by_a_scalar(axis, kinds):
+    b = Builder()
+    model = b.build(b.op(Op.MEAN, [b.input((1, 4, 4)), np.int32(axis)], (1, 4), "Reducer"))
+    assert [operation.kind for operation in open_model(model).flow().operations] == kinds
+
+
+def test_every_operator_is_described_or_pins_its_inputs():
+    for case in CASES:
+        model = open_model(case.model([output.shape for output in case.expected()]))
+        flow = model.flow()
+        described = {operation.layer for operation in flow.operations}
+        for layer in (x for x in model.layers if x not in described and x.node.code not in READS_NO_VALUES):
+            assert flow.pinned >= set(layer.inputs), case

@@ -109,7 +109,8 @@ class _Describer:
 
     def _given(self, node: Node, position: int, name: str) -> Array | None:
         """What older opsets give as an attribute, and newer ones as an input. Empty if it is left out."""
-        return self._values(value) if (value := node.input(position)) else np.array(node.attribute(name, None) or ())
+        given = self._values(value) if (value := node.input(position)) else np.array(node.attribute(name, None) or ())
+        return None if given is None else given.reshape(-1)
 
     def _single(self, plain: Operation, place: Place) -> Operation | None:
         node, name = place.node, place.node.operator

@@ -99,7 +99,7 @@ def _described(plain: Operation, node: Node, constants: Constants) -> Operation 
     given, rank = _values(operator.input(1), constants), len(source.shape)
     if given is None:
         return None
-    if code in (Op.MEAN, Op.REDUCE_MAX) and rank - 1 not in given % rank:
+    if code in (Op.MEAN, Op.REDUCE_MAX) and (given % rank != rank - 1).all():
         return replace(plain, kind="moves")
     if code in (Op.SLICE, Op.STRIDED_SLICE) and given.shape == (rank,):
         return _slice(plain, operator, int(given[-1]), constants)

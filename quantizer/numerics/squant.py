@@ -12,47 +12,51 @@ from quantizer.numerics.codecs import Codec
 
 def squant(scaled: Array, codec: Codec) -> Array:
     """Codes, as floats, for weights in units of their scale: (channels, kernels, kernel positions)."""
-    scaled = np.ascontiguousarray(scaled)
-    codes: Array = np.rint(scaled).clip(codec.lowest, codec.limit)
-    error = codes - scaled
-    channels, kernels, positions = codes.shape
+    channels, kernels, positions = scaled.shape
+    # A row for each position, since NumPy is slow along an axis as short as a kernel.
+    planes = np.ascontiguousarray(np.moveaxis(scaled, 2, 0)).reshape(positions, -1)
+    held = planes.clip(codec.lowest, codec.limit)
+    codes: Array = np.rint(held)
+    sums = (codes - planes).sum(0)
+    error = np.subtract(codes, held, out=held)  # none where a weight was clipped, since that cannot be flipped
     if positions > 1:
-        _balance_kernels(codes.reshape(-1, positions), error.reshape(-1, positions), codec)
+        _balance_kernels(codes, error, sums)
     if kernels > 1:
-        _balance_channels(codes, error, codec)
-    return codes.reshape(channels, kernels, positions)
+        _balance_channels(codes, error, sums.reshape(channels, kernels))
+    return np.moveaxis(codes.reshape(positions, channels, kernels), 0, 2)
 
 
-def _gains(codes: Array, error: Array, direction: Array, codec: Codec) -> Array:
-    """Each error in the direction of the sum's; the largest is the cheapest to flip. Negative where none can be."""
-    gains: Array = error * direction
-    gains[codes == np.where(direction > 0, codec.lowest, codec.limit)] = -1
-    return gains
+def _flip(codes: Array, error: Array, kernels: Array, direction: Array) -> Array:
+    """In each kernel, flip the rounding that went furthest in that direction. Returns which kernels had one."""
+    gains = error.take(kernels, axis=1)
+    gains *= direction
+    largest = gains.max(0)
+    # The first position that has the largest, several times quicker than argmax along this axis.
+    countdown = np.arange(len(gains), 0, -1, dtype=np.min_scalar_type(len(gains)))
+    position = len(gains) - ((gains == largest) * countdown[:, None]).max(0).astype(np.intp)
+    possible: Array = largest > 0
+    places, steps = position * codes.shape[1] + kernels, direction * possible
+    codes.reshape(-1)[places] -= steps
+    error.reshape(-1)[places] -= steps
+    return possible
 
 
-def _balance_kernels(codes: Array, error: Array, codec: Codec) -> None:
-    excess = np.rint(np.einsum("ij->i", error))
-    rows = np.flatnonzero(excess)
-    while len(rows):
-        direction = np.sign(excess[rows])
-        gains = _gains(codes[rows], error[rows], direction[:, None], codec)
-        cheapest = gains.argmax(1)
-        possible = gains[np.arange(len(rows)), cheapest] > 0
-        rows, cheapest, direction = rows[possible], cheapest[possible], direction[possible]
-        codes[rows, cheapest] -= direction
-        error[rows, cheapest] -= direction
-        excess[rows] -= direction
-        rows = rows[excess[rows] != 0]
+def _balance_kernels(codes: Array, error: Array, sums: Array) -> None:
+    kernels = np.flatnonzero(np.abs(sums) > 0.5)
+    excess = np.rint(sums[kernels])
+    while len(kernels):
+        direction = np.sign(excess)
+        possible = _flip(codes, error, kernels, direction)
+        sums[kernels] -= direction * possible
+        excess -= direction
+        again = np.flatnonzero(possible & (excess != 0))
+        kernels, excess = kernels[again], excess[again]
 
 
-def _balance_channels(codes: Array, error: Array, codec: Codec) -> None:
+def _balance_channels(codes: Array, error: Array, sums: Array) -> None:
     """Flip one more rounding in the kernels whose sums lean furthest the way of their channel's."""
-    sums = np.einsum("ijk->ij", error)
     excess = np.rint(sums.sum(1))
     most = int(min(np.abs(excess).max(), sums.shape[1]))
     order = np.argsort(sums * -np.sign(excess)[:, None], axis=1)[:, :most]
     channel, rank = np.nonzero(np.arange(most) < np.abs(excess)[:, None])
-    kernel, direction = order[channel, rank], np.sign(excess)[channel]
-    gains = _gains(codes[channel, kernel], error[channel, kernel], direction[:, None], codec)
-    possible = gains.max(1) > 0
-    codes[channel[possible], kernel[possible], gains.argmax(1)[possible]] -= direction[possible]
+    _flip(codes, error, channel * sums.shape[1] + order[channel, rank], np.sign(excess)[channel])

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from quantizer.numerics import Array
 from quantizer.numerics.codecs import CODECS, Codec
 from quantizer.numerics.rotation import PLAIN, Basis
+from tflite_schema.computed import Data
 
 #: To the nearest code, by SQuant, or by GPTQ.
 Method = Literal["nearest", "balanced", "calibrated"]
@@ -30,7 +31,7 @@ class Encoded:
     shape: tuple[int, ...]
     channel_axis: int
     bits: int
-    data: NDArray[np.uint8]
+    data: Data
     scales: NDArray[np.float32] | None
     bias_shift: NDArray[np.float32] | None = None
     basis: Basis = PLAIN
@@ -42,7 +43,7 @@ class Encoded:
         return CODECS[self.bits]
 
     def codes(self) -> Array:
-        return self.codec.unpack(self.data, math.prod(self.shape)).reshape(self.shape)
+        return self.codec.unpack(self.data[:], math.prod(self.shape)).reshape(self.shape)
 
     def decode(self) -> NDArray[np.float32]:
         if self.scales is None:

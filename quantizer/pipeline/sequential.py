@@ -54,7 +54,7 @@ def build_sequentially(job: Job, choices: Choices) -> Built:
     ready: dict[Weight, Encoded] = {}
     with suppress(CannotWalk):
         for weight, encoded in _walked(job, job.calibrator.route, choices, forms):
-            store.writer(places[weight])(encoded.data)
+            store.writer(places[weight])(encoded.data[:])
             ready[weight] = replace(encoded, data=np.zeros(0, np.uint8))
     stored = store.finish()
     return build(job, choices, {weight: replace(x, data=stored[places[weight]]) for weight, x in ready.items()})

@@ -167,7 +167,11 @@ def _obstacle(operator: Operator) -> str:
         return "gives only int32"
     if operator.code == Op.STRIDED_SLICE and any(map(operator.option, ("ellipsis_mask", "new_axis_mask", "offset"))):
         return "takes no ellipsis, new axis or offset"
-    if operator.code == Op.SPACE_TO_BATCH_ND and (pads := operator.input(2)) and (pads.data is None or pads.data.any()):
+    if (
+        operator.code == Op.SPACE_TO_BATCH_ND
+        and (pads := operator.input(2))
+        and (pads.data is None or pads.data[:].any())
+    ):
         return "pads with whatever the arena holds, so it needs a PAD before it instead"
     return _type_obstacle(operator, facts.micro)
 

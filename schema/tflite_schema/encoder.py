@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tflite_schema.pages import PIECE_BYTES, DeferredRelease, pieces, release
+from tflite_schema.computed import Computed, Data, send
+from tflite_schema.pages import PIECE_BYTES, DeferredRelease, release
 from tflite_schema.tables import SCALARS, TABLES, UNIONS, Field, Record, defaults, fields
 
 IDENTIFIER = b"TFL3"
@@ -18,33 +19,34 @@ _SAMPLE_BYTES = 128  # from the middle of a larger one: 32 floats seldom match b
 _UNIQUE_TABLES = ("Tensor", "Operator", "Buffer")  # seldom alike, so not searched for duplicates
 _UNION_TAGS = {member: tag for members in UNIONS.values() for tag, member in enumerate(members, 1)}
 
-Chunk = bytes | NDArray[np.uint8]
+Chunk = bytes | Data
 
 
 class Contents:
     """Finds duplicate buffers. A large one is read whole only if its length and middle bytes match another's."""
 
     def __init__(self) -> None:
-        self._by_identity: dict[int, tuple[NDArray[np.uint8], NDArray[np.uint8]]] = {}
-        self._by_sample: dict[tuple[int, bytes], NDArray[np.uint8]] = {}
-        self._by_digest: dict[bytes, NDArray[np.uint8]] = {}
+        self._by_identity: dict[int, tuple[Data, Data]] = {}
+        self._by_sample: dict[tuple[int, bytes], Data] = {}
+        self._by_digest: dict[bytes, Data] = {}
         self._digested: set[int] = set()
         self._deferred = DeferredRelease()
 
-    def first_like(self, data: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    def first_like(self, data: Data) -> Data:
         if id(data) not in self._by_identity:
             self._by_identity[id(data)] = data, self._search(data)  # holding it keeps its id from being reused
         return self._by_identity[id(data)][1]
 
-    def _search(self, data: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    def _search(self, data: Data) -> Data:
         if len(data) <= _SMALL_BYTES:
-            return self._by_sample.setdefault((len(data), data.tobytes()), data)
-        sample = data[len(data) // 2 :][:_SAMPLE_BYTES]
+            return self._by_sample.setdefault((len(data), data[:].tobytes()), data)
+        middle = len(data) // 2
+        sample = data[middle : middle + _SAMPLE_BYTES]
         first = self._by_sample.setdefault((len(data), sample.tobytes()), data)
         if len(data) >= PIECE_BYTES:
             release(sample)
         else:
-            self._deferred.add(data)
+            self._deferred.add(sample)
         if first is data:
             return data
         if id(first) not in self._digested:
@@ -53,10 +55,9 @@ class Contents:
         return self._by_digest.setdefault(_digest(data), data)
 
 
-def _digest(data: NDArray[np.uint8]) -> bytes:
+def _digest(data: Data) -> bytes:
     digest = hashlib.sha256()
-    for piece in pieces(data):
-        digest.update(piece.data)
+    send([data], digest.update)
     return digest.digest()
 
 
@@ -192,7 +193,9 @@ class Encoder:
         return place
 
     def _bytes(self, values: Any) -> int:
-        data = self._contents.first_like(values if isinstance(values, np.ndarray) else np.frombuffer(values, np.uint8))
+        data = self._contents.first_like(
+            values if isinstance(values, np.ndarray | Computed) else np.frombuffer(values, np.uint8)
+        )
         if id(data) not in self._places:
             self._places[id(data)] = self._vector(len(data), data, ALIGNMENT)
         return self._places[id(data)]

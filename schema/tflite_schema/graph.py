@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tflite_schema.computed import Data
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.tables import Record
 
@@ -80,7 +81,7 @@ class Tensor:
     name: str
     shape: tuple[int, ...]
     type: int = TensorType.FLOAT32
-    data: NDArray[np.uint8] | None = None  # tensors behind one buffer hold the same object
+    data: Data | None = None  # tensors behind one buffer hold the same object
     quantization: Quantization | None = None
     blocks: Blocks | None = None
     shape_signature: tuple[int, ...] | None = None

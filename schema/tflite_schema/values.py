@@ -22,7 +22,7 @@ def unpack(packed: NDArray[np.uint8], count: int, bits: int = 4, signed: bool = 
 
 def stored_values(tensor: Tensor) -> np.ndarray:
     """A constant's elements in its shape: a view of the file, unless they are packed, sparse or strings."""
-    data = np.zeros(0, np.uint8) if tensor.data is None else tensor.data
+    data = np.zeros(0, np.uint8) if tensor.data is None else tensor.data[:]
     try:
         if tensor.type == TensorType.STRING:
             return _strings(data).reshape(tensor.shape)

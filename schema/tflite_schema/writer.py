@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import BinaryIO, Generic, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tflite_schema import control_edges
+from tflite_schema.computed import Data, send
 from tflite_schema.encoder import ALIGNMENT, Chunk, Contents, Encoder
 from tflite_schema.enums import Op
 from tflite_schema.graph import Model, Operator, Signature, Subgraph, Tensor
-from tflite_schema.pages import PIECE_BYTES, DeferredRelease, pieces
+from tflite_schema.pages import PIECE_BYTES
 from tflite_schema.tables import UNIONS, Record
 from tflite_schema.trailer import moved
 
@@ -22,7 +22,6 @@ _SECOND_OPTIONS = frozenset(UNIONS["BuiltinOptions2"])
 _LARGEST_OLD_CODE = Op.PLACEHOLDER_FOR_GREATER_OP_CODES.value
 
 T = TypeVar("T")
-Data = NDArray[np.uint8]
 
 
 @dataclass(frozen=True)
@@ -33,15 +32,7 @@ class Image:
     size: int
 
     def write(self, file: BinaryIO) -> None:
-        deferred = DeferredRelease()
-        for chunk in self.chunks:
-            if isinstance(chunk, bytes):
-                file.write(chunk)
-            elif len(chunk) < PIECE_BYTES:
-                file.write(chunk.data)
-                deferred.add(chunk)
-            else:
-                file.writelines(piece.data for piece in pieces(chunk))
+        send(self.chunks, file.write)
 
     def to_bytes(self) -> bytes:
         file = io.BytesIO()

@@ -8,13 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-import numpy as np
-
 from quantizer.core.metadata import StoredTokenizer
 from quantizer.formats.containers.container import MAX_PARTS, Member, as_image, loaded
+from tflite_schema.computed import send
 from tflite_schema.encoder import ALIGNMENT, Chunk
 from tflite_schema.graph import FormatError, printable
-from tflite_schema.pages import pieces
 from tflite_schema.reader import is_tflite
 from tflite_schema.writer import Image
 
@@ -182,9 +180,12 @@ def _contents(entry: _Entry, parents: tuple[str, ...], counted: list[zipfile.Zip
 
 def _checksum(image: Image) -> int:
     checksum = 0
-    for chunk in image.chunks:
-        for piece in pieces(np.frombuffer(chunk, np.uint8) if isinstance(chunk, bytes) else chunk):
-            checksum = zlib.crc32(piece.data, checksum)
+
+    def add(piece: bytes | memoryview) -> None:
+        nonlocal checksum
+        checksum = zlib.crc32(piece, checksum)
+
+    send(image.chunks, add)
     return checksum
 
 

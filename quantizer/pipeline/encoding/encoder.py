@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -13,8 +13,7 @@ from quantizer.core.layers import Weight
 from quantizer.core.progress import Progress
 from quantizer.numerics import scaling
 from quantizer.numerics.encoded import Encoded
-from quantizer.pipeline.encoding import streaming
-from quantizer.pipeline.encoding.store import Store
+from quantizer.pipeline.encoding import store, streaming
 from quantizer.pipeline.encoding.streaming import Emit, Form
 from tflite_schema.pages import DeferredRelease, release
 
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from quantizer.core.statistics import InputStatistics
     from quantizer.pipeline.encoding.calibrated import SharedInput
 
+T = TypeVar("T")
 Task = tuple[Weight, Form]
 #: Gives the statistics of each of these weights' inputs.
 Statistics = Callable[[Sequence[Weight]], Iterator["InputStatistics"]]
@@ -42,19 +42,47 @@ class WeightEncoder:
 
     def encode(self, tasks: Iterable[Task]) -> None:
         fresh = [task for task in dict.fromkeys(tasks) if task not in self.encoded and task not in self.refused]
-        store = Store([form.length(weight) for weight, form in fresh], spill=bool(self.encoded))
-        indices = {task: index for index, task in enumerate(fresh)}
         outcomes: dict[Task, Encoded | str] = {}
         done, total = 0, sum(weight.size for weight, _ in fresh)
-        for task, outcome in self._outcomes(fresh, lambda task: store.writer(indices[task])):
-            outcomes[task] = outcome
-            done += task[0].size
-            self._progress("Encoding weights", done, total)
-        for task, data in zip(fresh, store.finish(), strict=True):
-            if isinstance(outcome := outcomes[task], str):
+
+        def collect(found: Iterable[tuple[Task, Encoded | str]]) -> None:
+            nonlocal done
+            for task, outcome in found:
+                outcomes[task] = outcome
+                done += task[0].size
+                self._progress("Encoding weights", done, total)
+
+        if sum(form.length(weight) for weight, form in fresh) > store.MEMORY_BYTES:
+            collect(filter(None, self._side_by_side(self._without_storing, filter(_may_wait, fresh))))
+        indices = {task: index for index, task in enumerate(task for task in fresh if task not in outcomes)}
+        stored = store.Store([form.length(weight) for weight, form in indices], spill=bool(self.encoded))
+        collect(self._outcomes(list(indices), lambda task: stored.writer(indices[task])))
+        data = stored.finish()
+        for task, outcome in outcomes.items():
+            if isinstance(outcome, str):
                 self.refused[task] = outcome
             else:
-                self.encoded[task] = replace(outcome, data=data)
+                self.encoded[task] = replace(outcome, data=data[indices[task]]) if task in indices else outcome
+
+    def _side_by_side(self, function: Callable[[Task], T], tasks: Iterable[Task]) -> Iterator[T]:
+        pool = ThreadPoolExecutor(self._threads)
+        try:
+            yield from pool.map(function, sorted(tasks, key=lambda task: -task[0].size))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _without_storing(self, task: Task) -> tuple[Task, Encoded | str] | None:
+        """Reading float32 from the file twice is quicker than writing its codes twice. None for any other weight."""
+        weight, form = task
+        values = weight.load().reshape(weight.shape)
+        if values.flags.writeable or not values.flags.c_contiguous or values.dtype != np.float32:
+            return None
+        try:
+            return task, streaming.with_codes_to_come(values, weight, form, self._threads)
+        except scaling.Unencodable as refusal:
+            return task, str(refusal)
+        finally:
+            release(values)
 
     def _outcomes(self, tasks: list[Task], writer: Callable[[Task], Emit]) -> Iterator[tuple[Task, Encoded | str]]:
         deferred = DeferredRelease()
@@ -68,7 +96,7 @@ class WeightEncoder:
                     scales = streaming.encode(values, weight, form, basis, emit)
                     return task, streaming.described(weight, form, _NOT_YET, scales, form.method, basis)
                 encoded = shared.encode(weight, form)
-                emit(encoded.data)
+                emit(encoded.data[:])
                 return task, replace(encoded, data=_NOT_YET)
             except scaling.Unencodable as refusal:
                 return task, str(refusal)
@@ -84,11 +112,7 @@ class WeightEncoder:
             else:
                 (large if weight.size >= _THREADED_ELEMENTS else small).append((weight, form))
         yield from map(attempt, small)
-        pool = ThreadPoolExecutor(self._threads)
-        try:
-            yield from pool.map(attempt, sorted(large, key=lambda task: -task[0].size))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        yield from self._side_by_side(attempt, large)
         if forms and self._statistics:
             from quantizer.pipeline.encoding import calibrated  # a run without samples has no use for it
 
@@ -96,3 +120,9 @@ class WeightEncoder:
                 shared = calibrated.SharedInput(statistics)
                 yield from (attempt((w, form), shared) for w in statistics.corrects_bias for form in forms.pop(w, ()))
                 del shared, statistics  # the Hessian and its factors must not wait beside the next
+
+
+def _may_wait(task: Task) -> bool:
+    """Whether its codes can be left until they are read."""
+    weight, form = task
+    return weight.size >= _THREADED_ELEMENTS and not form.group and streaming.takes_two_passes(weight, form)

@@ -3,20 +3,24 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
 from quantizer.core.encoding import Granularity
 from quantizer.core.layers import Weight
 from quantizer.numerics import Array, noise, scaling
-from quantizer.numerics.codecs import CODECS, FLOAT16, Codec
+from quantizer.numerics.codecs import CODECS, Codec
 from quantizer.numerics.encoded import Encoded, Method
 from quantizer.numerics.headroom import Axes, pair_peaks
 from quantizer.numerics.rotation import PLAIN, Basis, rotation
 from quantizer.numerics.squant import squant
+from tflite_schema.computed import Computed, Data
 from tflite_schema.pages import PIECE_BYTES, release
 
 Emit = Callable[[Array], None]
+#: The stored bytes of a piece, given where it starts along the first axis.
+Pack = Callable[[int, Array], Array]
 _PIECE_ELEMENTS = 1 << 18  # a MiB of float32
 _TRIAL_ELEMENTS, _TRIAL_ROWS = 1 << 16, 32  # the fewest that a rotation is tried on
 
@@ -62,7 +66,7 @@ def basis_without_data(values: Array, weight: Weight, form: Form) -> Basis:
     return rotated if noise.pays(rotated, error, plain, weight.size, form.codec) else PLAIN
 
 
-def described(weight: Weight, form: Form, data: Array, scales: Array | None, method: Method, basis: Basis) -> Encoded:
+def described(weight: Weight, form: Form, data: Data, scales: Array | None, method: Method, basis: Basis) -> Encoded:
     if scales is not None and form.granularity == "block":
         scaling.check_block_scales(scales)
     storage = weight.shape, weight.channel_axis, form.bits, data, scales
@@ -71,52 +75,75 @@ def described(weight: Weight, form: Form, data: Array, scales: Array | None, met
 
 def encode(values: Array, weight: Weight, form: Form, basis: Basis, emit: Emit) -> scaling.Scales | None:
     """Emit the stored bytes in order, and return the scales. Raises Unencodable."""
-    if form.codec.is_float:
-        _halve(values, emit)
-        return None
-    if weight.channel_axis == 0 and form.granularity != "tensor":
+    if weight.channel_axis == 0 and form.granularity != "tensor" and not form.codec.is_float:
         return _by_rows(values, weight, form, basis, emit)
-    splits_pairs = form.paired_axes and 0 not in (weight.channel_axis, form.paired_axes[0])
-    if form.method == "nearest" and form.granularity != "block" and not splits_pairs and basis is PLAIN:
-        return _in_two_passes(values, weight, form, emit)
+    if takes_two_passes(weight, form) and basis is PLAIN:
+        scales, pack = _first_pass(values, weight, form)
+        for start, piece in _pieces(_runs(values, form), form.codec):
+            emit(pack(start, piece))
+        return scales
     codes, scales = round_rows(basis.of_weights(weight.matrix(values)), weight, form)
     emit(form.codec.pack(from_matrix_view(codes, weight)))
     return scales
 
 
-def _pieces(values: Array, codec: Codec) -> Iterator[Array]:
-    """Runs along the first axis, as float32. Each but the last packs into whole bytes, and holds whole pairs."""
+def takes_two_passes(weight: Weight, form: Form) -> bool:
+    """Whether one pass can find the scales, after which each code follows from its own value."""
+    splits_pairs = form.paired_axes and 0 not in (weight.channel_axis, form.paired_axes[0])
+    return form.method == "nearest" and form.granularity != "block" and not splits_pairs
+
+
+def with_codes_to_come(values: Array, weight: Weight, form: Form, threads: int) -> Encoded:
+    """The first pass alone. The second runs whenever the bytes are read, so `values` should be a view of the file."""
+    scales, pack = _first_pass(values, weight, form)
+    runs, codec = _runs(values, form), form.codec
+    unit = codec.size(runs[: codec.per_byte].size)
+
+    def read(start: int, stop: int) -> Array:
+        first, data = start // unit * codec.per_byte, np.empty(stop - start, np.uint8)
+        part, done = runs[first : -(-stop // unit) * codec.per_byte], 0
+        for offset, piece in _pieces(part, codec):
+            packed = pack(first + offset, piece)
+            data[done : done + len(packed)] = packed
+            done += len(packed)
+        release(part)
+        return data
+
+    return described(weight, form, Computed(form.length(weight), unit, read, threads), scales, form.method, PLAIN)
+
+
+def _runs(values: Array, form: Form) -> Array:
+    """What is cut into pieces. Without scales, a piece need not hold whole rows."""
+    return values.reshape(-1) if form.codec.is_float and values.flags.c_contiguous else values
+
+
+def _pieces(values: Array, codec: Codec) -> Iterator[tuple[int, Array]]:
+    """Runs along the first axis as float32, with their starts. All but the last hold whole bytes and whole pairs."""
     unit = max(codec.per_byte, 2)
     step = max(_PIECE_ELEMENTS * len(values) // values.size // unit, 1) * unit
     released = 0
     for start in range(0, len(values), step):
-        yield values[start : start + step].astype(np.float32, copy=False)
+        yield start, values[start : start + step].astype(np.float32, copy=False)
         done = values[released : start + step]
         if done.nbytes >= 4 * PIECE_BYTES and values.flags.c_contiguous:
             release(done)
             released = start + step
 
 
-def _halve(values: Array, emit: Emit) -> None:
-    peak = 0.0
-    for piece in _pieces(values.reshape(-1) if values.flags.c_contiguous else values, FLOAT16):
-        peak = max(peak, float(scaling.peaks(piece.reshape(-1))))
-        with np.errstate(over="ignore"):
-            emit(FLOAT16.pack(piece))
-    scaling.check_float16(peak)
-
-
 def _by_rows(values: Array, weight: Weight, form: Form, basis: Basis, emit: Emit) -> scaling.Scales:
     scales = []
-    for piece in _pieces(values, form.codec):
+    for _, piece in _pieces(values, form.codec):
         codes, piece_scales = round_rows(basis.of_weights(piece.reshape(len(piece), -1)), weight, form)
         emit(form.codec.pack(codes))
         scales.append(piece_scales)
     return scales[0] if len(scales) == 1 else np.concatenate(scales)
 
 
-def _in_two_passes(values: Array, weight: Weight, form: Form, emit: Emit) -> scaling.Scales:
-    """For scales that span the pieces: one for the tensor, or one for each index of a later axis."""
+def _first_pass(values: Array, weight: Weight, form: Form) -> tuple[scaling.Scales | None, Pack]:
+    codec, pieces = form.codec, _pieces(_runs(values, form), form.codec)
+    if codec.is_float:
+        scaling.check_float16(max(float(scaling.peaks(piece.reshape(-1))) for _, piece in pieces))
+        return None, lambda _, piece: codec.pack(piece)
     axis = weight.channel_axis if form.granularity == "channel" else None
     others = tuple(other for other in range(values.ndim) if other != axis)
 
@@ -126,12 +153,15 @@ def _in_two_passes(values: Array, weight: Weight, form: Form, emit: Emit) -> sca
         found = pair_peaks(piece, weight.channel_axis, form.paired_axes)
         return found.max(keepdims=True) if axis is None else found
 
-    peak = np.max([peaks(piece) for piece in _pieces(values, form.codec)], axis=0).reshape(-1)
-    scales = scaling.scales_for(peak, form.codec)
-    spread = scales.reshape([-1 if each == axis else 1 for each in range(values.ndim)])
-    for piece in _pieces(values, form.codec):
-        emit(form.codec.pack(scaling.nearest(piece, spread, form.codec, may_overflow=False)))
-    return scales
+    each = (peaks(piece).reshape(-1) for _, piece in pieces)
+    scales = scaling.scales_for(np.concatenate(list(each)) if axis == 0 else reduce(np.maximum, each), codec)
+    spread = scales.reshape([-1 if other == axis else 1 for other in range(values.ndim)])
+
+    def pack(start: int, piece: Array) -> Array:
+        own = spread[start : start + len(piece)] if axis == 0 else spread
+        return codec.pack(scaling.nearest(piece, own, codec, may_overflow=False))
+
+    return scales, pack
 
 
 def round_rows(rows: Array, weight: Weight, form: Form) -> tuple[Array, scaling.Scales]:

@@ -40,7 +40,7 @@ class Constants:
         value = self._stored(execute, tensor)
         if conversion is not None:
             value = conversion(value)
-        cost = 0 if tensor.data is not None and np.may_share_memory(value, tensor.data) else value.nbytes
+        cost = 0 if isinstance(tensor.data, np.ndarray) and np.may_share_memory(value, tensor.data) else value.nbytes
         if cost > self._room:
             return value, False
         self._room -= cost

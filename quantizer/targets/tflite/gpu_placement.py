@@ -62,6 +62,6 @@ def _is_other_form(operator: Operator) -> bool:
             return bool(option("beta") != 1)
         case Op.STRIDED_SLICE:
             steps = operator.input(3)
-            is_forward = steps is not None and steps.data is not None and (steps.data.view("<i4") > 0).all()
+            is_forward = steps is not None and steps.data is not None and (steps.data[:].view("<i4") > 0).all()
             return not is_forward or any(map(option, ("ellipsis_mask", "new_axis_mask", "shrink_axis_mask")))
     return False

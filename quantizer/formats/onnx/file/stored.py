@@ -1,7 +1,7 @@
 """A model as a light protobuf message, whose large tensors are references to bytes kept elsewhere."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,8 +10,8 @@ from onnx import helper
 
 from quantizer.formats.onnx.file.protos import BITS, DTYPES, Damaged, Type, pb
 from quantizer.numerics import Array
+from tflite_schema.computed import Data, Write, send
 from tflite_schema.graph import printable
-from tflite_schema.pages import pieces
 from tflite_schema.values import unpack
 
 #: Smaller tensors stay in the message, where shape inference can read them.
@@ -25,22 +25,22 @@ class Blob:
     """A tensor's bytes, made when they are wanted. Each is XORed with `flip`, which turns signed codes unsigned."""
 
     size: int
-    load: Callable[[], Array]
+    load: Callable[[], Data]
     flip: int = 0
 
     @classmethod
-    def of(cls, values: Array, flip: int = 0) -> "Blob":
+    def of(cls, values: Array) -> "Blob":
         data = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
-        return cls(len(data), lambda: data, flip)
+        return cls(len(data), lambda: data)
 
     def __len__(self) -> int:
         return self.size
 
     def whole(self) -> Array:
-        return self._flipped(self.load())
+        return self._flipped(self.load()[:])
 
-    def pieces(self) -> Iterator[Array]:
-        return map(self._flipped, pieces(self.load()))
+    def send(self, write: Write) -> None:
+        send([self.load()], lambda piece: write(self._flipped(np.frombuffer(piece, np.uint8)).data))
 
     def _flipped(self, data: Array) -> Array:
         return data ^ np.uint8(self.flip) if self.flip else data

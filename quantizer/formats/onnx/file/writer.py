@@ -71,8 +71,10 @@ def size(stored: Stored) -> int:
 
 def write(chunks: Chunks, file: BinaryIO) -> None:
     for chunk in chunks:
-        for piece in chunk.pieces() if isinstance(chunk, Blob) else (chunk,):
-            file.write(piece if isinstance(piece, bytes) else piece.data)
+        if isinstance(chunk, Blob):
+            chunk.send(file.write)
+        else:
+            file.write(chunk)
 
 
 def joined(chunks: Chunks) -> bytes:

@@ -28,7 +28,7 @@ class Plain:
     def __init__(self, draft: Draft, encoded: Encoded, is_unsigned: bool) -> None:
         self.draft, self.encoded = draft, encoded
         self.type = Type.FLOAT16 if encoded.scales is None else Type.UINT8 if is_unsigned else Type.INT8
-        codes = Blob.of(encoded.data, MIDDLE * (self.type == Type.UINT8))
+        codes = Blob(len(encoded.data), lambda: encoded.data, MIDDLE * (self.type == Type.UINT8))
         self._name = draft.store(codes, self.type, encoded.shape)
         self._identity = tuple(range(len(encoded.shape)))
         self.codes = functools.cache(lambda order: draft.shared.transpose(self._name, order))

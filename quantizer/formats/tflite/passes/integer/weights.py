@@ -143,5 +143,5 @@ def sparse_tensor(root: Tensor, dense: Tensor) -> Tensor:
     numbers = np.arange(1, count + 1, dtype=np.int32).view(np.uint8)
     places = stored_values(Tensor(root.name, root.shape, TensorType.INT32, numbers, sparsity=root.sparsity))
     codes = np.zeros(count + 1, np.uint8)
-    codes[places.reshape(-1)] = dense.data
+    codes[places.reshape(-1)] = dense.data[:]
     return replace(dense, name=root.name, data=codes[1:], sparsity=root.sparsity, consumers=[])

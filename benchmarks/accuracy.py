@@ -17,6 +17,7 @@ import corpus
 from harness import HERE, Workshop, print_table
 
 DATA = "--data"
+NEAR_SMALLEST = 1.25
 MODELS = """anomaly resnet8 vww iris_landmark face_detection_short_range face_landmark hand_landmark_lite
     palm_detection_lite selfie_segmentation pose_detection resnet18 minilm mnist_lstm""".split()  # noqa: SIM905
 
@@ -70,12 +71,18 @@ def cell(found: dict[str, float] | None) -> str:
     )
 
 
+def most_accurate(scores: Sequence[dict[str, float]]) -> dict[str, float] | None:
+    """Of those near the smallest, since a recipe that does not suit a model leaves most of it in float."""
+    limit = NEAR_SMALLEST * min((found["size_ratio"] for found in scores), default=0)
+    return max((x for x in scores if x["size_ratio"] <= limit), key=lambda found: found["snr_db"], default=None)
+
+
 def cells(shop: Workshop, table: Table, name: str, with_peer: bool) -> Iterator[str]:
     model, out = shop.model(name), shop.out
     if with_peer:
         script = [shop.peer / "python", HERE / "peer.py", model, out]
         scores = (score(shop, name, [*script, recipe, shop.samples(name)]) for recipe in table.peer_recipes)
-        yield cell(max(filter(None, scores), key=lambda found: found["snr_db"], default=None))
+        yield cell(most_accurate(list(filter(None, scores))))
     for options in table.columns:
         data = [shop.samples(name)] if options.endswith(DATA) else []
         yield cell(score(shop, name, [shop.ours / "quantize-model", model, "-o", out, *options.split(), *data]))

@@ -69,6 +69,9 @@ def _resident_pages(pid: int) -> int:
     process = Path("/proc", str(pid))
     try:
         children = [int(each) for file in process.glob("task/*/children") for each in file.read_text().split()]
+        # Until a new child has started its own program, it reports its parent's memory.
+        own = (process / "cmdline").read_bytes()
+        children = [each for each in children if Path("/proc", str(each), "cmdline").read_bytes() != own]
         return int((process / "statm").read_text().split()[1]) + sum(map(_resident_pages, children))
     except OSError:  # it has just ended
         return 0

@@ -1,11 +1,10 @@
 """Time on stock LiteRT over the float model's, with one thread.
 
-uv run python benchmarks/latency.py WORK_DIR
+uv run python benchmarks/latency.py WORK_DIR [schemes] [budget]
 """
 
 import statistics
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -14,11 +13,15 @@ from pathlib import Path
 import corpus
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
-from harness import Workshop, print_table
+from harness import Workshop, print_table, run_tables
+
+from accuracy import cell, score
 
 MODELS = """anomaly resnet8 vww iris_landmark face_detection_short_range face_landmark hand_landmark_lite
     palm_detection_lite selfie_segmentation resnet18""".split()  # noqa: SIM905
 COLUMNS = ("--scheme int8 --data", "--scheme hybrid", "--bits 4")
+BUDGET = "--min-snr 25 --max-latency 1.1"
+BUDGET_MODELS = ("vww", "face_landmark", "hand_landmark_lite", "palm_detection_lite")
 SECONDS, FEWEST_TURNS = 4, 9
 
 
@@ -54,8 +57,18 @@ def cells(shop: Workshop, name: str) -> Iterator[str]:
     yield from (f"{ratio:.2f}" for ratio in ratios([model, *paths]))
 
 
+def schemes(shop: Workshop) -> None:
+    print_table(("model", *(f"`{options}`" for options in COLUMNS)), corpus.rows(MODELS, partial(cells, shop)))
+
+
+def budget(shop: Workshop) -> None:
+    def row(name: str) -> tuple[str, ...]:
+        model, options = shop.model(name), [*BUDGET.split(), "--data", shop.samples(name)]
+        found = score(shop, name, [shop.ours / "quantize-model", model, "-o", shop.out, *options])
+        return cell(found), f"{ratios([model, shop.out])[0]:.2f}" if found else ""
+
+    print_table(("model", f"`{BUDGET}`", "time"), corpus.rows(BUDGET_MODELS, row))
+
+
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
-        sys.exit(__doc__)
-    workshop = Workshop(Path(sys.argv[1]))
-    print_table(("model", *(f"`{options}`" for options in COLUMNS)), corpus.rows(MODELS, partial(cells, workshop)))
+    run_tables(__doc__, schemes, budget)

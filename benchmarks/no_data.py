@@ -7,21 +7,15 @@ import json
 from functools import partial
 
 import corpus
-from harness import Workshop, print_table, run_tables, timed
+from harness import Workshop, print_table, run_tables
 
 from accuracy import MODELS, cell, score
-from speed import cached, ours
+from speed import beside_peer
 
 RANGES = {"resnet8": "0,255", "vww": "0,1", "resnet18": "0,255"}
 SYNTHETIC = ("--scheme int8", "--bits 4", "--min-snr 20")
-SOUND = (
-    "resnet8",
-    "resnet18",
-    "minilm",
-    "palm_detection_lite",
-    "wide",
-    "deep10",
-)  # which need no repair, or are too large to check
+#: The fourth is near the check's threshold, and the last is repaired.
+TIMED = ("resnet8", "resnet18", "minilm", "palm_detection_lite", "hand_landmark_lite")
 
 
 def scored(shop: Workshop, name: str, *options: object) -> tuple[str, str]:
@@ -37,8 +31,8 @@ def scored(shop: Workshop, name: str, *options: object) -> tuple[str, str]:
 
 
 def default(shop: Workshop) -> None:
-    rows = corpus.rows(MODELS, lambda x: (scored(shop, x, "--no-check")[0], *scored(shop, x), ours(shop, x)))
-    print_table(("model", "`--no-check`", "default", "its check, dB", "its time"), rows)
+    rows = corpus.rows(MODELS, lambda x: (scored(shop, x, "--no-check")[0], *scored(shop, x)))
+    print_table(("model", "`--no-check`", "default", "its check, dB"), rows)
 
 
 def synthetic(shop: Workshop) -> None:
@@ -51,14 +45,8 @@ def synthetic(shop: Workshop) -> None:
 
 
 def speed(shop: Workshop) -> None:
-    def cells(name: str) -> tuple[object, ...]:
-        model, repeats = cached(shop.model(name)), 1 if name == "deep10" else 3
-        command = [shop.peer / "litert-quantizer", "--model_file", model, "--recipe", "dynamic_wi8_afp32"]
-        peer = timed([*command, "--output_dir", shop.folder / "peer-out", "--overwrite_outputs"], repeats)
-        return peer, ours(shop, name, "--no-check", repeats=repeats), ours(shop, name, repeats=repeats)
-
-    (shop.folder / "peer-out").mkdir(exist_ok=True)
-    print_table(("model", "litert-quantizer", "`--no-check`", "default"), corpus.rows(SOUND, cells, with_data=False))
+    rows = corpus.rows(TIMED, lambda name: beside_peer(shop, name, 3, ["--no-check"], []), with_data=False)
+    print_table(("model", "litert-quantizer", "`--no-check`", "default"), rows)
 
 
 if __name__ == "__main__":

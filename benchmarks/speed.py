@@ -4,7 +4,7 @@ uv run python benchmarks/speed.py WORK_DIR [default] [growth] [passes] [calibrat
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import corpus
@@ -25,28 +25,34 @@ def cached(path: Path) -> Path:
     return path
 
 
-def default(shop: Workshop) -> None:
-    def turn(name: str, command: list[object]) -> tuple[Cost, Cost]:
-        """Each writes a new file, since replacing a large one can take the file system longer than the job."""
-        for old in (shop.out, *(shop.folder / "peer-out").iterdir()):
-            old.unlink(missing_ok=True)
-        return timed(command), ours(shop, name, "--no-check")
+def beside_peer(shop: Workshop, name: str, repeats: int, *options: Sequence[str]) -> list[Cost]:
+    """The peer's cost, and ours with each set of options. In turns, since a shared machine's speed drifts."""
+    model, folder = cached(shop.model(name)), shop.folder / "peer-out"
+    folder.mkdir(exist_ok=True)
+    peer = [shop.peer / "litert-quantizer", "--model_file", model, "--recipe", "dynamic_wi8_afp32"]
+    own = ([shop.ours / "quantize-model", model, "-o", shop.out, *each] for each in options)
+    commands = [[*peer, "--output_dir", folder], *own]
 
+    def afresh(command: Sequence[object]) -> Cost:
+        """Each writes a new file, since replacing a large one can take the file system longer than the job."""
+        for old in (shop.out, *folder.iterdir()):
+            old.unlink(missing_ok=True)
+        return timed(command)
+
+    turns = [list(map(afresh, commands)) for _ in range(repeats)]
+    return list(map(Cost.typical, zip(*turns, strict=True)))
+
+
+def default(shop: Workshop) -> None:
     def rows() -> Iterator[tuple[object, ...]]:
         for name, repeats in DEFAULT_JOBS:
             if why := corpus.skipped(name, with_data=False):
                 yield name, why
                 continue
-            model = cached(shop.model(name))
-            command = [shop.peer / "litert-quantizer", "--model_file", model, "--recipe", "dynamic_wi8_afp32"]
-            command += ["--output_dir", shop.folder / "peer-out", "--overwrite_outputs"]
-            # In turns, since a shared machine's speed drifts from one minute to the next.
-            turns = [turn(name, command) for _ in range(repeats)]
-            peer, cost = map(Cost.typical, zip(*turns, strict=True))
-            title = f"{name} ({model.stat().st_size / 1e6:,.1f} MB)"
+            peer, cost = beside_peer(shop, name, repeats, ["--no-check"])
+            title = f"{name} ({shop.model(name).stat().st_size / 1e6:,.1f} MB)"
             yield title, peer, cost, f"{peer.seconds / cost.seconds:.1f}"
 
-    (shop.folder / "peer-out").mkdir(exist_ok=True)
     print_table(("model", "litert-quantizer", "quantize-model", "times faster"), rows())
 
 

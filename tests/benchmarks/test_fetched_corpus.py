@@ -74,3 +74,9 @@ def test_real_data_is_kept_and_not_called_a_stand_in(script, fetch, tmp_path):
     fetch()
     assert (tmp_path / "data" / "photos.zip").read_text() == "mine"
     assert script("corpus").title("resnet18") == "resnet18"
+
+
+def test_the_peer_is_not_credited_with_a_recipe_that_left_the_model_in_float(script):
+    plain, better, untouched = ({"size_ratio": x, "snr_db": y} for x, y in [(0.16, 2), (0.17, 5), (0.99, 50)])
+    assert script("accuracy").most_accurate([plain, better, untouched]) is better
+    assert script("accuracy").most_accurate([]) is None

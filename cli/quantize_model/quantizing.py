@@ -68,7 +68,8 @@ def _summary(result: Result, model: str, output: str) -> list[str]:
         lines.append(f"Needs {result.runtime}, or later.")
     if result.outputs:
         return lines + summary.measurement_lines(result.outputs, result.samples, result.is_held_out)
-    data = "SAMPLES" if result.check is None or result.check.kl is None else "TEXT.txt"
+    reads_text = result.check.kl is not None if result.check else model.endswith(".litertlm")
+    data = "TEXT.txt" if reads_text else "SAMPLES"
     diff = "  " + command_line(["diff", path_word(model), path_word(output), "--data", data])
     if result.check:
         lines += [check_line(result.check), "Accuracy was not measured on real samples. Do so with:", diff]

@@ -120,6 +120,11 @@ def test_a_bundle_with_a_tokenizer_is_not_asked_for_one():
     assert "--data TEXT.txt --max-kl" in commands and "--tokenizer" not in commands
 
 
+def test_an_unchecked_language_model_is_to_be_compared_on_text():
+    Path("model.litertlm").write_bytes(bundles.litertlm({"prefill_decode": TINY.tflite()}))
+    assert run("model.litertlm", "--no-check").splitlines()[-1].endswith("--data TEXT.txt")
+
+
 def test_a_model_with_nothing_to_gain_gets_no_command():
     Path("model").write_bytes(dense([], lambda b, x: b.op(Op.RELU, [x], x.shape)))
     assert run("inspect", "model").splitlines()[-1].startswith("There is nothing to run")

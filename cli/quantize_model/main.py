@@ -14,13 +14,13 @@ import quantizer
 from quantize_model.help import EXAMPLES, write_examples
 from quantize_model.process import BAD_INPUT, BROKEN_PIPE, INTERRUPTED, MISSED
 from quantizer.core.errors import QuantizerError
+from quantizer.report.shell import COMMANDS
 from quantizer.version import __version__
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
 
 _COMPLETING = "_QUANTIZE_MODEL_COMPLETE"  # set by the shell, at a Tab
-_COMMANDS = ("quantize", "inspect", "diff", "run")
 _OWN_OPTIONS = ("--help", "-h", "--version", "--completion")
 
 
@@ -28,15 +28,15 @@ class Commands(click.Group):
     """Imports only the command that runs, and assumes `quantize` if none is named."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return importlib.import_module(f"quantize_model.{cmd_name}").command if cmd_name in _COMMANDS else None
+        return importlib.import_module(f"quantize_model.{cmd_name}").command if cmd_name in COMMANDS else None
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        if args and args[0].partition("=")[0] not in _OWN_OPTIONS and args[0] not in _COMMANDS:
+        if args and args[0].partition("=")[0] not in _OWN_OPTIONS and args[0] not in COMMANDS:
             if args[0].isalpha() and len(args[0]) < 20 and not Path(args[0]).exists() and not ctx.resilient_parsing:
-                raise click.UsageError(f"{args[0]!r} is neither a file nor a command ({', '.join(_COMMANDS)})", ctx)
+                raise click.UsageError(f"{args[0]!r} is neither a file nor a command ({', '.join(COMMANDS)})", ctx)
             args = ["quantize", *args]
         return super().parse_args(ctx, args)
 

@@ -33,14 +33,13 @@ class Positions:
         kept = self._chosen(count, columns)
         return [window(value, kept) for value in values], count, kept
 
-    def suit_lags(self, value: Array) -> bool:
-        """Lags take in every position, so they are no quicker where most would be left out."""
-        if not isinstance(window := self._unfold, Window) or not has_lags(
-            window, window.channels_last(value).shape[-1]
-        ):
-            return False
+    def by_lags(self, value: Array) -> LagAccumulator | None:
+        """If lags suit such inputs. They take in every position, so are no quicker where most would be left out."""
+        window = self._unfold
+        if not isinstance(window, Window) or not has_lags(window, window.channels_last(value).shape[-1]):
+            return None
         count, columns = window.rows_and_columns(value.shape)
-        return count <= self._wanted(columns)
+        return LagAccumulator(window) if count <= self._wanted(columns) else None
 
     def _wanted(self, columns: int) -> int:
         return math.ceil(max(_ROWS_PER_COLUMN * columns, _FEWEST_ROWS) / self._samples)
@@ -54,14 +53,13 @@ class InputAccumulator:
     """For all that one weight is multiplied by: a tensor for each way of unfolding."""
 
     def __init__(self, unfolds: Sequence[Unfold], samples: int) -> None:
-        self._unfolds, self._positions = unfolds, [Positions(unfold, samples) for unfold in unfolds]
+        self._positions = [Positions(unfold, samples) for unfold in unfolds]
         self._sums: HessianAccumulator | LagAccumulator | None = None
 
     def add(self, which: int, value: Array) -> None:
-        positions, window = self._positions[which], self._unfolds[which]
+        positions = self._positions[which]
         if self._sums is None:
-            by_lags = len(self._unfolds) == 1 and positions.suit_lags(value)
-            self._sums = LagAccumulator(window) if by_lags and isinstance(window, Window) else HessianAccumulator()
+            self._sums = (len(self._positions) == 1 and positions.by_lags(value)) or HessianAccumulator()
         if isinstance(self._sums, LagAccumulator):
             self._sums.add(value)
         else:

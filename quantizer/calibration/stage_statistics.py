@@ -1,7 +1,7 @@
 """The statistics of a stage's input, from the walkers that stand before it."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import partial
 from operator import call
 
@@ -52,13 +52,11 @@ class StageStatistics:
         refitted = [layer for layer in group if noisy and self._can_refit(layer.weights[0])]
         gaps = GapAccumulator([layer.weights[0].matrix() for layer in refitted], operand.groups) if refitted else None
         pairs = list(zip(exact, noisy or exact, strict=True))
-        hessians: list[Hessian | None] = []
-        tasks = [lambda: hessians.append(_hessian(operand, pairs, bool(gaps)))]
+        tasks: list[Callable[[], Hessian | None]] = [partial(_hessian, operand, pairs, bool(gaps))]
         if gaps:
             tasks.append(partial(self._add_gaps, gaps, operand, refitted, pairs))
         with np.errstate(all="ignore"):  # what is not finite is dropped afterwards
-            side_by_side(call, tasks)
-            hessian = for_tables(hessians[0], weights, self._tables)
+            hessian = for_tables(side_by_side(call, tasks)[0], weights, self._tables)
             found = zip(refitted, gaps.finish(), strict=True) if gaps and hessian else ()
         corrects_bias = {w: len(self._operands[w]) == 1 and self._operands[w][0].corrects_bias for w in weights}
         return InputStatistics(corrects_bias, hessian, {layer.weights[0]: gap for layer, gap in found if gap})

@@ -37,7 +37,7 @@ class LagAccumulator:
     def add(self, x: Array) -> None:
         """A batch of the layer's inputs."""
         if not self._waiting and not self._rows:
-            self._examples = self._window(x)[:, :1].astype(np.float32)
+            self._examples = self._window(x, np.zeros(1, int)).astype(np.float32)
         x = self._window.channels_last(x)
         if self._waiting and x.shape != self._waiting[0].shape:
             self._flush()

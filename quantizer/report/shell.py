@@ -2,21 +2,22 @@
 
 import os
 import shlex
-import subprocess
 from collections.abc import Iterable
 
-_COMMANDS = ("quantize", "inspect", "diff", "run")
+COMMANDS = ("quantize", "inspect", "diff", "run")
 
 
 def command_line(words: Iterable[str]) -> str:
     if os.name == "nt":
+        import subprocess
+
         return subprocess.list2cmdline(["quantize-model", *words])
     return " ".join(["quantize-model", *map(_quoted, words)])
 
 
 def path_word(path: str) -> str:
     """So that it is taken neither for an option nor for a command."""
-    return f"./{path}" if path.startswith("-") or path in _COMMANDS else path
+    return f"./{path}" if path.startswith("-") or path in COMMANDS else path
 
 
 def _quoted(word: str) -> str:

@@ -121,8 +121,12 @@ class Runtime:
 
         The float model stays on this one, which reads its weights in place. LiteRT would hold them three times.
         """
-        is_open = is_decoder and model.format == "tflite" and self.engine is DEFAULT_ENGINE
-        return replace(self, engine="litert") if is_open and importlib.util.find_spec("ai_edge_litert") else self
+        return replace(self, engine="litert") if is_decoder and self.may_choose_litert(model) else self
+
+    def may_choose_litert(self, model: Model) -> bool:
+        """Whether no engine was named, and LiteRT is there to run it."""
+        is_open = model.format == "tflite" and self.engine is DEFAULT_ENGINE
+        return is_open and importlib.util.find_spec("ai_edge_litert") is not None
 
 
 def litert_nanoseconds(model: Model) -> float:

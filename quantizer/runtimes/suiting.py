@@ -1,12 +1,10 @@
 """Choosing the quickest way to take many samples through a .tflite model, where no engine was named."""
 
-import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 from quantizer.core.model import Model
-from quantizer.core.runner import DEFAULT_ENGINE
 from quantizer.core.timing import Work
 from quantizer.runtimes.engines import Runtime, litert_nanoseconds, usable_cores
 
@@ -26,7 +24,7 @@ def suited(runtime: Runtime, model: Model, samples: int) -> Iterator[Runtime]:
         yield runtime
         return
     runtime = replace(runtime, lanes=runtime.threads or usable_cores())
-    if runtime.engine is DEFAULT_ENGINE and model.size <= _MOST_BYTES and importlib.util.find_spec("ai_edge_litert"):
+    if runtime.may_choose_litert(model) and model.size <= _MOST_BYTES:
         runtime = replace(runtime, litert_within=_SLOWEST * litert_nanoseconds(model))
     with runtime.reusing_processes() as reusing:
         yield reusing

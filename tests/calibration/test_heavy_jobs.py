@@ -64,7 +64,7 @@ def test_the_number_of_threads_does_not_change_the_model(processes):
 
 def test_without_litert_the_interpreter_does_it(processes, monkeypatch):
     find = importlib.util.find_spec
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: name != "ai_edge_litert" and find(name, *rest))
+    monkeypatch.setattr(importlib.util, "find_spec", lambda x, *rest: None if x == "ai_edge_litert" else find(x, *rest))
     assert quantizer.quantize(network(), data=pictures(32), bits=4, threads=2).snr_db > 15
     assert not processes
 

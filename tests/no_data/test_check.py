@@ -189,6 +189,48 @@ def test_an_endless_onnx_loop_is_ended(monkeypatch):
     assert_goes_on(model, "over 1 seconds")
 
 
+def stretched_tflite(count):
+    """Repeats a layer's output as often as `count` says, which is given that output."""
+    b = Builder()
+    y = b.dense(b.input((1, 64)), 64)
+    shape = b.op(Op.MAXIMUM, [count(b, y), np.int32([1, 64])], (2,), dtype=np.int32)
+    return b.build(b.op(Op.BROADCAST_TO, [y, shape], (1, 64), name="stretch", version=2))
+
+
+def test_values_that_set_a_size_are_not_made_up():
+    def duration(b, y):
+        total = b.op(Op.SUM, [b.op(Op.EXP, [y], y.shape), [0, 1]], (), "Reducer")
+        return b.op(Op.MUL, [b.op(Op.CAST, [total], (), dtype=np.int32), np.int32([1, 0])], (2,), "Mul", dtype=np.int32)
+
+    assert_goes_on(stretched_tflite(duration), "set the size of 'stretch'")
+    with pytest.raises(quantizer.DataError, match=r"set the size of 'stretch'.*--data"):
+        quantizer.quantize(stretched_tflite(duration), synthetic=True)
+
+
+def test_a_size_that_follows_a_shape_is_checked():
+    model = stretched_tflite(lambda b, y: b.op(Op.SHAPE, [y], (2,), "Shape", dtype=np.int32, out_type=TensorType.INT32))
+    assert quantizer.quantize(model).check.snr_db > 30
+
+
+@pytest.mark.parametrize(("measure", "is_bounded"), [(("Exp", ["h"]), False), (("Less", ["h", "zero"]), True)])
+def test_an_onnx_size_may_follow_a_count_but_not_a_magnitude(measure, is_bounded):
+    nodes = [
+        node("MatMul", ["x", "w"], ["h"]),
+        node(*measure, ["each"]),
+        node("Cast", ["each"], ["real"], to=1),
+        node("ReduceSum", ["real"], ["total"], keepdims=0),
+        node("Range", ["zero", "total", "one"], ["steps"], "stretch"),
+        node("ReduceMin", ["steps"], ["first"], keepdims=0),
+        node("Add", ["h", "first"], ["y"]),
+    ]
+    weights = {"w": normal(64, 48) / 8, "zero": np.float32(0), "one": np.float32(1)}
+    model = onnx_graphs.model(nodes, {"x": normal(5, 64)}, **weights)
+    if is_bounded:
+        assert quantizer.quantize(model).check.snr_db > 30
+    else:
+        assert_goes_on(model, "set the size of 'stretch'")
+
+
 def test_a_crash_of_onnx_runtime_is_survived(monkeypatch):
     monkeypatch.setattr(rehearsal, "_CHILD", "import os; os._exit(139)")
     assert_goes_on(onnx_graphs.dense()[0], "crashed")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from quantizer.core.errors import ModelError
+from quantizer.core.errors import DataError, ModelError
 from quantizer.core.model import EntryPoint, Model
 from quantizer.data.decoders.signatures import Undrivable, find_decoder
 from quantizer.data.generators.pixel_range import PixelRange
@@ -58,7 +58,7 @@ def open_sources(model: Model, options: SampleOptions, runtime: Runtime) -> Sour
     for name, member in members_of(model).items():
         try:
             parts.append(open_source(member, member.entry_points[0], options, runtime))
-        except ModelError as error:
+        except (DataError, ModelError) as error:
             errors[name] = error
     if not parts:
         raise next(iter(errors.values()))

@@ -33,6 +33,13 @@ _INTEGERS: tuple[tuple[set[str], Kind], ...] = (
 _LOOKUPS = {"gather", "embeddinglookup"}
 _FOURIER = {"rfft2d", "stft", "dft", "audiospectrogram", "audiomicrofrontend"}
 _READS_NO_VALUES = {"shape", "size", "rank"}
+#: Their results are bounded by shapes, whatever values they read. Control flow has the benefit of the doubt.
+_BOUNDED = _READS_NO_VALUES | {
+    "equal", "notequal", "less", "lessequal", "lessorequal", "greater", "greaterequal", "greaterorequal", "sign",
+    "argmax", "argmin", "nonzero", "nonmaxsuppression", "nonmaxsuppressionv4", "nonmaxsuppressionv5",
+    "if", "loop", "scan", "while",
+}  # fmt: skip
+_RANDOM: set[Kind] = {"picture", "waveform", "spectrogram", "tokens", "state", "noise"}
 _CHANNELS = (1, 3, 4)
 _SMALLEST_SIDE = 8
 _SHORTEST_WAVEFORM = 4000  # a quarter of a second; a shorter vector may hold anything
@@ -61,11 +68,23 @@ class Lengths:
 
 
 def find_roles(layers: Sequence[Layer], entry: EntryPoint, metadata: Metadata) -> list[Role]:
-    readers: dict[str, list[Layer]] = defaultdict(list)
-    for layer in layers:
-        for label in layer.inputs:
-            readers[label].append(layer)
+    readers = _readers(layers)
     return [_role(port, _first_readers(port, readers), metadata.of(port)) for port in entry.inputs]
+
+
+def first_sized_by(role: Role, layers: Sequence[Layer]) -> Layer | None:
+    """A layer whose output grows with the values drawn for an input, as speech does with predicted durations."""
+    if role.kind not in _RANDOM:
+        return None
+    readers, pending, reached = _readers(layers), [role.port.label], {role.port.label}
+    for label in pending:
+        for layer in readers.get(label, ()):
+            if label in layer.sized_by:
+                return layer
+            if _operator(layer) not in _BOUNDED:
+                pending += [each for each in layer.outputs if each not in reached]
+                reached.update(layer.outputs)
+    return None
 
 
 def sized(role: Role, lengths: Lengths) -> Role:
@@ -114,6 +133,14 @@ def _role(port: Port, reached: Sequence[Layer], stated: InputMetadata) -> Role:
 
 def _operator(layer: Layer) -> str:
     return layer.operator.lower().replace("_", "")
+
+
+def _readers(layers: Sequence[Layer]) -> dict[str, list[Layer]]:
+    readers: dict[str, list[Layer]] = defaultdict(list)
+    for layer in layers:
+        for label in layer.inputs:
+            readers[label].append(layer)
+    return readers
 
 
 def _first_readers(port: Port, readers: Mapping[str, list[Layer]]) -> list[Layer]:

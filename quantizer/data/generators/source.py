@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from quantizer.core.errors import ModelError
+from quantizer.core.errors import DataError, ModelError
 from quantizer.core.layers import Layer
 from quantizer.core.metadata import Normalization
 from quantizer.core.model import EntryPoint, Model
@@ -13,7 +13,7 @@ from quantizer.core.runner import Runner
 from quantizer.data import pixels
 from quantizer.data.generators import drawing
 from quantizer.data.generators.pixel_range import BYTES, SIGNED, UNIT, PixelRange, infer_ranges
-from quantizer.data.generators.roles import Kind, Lengths, Role, find_roles, sized
+from quantizer.data.generators.roles import Kind, Lengths, Role, find_roles, first_sized_by, sized
 from quantizer.data.options import SampleOptions
 from quantizer.data.samples import Samples
 from quantizer.data.state import checked_state
@@ -79,7 +79,9 @@ def find_source(
 ) -> Source:
     """`try_out` runs the float model, in place of `runner`. If nothing that is tried runs, its error is raised."""
     metadata = read_metadata(model)
-    source = _first_that_runs(find_roles(model.layers, entry, metadata), entry.signature, try_out or runner.run)
+    roles = find_roles(model.layers, entry, metadata)
+    _refuse_unbounded(roles, model.layers)
+    source = _first_that_runs(roles, entry.signature, try_out or runner.run)
     runner.reset()
     source = replace(source, stateful=options.stateful, state=checked_state(model.entry_points, options.state))
     role = next((role for role in source.roles if role.kind == "picture"), None)
@@ -89,6 +91,16 @@ def find_source(
     if known := _known_range(role, options, stated):
         return replace(source, ranges=[known[0]], origin=known[1])
     return replace(source, ranges=_inferred_ranges(model.layers, source, role, runner), origin="inferred")
+
+
+def _refuse_unbounded(roles: Sequence[Role], layers: Sequence[Layer]) -> None:
+    """A trial of one sample says nothing of the memory that the next takes in such a model."""
+    for role in roles if any(layer.sized_by for layer in layers) else ():
+        if layer := first_sized_by(role, layers):
+            raise DataError(
+                f"the values of input {role.port.name!r} set the size of '{layer.name}', "
+                "so made-up ones could take any amount of memory; give samples with --data"
+            )
 
 
 def _first_that_runs(roles: Sequence[Role], signature: str | None, run: Callable[[Feeds], Feeds]) -> Source:

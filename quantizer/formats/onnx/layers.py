@@ -9,7 +9,7 @@ from quantizer.core.encoding import FLOAT16, UNCHANGED, Encoding, Scheme
 from quantizer.core.layers import REPORTED_ELEMENTS, Layer, Operand
 from quantizer.formats.onnx.file.protos import FLOATS, Type
 from quantizer.formats.onnx.graph import ADDED, ModelGraph, Node, Value
-from quantizer.formats.onnx.operators import BIAS, WEIGHTS, find_operand, is_depthwise
+from quantizer.formats.onnx.operators import BIAS, SIZES, WEIGHTS, find_operand, is_depthwise
 from quantizer.formats.onnx.weights.coded import Coded, find_coded
 from quantizer.formats.onnx.weights.constants import Constant, Constants, find_constants
 from quantizer.formats.onnx.weights.sites import Use, find_uses
@@ -77,6 +77,8 @@ def _layer(place: Place, coded: Coded | None, constants: Constants, scaffolding:
     reads = _reads([*around, *_after(around[-1])], constants, coded.helpers if coded else ())
     name = printable(node.proto.name) or outputs[0]
     layer = Layer(name, printable(node.proto.op_type), tuple(dict.fromkeys(reads)), outputs, aliases=outputs, node=node)
+    if node.operator in SIZES:
+        layer.sized_by = tuple([value.label for at in SIZES[node.operator] if (value := node.input(at))])
     if uses:
         layer.uses, layer.has_bias = uses, node.input(BIAS) is not None
         layer.weights = tuple(dict.fromkeys([use.weight for use in uses]))

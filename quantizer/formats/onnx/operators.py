@@ -59,6 +59,11 @@ WEIGHTS: dict[str, tuple[tuple[int, ...] | None, Callable[[Node, int, Shape], in
     f"{MICROSOFT}.Attention": ((1,), lambda *_: -1),
     f"{MICROSOFT}.FusedConv": ((1,), lambda *_: 0),
 }
+#: The positions of the inputs whose values can make an operator's output any size.
+SIZES = {
+    "Range": (0, 1, 2), "ConstantOfShape": (0,), "Expand": (1,), "Tile": (1,), "Pad": (1,), "OneHot": (1,),
+    "Resize": (1, 2, 3), "Upsample": (1,),
+}  # fmt: skip
 
 
 def is_depthwise(node: Node, shape: Shape) -> bool:

@@ -22,6 +22,11 @@ _INTEGER_SCHEMES: dict[int, Encoding] = {
     TensorType.INT16: Encoding("int16x8"),
 }
 _ADDED_AFTER = (Op.QUANTIZE, Op.DEQUANTIZE, Op.RELU, Op.RELU6, Op.RELU_N1_TO_1)
+#: The positions of the inputs whose values can make an operator's output any size.
+_SIZES: dict[int, tuple[int, ...]] = {
+    Op.RANGE: (0, 1, 2), Op.FILL: (0,), Op.BROADCAST_TO: (1,), Op.TILE: (1,), Op.PAD: (1,), Op.PADV2: (1,),
+    Op.ONE_HOT: (1,), Op.RESIZE_BILINEAR: (1,), Op.RESIZE_NEAREST_NEIGHBOR: (1,),
+}  # fmt: skip
 _STAND_IN, _GENERATED = re.compile(r"(result|linear):\d+"), re.compile(r"[a-z0-9]+:\d+")
 
 
@@ -74,6 +79,8 @@ def _layer(
     inputs = tuple([x.label for x in operator.inputs if x is not None and x not in constants and not x.is_variable])
     layer = Layer(outputs[0] if outputs else operator.kind, operator.kind, inputs, outputs, aliases=outputs)
     layer.node, layer.uses = operator, node.uses
+    if operator.code in _SIZES:
+        layer.sized_by = tuple([tensor.label for at in _SIZES[operator.code] if (tensor := operator.input(at))])
     if results and results[0].quantization:
         layer.encoding = _INTEGER_SCHEMES.get(results[0].type, UNCHANGED)
     if node.uses:

@@ -121,6 +121,8 @@ def quantize(
         wanted = replace(wanted, generated=None)
     elif synthetic or wanted.generated:
         wanted, calibration = generated.calibration(wanted, runtime)
+        if synthetic and budget.needs_samples and not evaluation:
+            wanted = generated.for_budget(wanted)
     if budget.needs_samples and not evaluation and not synthetic:
         few = "--data has only one distinct sample, which calibrates; give more, or --eval-data"
         advice = "give --data or --synthetic" if data is None else few

@@ -64,6 +64,12 @@ class WithoutData:
         doubts = () if plan == recipe.generated else synthetic.doubts(self.source)
         return replace(recipe, generated=plan), samples.with_warnings(*doubts, *self.caveats)
 
+    def for_budget(self, recipe: Recipe) -> Recipe:
+        """Where generated samples are to prove an accuracy. A decoder's own text is real enough to calibrate on."""
+        from quantizer.search.synthetic import for_budget
+
+        return recipe if self.writer else for_budget(recipe)
+
     def search(self, job: Job, budget: Budget, judging: Judging) -> Found:
         from quantizer.search.synthetic import held_out_samples, search_on
 

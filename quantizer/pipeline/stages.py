@@ -40,3 +40,12 @@ def build(job: Job, choices: Choices, ready: Mapping[Weight, Encoded] | None = N
         f"weight '{weight.name}' was left as it was: {why}" for weight, why in refusals.items() if weight not in forms
     ]
     return replace(built, warnings=(*warnings, *built.warnings), is_sequential=bool(ready))
+
+
+def build_uncalibrated(job: Job, choices: Choices) -> Built:
+    """With the weights rounded as if there were no samples. Activations keep their ranges."""
+    requests = {
+        layer: request if request.rounding == "nearest" else replace(request, rounding="balanced")
+        for layer, request in job.requests.items()
+    }
+    return build(replace(job, requests=requests), choices)

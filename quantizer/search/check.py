@@ -20,6 +20,7 @@ from quantizer.evaluation.scores import ScoresRuntime, scores_and_outputs
 from quantizer.evaluation.state import state_pairs
 from quantizer.numerics.snr import POOR_DB
 from quantizer.pipeline.job import Job
+from quantizer.pipeline.stages import build_uncalibrated
 from quantizer.search.found import Found
 from quantizer.search.trial_run import TrialRun, refuse_large
 
@@ -29,6 +30,7 @@ _DOUBTFUL_DB = 25.0
 #: The check starts with the samples that `_FIRST_WORK` allows, and takes those of `_SECOND_WORK` (under a second's)
 #: unless the result is clear of its threshold by more than so few can mislead.
 _FIRST_WORK, _SECOND_WORK, _CLEAR_DB = 3e9, 8e9, 10.0
+_FLATTERING_DB = 3.0  # a smaller gain from calibration is within the check's own error
 _FEWEST, _FIRST_MOST, _MOST = 2, 8, 16
 #: A model with state runs this many steps for each sample, work allowing, since its error can grow over a stream.
 _STEPS, _STEPS_WORK = 16, 3e8
@@ -68,9 +70,16 @@ def _checked(
     job, outputs = _judged(job, entry, source)
     threshold = _DOUBTFUL_DB if source.kind in ("picture", "waveform") else POOR_DB
     first, most = int(np.clip(_FIRST_WORK / work, _FEWEST, _FIRST_MOST)), int(np.clip(_SECOND_WORK / work, 4, _MOST))
-    measured, expected_db = _measure(job, found.built.model, source.samples(range(first)), outputs)
+    samples = source.samples(range(first))
+    measured, expected_db = _measure(job, found.built.model, samples, outputs)
     if expected_db < threshold + _CLEAR_DB:
-        measured, expected_db = _measure(job, found.built.model, source.samples(range(most)), outputs)
+        samples = source.samples(range(most))
+        measured, expected_db = _measure(job, found.built.model, samples, outputs)
+    if job.calibrator and job.calibrator.samples.is_random:
+        plain_db = _measure(job, build_uncalibrated(job, found.built.planned).model, samples, outputs)[0].snr_db
+        if measured.snr_db > plain_db + _FLATTERING_DB:
+            gain = f"Calibrating on generated samples raised the SNR on them from {plain_db:.1f} dB"
+            found = found.with_note(f"{gain}. Real samples may gain much less.")
     before_db = None
     if may_repair and (measured.snr_db < POOR_DB or expected_db < threshold):
         from quantizer.search.repair import repaired

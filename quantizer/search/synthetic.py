@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from quantizer.core.encoding import FLOAT16
 from quantizer.core.errors import OptionError
 from quantizer.core.model import EntryPoint, Model
 from quantizer.data.generators.pixel_range import PixelRange
@@ -11,17 +12,18 @@ from quantizer.data.options import SampleOptions
 from quantizer.data.samples import Samples
 from quantizer.evaluation.options import Judging
 from quantizer.pipeline.job import Job
-from quantizer.recipe.rules import Generated
+from quantizer.recipe.rules import Generated, Recipe
 from quantizer.runtimes.engines import Runtime
 from quantizer.search.budget import Budget
 from quantizer.search.found import Found
 from quantizer.search.measured import find_model
 
 _CALIBRATING, _HELD_OUT = 96, 64
-#: Calibration fits the model to generated samples, which therefore flatter it: by up to 5 dB in the benchmarks.
+#: Generated samples flatter a model whose ranges they set: by up to 5 dB in the benchmarks.
 MARGIN_DB = 6.0
 #: A guess. A decoder's own text is much like real text, so it flatters far less.
 _TEXT_MARGIN_DB = 1.0
+_FITTED = "--rounding calibrated fits the weights to generated samples, so real ones can miss the budget by far"
 _CALIBRATION_SEED = 1000  # after the seeds that measure
 
 
@@ -54,6 +56,16 @@ def held_out_samples(source: Source) -> Samples:
     return source.samples(range(_HELD_OUT))
 
 
+def for_budget(recipe: Recipe) -> Recipe:
+    """Weights that are calibrated on generated samples can read 15 dB high on others like them, which no margin
+    covers. So a budget rounds them without samples, except in full int8, where the activations' error is the larger."""
+    settings, encoding = recipe.settings, recipe.settings.encoding()
+    is_int8 = encoding.is_full_integer and encoding.bits == 8
+    if settings.rounding not in (None, "auto") or encoding == FLOAT16 or is_int8:
+        return recipe
+    return replace(recipe, settings=replace(settings, rounding="balanced"))
+
+
 def search_on(held_out: Samples, job: Job, budget: Budget, judging: Judging) -> Found:
     """A budget search with a margin, whose figures are moved to where they are called generated."""
     margin_db = _TEXT_MARGIN_DB if held_out.decoder else MARGIN_DB
@@ -67,6 +79,8 @@ def search_on(held_out: Samples, job: Job, budget: Budget, judging: Judging) -> 
     assert measured is not None
     if budget.needs_samples:
         found = found.with_note(f"Generated samples can flatter, so the budget was given {margin_db:g} dB of margin.")
+    if budget.needs_samples and job.recipe.settings.rounding == "calibrated" and not held_out.decoder:
+        found = replace(found, warnings=(*found.warnings, _FITTED))
     margin = f" and with {margin_db:g} dB of margin" * budget.needs_samples
     return replace(
         found,

@@ -101,7 +101,8 @@ def test_the_api_raises_keyboard_interrupt_with_a_model_that_meets_the_budget():
 
 
 def test_a_figure_from_generated_samples_stays_labelled():
-    error, _ = interrupted(lambda stage: stage.best_bytes, data=None, synthetic=True, min_snr=MIN_SNR - 6)
+    options = {"data": None, "synthetic": True, "min_snr": MIN_SNR - 6, "rounding": "calibrated"}  # so that it refines
+    error, _ = interrupted(lambda stage: stage.best_bytes, **options)
     assert error.best.snr_db is None and error.best.check.snr_db >= MIN_SNR
 
 

@@ -1,5 +1,7 @@
 """`--synthetic` calibrates, measures and searches on generated samples."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from quantizer.numerics.ranges import Distribution
 from support import pictures
 from support.builder import Builder
 from support.networks import perceptron, snr_on, vectors
+from tflite_schema.enums import Op
 
 MODEL, PHOTOS = pictures.network(-1, 1), pictures.photographs(48, -1, 1, seed=1)
 SIGNED = {"synthetic": True, "image_range": (-1, 1)}
@@ -31,6 +34,31 @@ def test_a_budget_gets_a_margin_and_holds_on_other_pictures():
     assert result.check.snr_db >= 26 and snr_on(MODEL, result.to_bytes(), PHOTOS) >= 20
     assert result.snr_db is None and "generated" in result.to_dict()["curve"]["measure"]
     assert "6 dB of margin" in " ".join(result.notes) and "generated pictures" in result.to_html()
+
+
+def flattered():
+    """A dense layer on pixels. Calibration moves its error into fine detail, which generated pictures lack."""
+    b = Builder()
+    model = b.build(b.dense(b.op(Op.RESHAPE, [b.input((1, 16, 16, 3)), np.int32([1, 768])], (1, 768)), 64))
+    return model, np.random.default_rng(0).uniform(-1, 1, (16, 1, 16, 16, 3)).astype(np.float32)
+
+
+def test_a_budget_does_not_count_on_what_calibration_gains_on_generated_samples(tmp_path):
+    model, grainy = flattered()
+    result = quantizer.quantize(model, min_snr=19, **SIGNED)
+    assert snr_on(model, result.to_bytes(), grainy) >= 19 and not result.warnings
+    result.save_recipe(tmp_path / "r.toml")
+    assert quantizer.quantize(model, recipe=tmp_path / "r.toml").to_bytes() == result.to_bytes()
+    fitted = quantizer.quantize(model, min_snr=19, rounding="calibrated", **SIGNED)
+    assert snr_on(model, fitted.to_bytes(), grainy) < 19 and "can miss the budget" in fitted.warnings[0]
+
+
+def test_a_check_says_how_much_of_its_figure_is_from_calibration():
+    model, grainy = flattered()
+    result = quantizer.quantize(model, bits=4, **SIGNED)
+    (plain_db,) = re.findall(r"raised the SNR on them from ([\d.]+) dB", " ".join(result.notes))
+    assert float(plain_db) == pytest.approx(snr_on(model, result.to_bytes(), grainy), abs=3)
+    assert result.check.snr_db > float(plain_db) + 3
 
 
 def test_a_missed_budget_says_what_it_was_measured_on():

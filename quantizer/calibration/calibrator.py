@@ -1,5 +1,6 @@
 """What the calibration samples show of the float model. Each statistic is gathered when first needed."""
 
+import gc
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
@@ -71,6 +72,7 @@ class Calibrator:
         """What runs the stages of a walk. The processes that held the whole model make room for it."""
         self.executor.close()
         self.runtime.end_idle_processes()
+        gc.collect()  # graphs are cyclic, so the models that a search has tried are still held
         return self.runtime.for_results(self.model, bool(self.samples.decoder)).pooled()
 
     def stage_statistics(self, route: Route) -> StageStatistics:

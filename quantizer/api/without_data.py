@@ -80,12 +80,15 @@ class WithoutData:
 
     def compared_on(self, runtime: Runtime) -> Samples:
         """For `compare`."""
-        from quantizer.data.generators.source import open_source
+        from quantizer.data.generators.source import Unbounded, open_source, plain_source
 
         if self.writer:
             with runtime.load(self.model) as executor:
                 return self.writer.held_out(executor)
-        source = open_source(self.model, self.entry, self.options, runtime)
+        try:
+            source = open_source(self.model, self.entry, self.options, runtime)
+        except Unbounded:
+            source = plain_source(self.entry)
         return source.samples(range(COMPARED)).with_warnings(*self.caveats)
 
     def for_members(

@@ -57,7 +57,7 @@ def held_out_samples(source: Source) -> Samples:
 
 
 def for_budget(recipe: Recipe) -> Recipe:
-    """Weights that are calibrated on generated samples can read 15 dB high on others like them, which no margin
+    """Weights that are calibrated on generated samples can read 12 dB high on others like them, which no margin
     covers. So a budget rounds them without samples, except in full int8, where the activations' error is the larger."""
     settings, encoding = recipe.settings, recipe.settings.encoding()
     is_int8 = encoding.is_full_integer and encoding.bits == 8

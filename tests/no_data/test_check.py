@@ -205,6 +205,7 @@ def test_values_that_set_a_size_are_not_made_up():
     assert_goes_on(stretched_tflite(duration), "set the size of 'stretch'")
     with pytest.raises(quantizer.DataError, match=r"set the size of 'stretch'.*--data"):
         quantizer.quantize(stretched_tflite(duration), synthetic=True)
+    assert quantizer.compare(stretched_tflite(duration), stretched_tflite(duration)).snr_db > 100
 
 
 def test_a_size_that_follows_a_shape_is_checked():

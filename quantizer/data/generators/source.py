@@ -32,6 +32,10 @@ _RANGE_PICTURES = 3
 Feeds = Mapping[str, Array]
 
 
+class Unbounded(DataError):
+    """Values drawn for an input would set the size of a tensor."""
+
+
 @dataclass(frozen=True, slots=True)
 class Source:
     roles: Sequence[Role]
@@ -70,6 +74,11 @@ def open_source(model: Model, entry: EntryPoint, options: SampleOptions, runtime
         return find_source(model, entry, options, executor[entry.signature])
 
 
+def plain_source(entry: EntryPoint) -> Source:
+    """The declared shapes with values from 0 to 1. They are unlike real inputs, but ask the least of a model."""
+    return Source([Role(port, "uniform") for port in entry.inputs], entry.signature)
+
+
 def find_source(
     model: Model,
     entry: EntryPoint,
@@ -97,7 +106,7 @@ def _refuse_unbounded(roles: Sequence[Role], layers: Sequence[Layer]) -> None:
     """A trial of one sample says nothing of the memory that the next takes in such a model."""
     for role in roles if any(layer.sized_by for layer in layers) else ():
         if layer := first_sized_by(role, layers):
-            raise DataError(
+            raise Unbounded(
                 f"the values of input {role.port.name!r} set the size of '{layer.name}', "
                 "so made-up ones could take any amount of memory; give samples with --data"
             )

@@ -11,7 +11,7 @@ from quantizer.calibration.hessians import for_tables
 from quantizer.calibration.inputs import InputAccumulator, Positions
 from quantizer.calibration.routes import Route
 from quantizer.calibration.walk import Stage, Walker
-from quantizer.core.layers import Layer, Operand, Weight
+from quantizer.core.layers import Layer, Operand, Weight, readers_by_label
 from quantizer.core.statistics import InputStatistics
 from quantizer.numerics import Array
 from quantizer.numerics.hessian import BATCH_ROWS, MAX_COLUMNS, Hessian
@@ -32,10 +32,7 @@ class StageStatistics:
         self._operands, self._tables = operands, tables
         #: The layers whose weights a walk can calibrate.
         self.layers = {layer for layer in route.sole_readers() if layer.weights[0] in operands}
-        self._readers: dict[str, list[Layer]] = defaultdict(list)
-        for layer in route.layers():
-            for label in layer.inputs:
-                self._readers[label].append(layer)
+        self._readers = readers_by_label(route.layers())
 
     def groups(self, stage: Stage) -> list[list[Layer]]:
         """Its readers, by how they unfold the input."""

@@ -4,7 +4,8 @@ A tensor is known by its label: its name in the file, made unique. A rewrite kee
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -122,3 +123,11 @@ class Layer:
     @property
     def elements(self) -> int:
         return sum(weight.size for weight in self.weights)
+
+
+def readers_by_label(layers: Iterable[Layer]) -> defaultdict[str, list[Layer]]:
+    readers: defaultdict[str, list[Layer]] = defaultdict(list)
+    for layer in layers:
+        for label in layer.inputs:
+            readers[label].append(layer)
+    return readers

@@ -4,10 +4,9 @@ A full-integer tensor is clipped on purpose to what its only reader tells apart,
 RELU. That looks like a large error, and is none.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from quantizer.core.layers import Layer
+from quantizer.core.layers import Layer, readers_by_label
 from quantizer.core.runner import Runner
 from quantizer.numerics import Array
 from quantizer.numerics.snr import energies
@@ -17,14 +16,10 @@ DEPTH = 3  # the reader that clips may come after a reshape and a pad
 
 class Readers:
     def __init__(self, reference: Runner, layers: Sequence[Layer], outputs: Collection[str]) -> None:
-        readers = defaultdict(list)
-        for layer in layers:
-            for label in layer.inputs:
-                readers[label].append(layer)
         self._reference = reference
         self._next = {
             label: reader.outputs[0]
-            for label, (reader, *others) in readers.items()
+            for label, (reader, *others) in readers_by_label(layers).items()
             if not (others or reader.weights or label in outputs) and len(reader.inputs) == len(reader.outputs) == 1
         }
 

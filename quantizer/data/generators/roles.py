@@ -2,13 +2,12 @@
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from quantizer.core.errors import DataError
-from quantizer.core.layers import Layer
+from quantizer.core.layers import Layer, readers_by_label
 from quantizer.core.metadata import InputMetadata, Metadata
 from quantizer.core.model import EntryPoint, Port
 from quantizer.numerics import transforms
@@ -68,15 +67,15 @@ class Lengths:
 
 
 def find_roles(layers: Sequence[Layer], entry: EntryPoint, metadata: Metadata) -> list[Role]:
-    readers = _readers(layers)
+    readers = readers_by_label(layers)
     return [_role(port, _first_readers(port, readers), metadata.of(port)) for port in entry.inputs]
 
 
-def first_sized_by(role: Role, layers: Sequence[Layer]) -> Layer | None:
+def first_sized_by(role: Role, readers: Mapping[str, list[Layer]]) -> Layer | None:
     """A layer whose output grows with the values drawn for an input, as speech does with predicted durations."""
     if role.kind not in _RANDOM:
         return None
-    readers, pending, reached = _readers(layers), [role.port.label], {role.port.label}
+    pending, reached = [role.port.label], {role.port.label}
     for label in pending:
         for layer in readers.get(label, ()):
             if label in layer.sized_by:
@@ -133,14 +132,6 @@ def _role(port: Port, reached: Sequence[Layer], stated: InputMetadata) -> Role:
 
 def _operator(layer: Layer) -> str:
     return layer.operator.lower().replace("_", "")
-
-
-def _readers(layers: Sequence[Layer]) -> dict[str, list[Layer]]:
-    readers: dict[str, list[Layer]] = defaultdict(list)
-    for layer in layers:
-        for label in layer.inputs:
-            readers[label].append(layer)
-    return readers
 
 
 def _first_readers(port: Port, readers: Mapping[str, list[Layer]]) -> list[Layer]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from quantizer.core.errors import DataError, ModelError
-from quantizer.core.layers import Layer
+from quantizer.core.layers import Layer, readers_by_label
 from quantizer.core.metadata import Normalization
 from quantizer.core.model import EntryPoint, Model
 from quantizer.core.runner import Runner
@@ -104,8 +104,11 @@ def find_source(
 
 def _refuse_unbounded(roles: Sequence[Role], layers: Sequence[Layer]) -> None:
     """A trial of one sample says nothing of the memory that the next takes in such a model."""
-    for role in roles if any(layer.sized_by for layer in layers) else ():
-        if layer := first_sized_by(role, layers):
+    if not any(layer.sized_by for layer in layers):
+        return
+    readers = readers_by_label(layers)
+    for role in roles:
+        if layer := first_sized_by(role, readers):
             raise Unbounded(
                 f"the values of input {role.port.name!r} set the size of '{layer.name}', "
                 "so made-up ones could take any amount of memory; give samples with --data"

@@ -80,7 +80,7 @@ _END_TYPES = Words("float32 int8 uint8 int16")
 @file_option("--json", "json_path", help="Write the plan and measurements; - is standard output.")
 @file_option("--html", "html_path", help="Write the report as one offline page.")
 @file_option("--save-recipe", help="Write the plan as a recipe that gives the same model again.")
-@file_option("--c-array", help="Also write the model as an aligned C array.")
+@file_option("--c-array", help="Also write the model as an aligned C array. It makes micro the default target.")
 def command(**options: Any) -> None:
     """Quantize MODEL, a .tflite or ONNX file, or a .litertlm or .task bundle.
 

@@ -1,5 +1,6 @@
 """`quantize-model quantize`: calling the API, writing the files and printing the summary."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from quantize_model.interruption import is_wanted
 from quantize_model.terminal import erase, plain, progress_bar, warn
 from quantizer.api.quantize import quantize
 from quantizer.api.result import BudgetError, Result, SearchInterrupted
+from quantizer.core.errors import ModelError, OptionError
+from quantizer.recipe.files import load_recipe
 from quantizer.report import summary
 from quantizer.report.shell import command_line, path_word
 from quantizer.report.verdict import check_line
@@ -33,7 +36,7 @@ def quantize_and_write(
     miss, has_warned = None, False
     with progress_bar() as progress:
         try:
-            result = quantize(model, progress=progress, **options)
+            result = (_for_firmware if c_array else quantize)(model, progress=progress, **options)
         except BudgetError as error:
             result, miss = error.best, error
         except SearchInterrupted as interruption:
@@ -51,6 +54,20 @@ def quantize_and_write(
         warn(warning)
     if miss:
         raise BudgetError(f"{miss}. No model was written", result)
+
+
+def _for_firmware(model: str, *, recipe: str | None, target: str | None, **options: Any) -> Result:
+    """Quantize for TFLite Micro, which is what reads C arrays, unless the options or the recipe name a target."""
+    loaded = None if recipe is None else load_recipe(recipe)
+    if target or (loaded and "target" in loaded.targeting):
+        return quantize(model, recipe=loaded, target=target, **options)
+    try:
+        return quantize(model, recipe=loaded, target="micro", **options)
+    except (ModelError, OptionError) as error:
+        if not re.search("micro|int8|full-integer", str(error), re.IGNORECASE):
+            raise
+        hint = "--c-array is for .tflite models, and means --target micro unless you give --target litert"
+        raise type(error)(f"{error}. {hint}") from error
 
 
 def _save(result: Result, output: str, recipe: str | None, c_array: str | None) -> None:

@@ -28,13 +28,13 @@ from quantizer.targets.tflite import numbering
 VERSION = 1
 MAX_BYTES = 16 << 20
 
-RecipeSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+RecipeSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]] | Recipe
 
 
 def load_recipe(source: RecipeSource | None) -> Recipe:
     """From a file, one of litert-quantizer's names, or what a file would hold."""
-    if source is None:
-        return Recipe()
+    if source is None or isinstance(source, Recipe):
+        return source or Recipe()
     if not isinstance(source, str | os.PathLike):
         return _recipe(source, "the recipe")
     try:

@@ -212,5 +212,5 @@ def _notes_for_firmware(model: Model) -> list[str]:
     is_integer = any(t.type in (TensorType.INT8, TensorType.INT16) for o in model.operators() for t in o.outputs)
     decoded = (o.input(0) for o in model.operators() if o.code == Op.DEQUANTIZE)
     count = sum(bool(t and t.quantization and len(t.quantization.scale) > 1) for t in decoded)
-    note = f"For a microcontroller use --target micro: TFLite Micro is wrong on the {count} weight-only layer(s)."
+    note = f"For a microcontroller use --target micro: TFLite Micro cannot run the {count} weight-only layer(s)."
     return [note] if is_integer and count else []

@@ -21,7 +21,7 @@ _REAL_ONLY = (Op.FLOOR_DIV, Op.FLOOR_MOD, Op.SUM, Op.MEAN)
 _MAX_JOINED = 10
 _NAMED = 3  # layers named for each obstacle
 #: Its DEQUANTIZE takes only int8, and ignores every scale but the first.
-_BESIDE_FLOAT = Encoding("weight-only", 8, "tensor")
+BESIDE_FLOAT = Encoding("weight-only", 8, "tensor")
 
 
 class Micro(LiteRT):
@@ -71,8 +71,8 @@ class Micro(LiteRT):
     def objection(self, layer: Layer, encoding: Encoding) -> Choice | None:
         if encoding == FLOAT16:
             return Choice(UNCHANGED, "TFLite Micro has no float16")
-        if not encoding.is_full_integer and encoding not in (UNCHANGED, _BESIDE_FLOAT):
-            return Choice(_BESIDE_FLOAT, "TFLite Micro takes only int8 with one scale beside float arithmetic")
+        if not encoding.is_full_integer and encoding not in (UNCHANGED, BESIDE_FLOAT):
+            return Choice(BESIDE_FLOAT, "TFLite Micro takes only int8 with one scale beside float arithmetic")
         if encoding.bits == 2 and layer.uses:
             return Choice(encoding.wider, "TFLite Micro has no int2 kernels")
         found = super().objection(layer, encoding)

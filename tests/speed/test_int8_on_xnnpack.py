@@ -106,25 +106,10 @@ def test_a_sum_of_unlike_sizes_stays_float():
     assert litert.off_xnnpack(quantize(model, **ENDS).to_bytes()) == ["ADD"]
 
 
-@pytest.mark.parametrize(
-    ("shape", "scheme"), [((1, 52, 52, 3), "weight-only"), ((1, 32, 32, 3), "int8"), ((1, 32, 32, 8), "int8")]
-)
-def test_a_large_convolution_of_an_image_computes_in_float(shape, scheme):
+@pytest.mark.parametrize("side", [16, 96])
+def test_a_first_convolution_is_integer_however_large_and_right_on_micro(side):
     b = Builder()
-    model = b.build(b.conv(b.conv(b.input(shape), 16, name="first"), 4, name="last"))
-    data = samples(model, 4)
-    result = quantize(model, data)
-    assert schemes(result) == {"first": scheme, "last": "int8"}
-    assert litert.off_xnnpack(result.to_bytes()) == [] and worst_snr(model, result) > 30
-    assert schemes(quantize(model, data, **ENDS))["first"] == "int8"
-
-
-@pytest.mark.parametrize(("side", "scheme"), [(16, "int8"), (32, "weight-only")])
-def test_a_large_first_convolution_is_float_with_a_note_for_microcontrollers(side, scheme):
-    b = Builder()
-    model = b.build(b.conv(b.conv(b.input((1, side, side, 3)), 48, name="first"), 8, size=1))
-    result, for_micro = quantize(model), quantize(model, target="micro")
-    assert schemes(result)["first"] == scheme and worst_snr(model, result) > 30
-    is_noted = any("--target micro" in note for note in result.notes)
-    assert is_noted == (scheme == "weight-only") == (worst_snr(model, result, kernel_sets=["micro"]) < 25)
-    assert worst_snr(model, for_micro, kernel_sets=["micro"]) > 30
+    model = b.build(b.conv(b.conv(b.input((1, side, side, 3)), 48, name="first"), 8, size=1, name="last"))
+    result = quantize(model, samples(model, 4))
+    assert schemes(result) == {"first": "int8", "last": "int8"} and litert.off_xnnpack(result.to_bytes()) == []
+    assert worst_snr(model, result) > 30 and worst_snr(model, result, kernel_sets=["micro"]) > 30

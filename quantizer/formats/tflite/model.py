@@ -29,6 +29,7 @@ from quantizer.formats.tflite.passes.float import (
     clamp_to_add,
     convolution_to_dense,
     merge_rows,
+    micro_guard,
     plain_constants,
     pool_to_mean,
     rotation,
@@ -68,6 +69,7 @@ _FLOAT_PASSES: tuple[FloatPass, ...] = (
     clamp_to_add,
     convolution_to_dense,
     plain_constants,
+    micro_guard,
 )
 #: The levels of nested subgraphs that weights are moved through.
 _MOST_LEVELS = 8
@@ -256,6 +258,7 @@ class TfliteModel:
             clamp_to_add.find,
             convolution_to_dense.find,
             plain_constants.find,
+            partial(micro_guard.find, model=self.graph),
             partial(batch_axis.find, layers=self.layers),
         )
         return plan.with_steps(*(step for find in finders for step in find(plan)))

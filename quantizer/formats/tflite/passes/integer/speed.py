@@ -7,12 +7,6 @@ from quantizer.targets.tflite import xnnpack
 from tflite_schema.enums import Op
 from tflite_schema.graph import Operator, Tensor
 
-#: XNNPACK's int8 kernels on x86 take 8 input channels at a time, so an image's 3 leave most of their work idle. On an
-#: AVX2 core that made whole MediaPipe models a tenth to a third slower.
-_FEW_CHANNELS = 4
-#: A layer with fewer multiply-adds stays integer. It would save some 50 microseconds, and models that small often go
-#: to a microcontroller, which gets a weight-only layer wrong.
-_FEW_PRODUCTS = 1 << 20
 _NORMALIZING = (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MEAN, Op.SUM, Op.SQUARE, Op.SQUARED_DIFFERENCE)
 
 
@@ -20,7 +14,6 @@ def faster_in_float(graph: Graph) -> dict[Operator, str]:
     """With the reason for each."""
     narrow = [o for o in graph.integer_operators() if graph.width(o) == 8 and o not in graph.means]
     found = {o: "XNNPACK takes it only in float" for o in narrow if xnnpack.takes_only_in_float(o, graph.constants)}
-    found |= {o: "an image's few channels are faster in float" for o in narrow if _reads_an_image(graph, o)}
     found |= dict.fromkeys(_around_normalizations(graph, narrow, found), "part of a normalization, which is float")
     made_in_float = _made_in_float(graph, found)
     for operator in narrow:
@@ -48,17 +41,6 @@ def _around_normalizations(graph: Graph, narrow: Sequence[Operator], spared: Col
             found |= dict.fromkeys(fresh)
             pending += fresh
     return [operator for operator in found if operator not in spared]
-
-
-def _reads_an_image(graph: Graph, operator: Operator) -> bool:
-    """Whether it is a sizeable convolution of a float input of the model, which need not be converted at all."""
-    image, filters = operator.input(0), operator.input(1)
-    if operator.code != Op.CONV_2D or image is None or filters is None or len(filters.shape) != 4:
-        return False
-    while image.producer and graph.rule(image.producer) == "selects" and len(graph.sources(image.producer)) == 1:
-        (image,) = graph.sources(image.producer)
-    products = operator.outputs[0].size * filters.size // max(filters.shape[0], 1)
-    return image in graph.inputs and filters.shape[3] <= _FEW_CHANNELS and products >= _FEW_PRODUCTS
 
 
 def _made_in_float(graph: Graph, spared: Container[Operator]) -> set[Tensor]:

@@ -44,7 +44,7 @@ def layer_work(layers: Sequence[Layer], sizes: Mapping[str, int]) -> Array:
 
 def run_work(reference: Runner, layers: Sequence[Layer], feeds: Mapping[str, Array]) -> Array:
     """`layer_work` for one sample."""
-    sizes: dict[str, int] = {}
+    sizes = Counter[str]()
     reference.reset()
     taps = {label for layer in layers for label in layer.outputs}
     reference.run(feeds, taps, lambda label, value: sizes.update({label: value.size}))

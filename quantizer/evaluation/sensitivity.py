@@ -13,6 +13,7 @@ from quantizer.core.layers import Layer
 from quantizer.core.model import EntryPoint
 from quantizer.core.progress import Progress, silent
 from quantizer.core.runner import Runner
+from quantizer.data.positions import spread
 from quantizer.data.samples import Samples
 from quantizer.evaluation.clipping import DEPTH, Readers
 from quantizer.evaluation.outputs import Criterion
@@ -25,6 +26,7 @@ from quantizer.numerics.snr import energies, relative_noise
 _ROUNDING_NOISE = 1e-12
 # If a tensor's noise is this many times lower after its readers, it was clipping that does not matter to them.
 _UNSEEN = 10
+_MOST_TURNS = 64  # of a loop, from all over it, on which a layer is run alone
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -124,22 +126,44 @@ class _Study:
         self.injected = _Sums()
         self.resumed = {criterion: _Sums() for criterion in outputs}
         self.work = np.zeros(len(layers))
+        self.turns = defaultdict[str, list[Array]](list)  # each tensor's values in the present sample's float run
 
     def float_runs(
         self, samples: Samples, progress: Progress, task: str
     ) -> Iterator[tuple[Mapping[str, Array], dict[str, Array], dict[str, Array]]]:
-        """Each sample's feeds, every tensor (as last computed, in a loop) and the outputs."""
+        """Yield each sample's feeds, every tensor (as last computed, in a loop) and the outputs."""
         known: dict[str, Array] = {}
         for done, sample in enumerate(samples):
             progress(task, done, len(samples))
             known.clear()
-            known.update({port.label: sample.feeds[port.name] for port in self.entry.inputs})
+            self.turns.clear()
             self.reference.reset()
-            expected = self.reference.run(sample.feeds, self.labels, known.__setitem__)
+            expected = self.reference.run(sample.feeds, self.labels, lambda label, x: self.turns[label].append(x))
+            known.update({port.label: sample.feeds[port.name] for port in self.entry.inputs})
+            known.update({label: values[-1] for label, values in self.turns.items()})
             if not done:
-                self.work = layer_work(self.layers, {label: value.size for label, value in known.items()})
+                sizes = {label: sum(value.size for value in values) for label, values in self.turns.items()}
+                self.work = layer_work(self.layers, sizes)
             yield sample.feeds, known, expected
         progress(task, len(samples), len(samples))
+
+    def each_turn(self, probe: Probe, known: Mapping[str, Array]) -> Iterator[Mapping[str, Array]]:
+        """Yield the float model's tensors for each time that a layer ran, which is once unless it is in a loop."""
+        layer = self.layers[probe.layer]
+        count = max((len(self.turns.get(label, ())) for label in layer.outputs), default=0)
+        if count <= 1:
+            yield known
+            return
+        own = {
+            label: self.turns.get(label) or [known[label]]
+            for label in (*layer.inputs, *layer.outputs)
+            if label in known
+        }
+        # An input from an outer loop lasts for several turns. Under a branch, only the outputs' last turn is known.
+        for turn in (
+            spread(count, _MOST_TURNS, False) if all(count % len(x) == 0 for x in own.values()) else [count - 1]
+        ):
+            yield {label: values[((turn + 1) * len(values) - 1) // count] for label, values in own.items()}
 
     def alone(self, probe: Probe, known: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
         """A quantized layer's outputs, from the float model's inputs to it."""
@@ -157,18 +181,22 @@ class _Study:
 
     def add_local(self, known: Mapping[str, Array]) -> None:
         def add(probe: Probe) -> None:
-            for label, value in self.alone(probe, known):
-                for sums, pair in zip(self.local, self.compared(probe, label, value, known), strict=False):
-                    sums.add(probe, *pair)
+            for turn in self.each_turn(probe, known):
+                for label, value in self.alone(probe, turn):
+                    for sums, pair in zip(self.local, self.compared(probe, label, value, turn), strict=False):
+                        sums.add(probe, *pair)
 
         in_lanes(add, self.probes, self.lanes)
 
     def add_cumulative(self, feeds: Mapping[str, Array], known: Mapping[str, Array]) -> None:
         owners: dict[str, Probe] = {}
-        last: dict[str, list[tuple[float, float]]] = {}
+        waiting: dict[str, Iterator[Array]] = {}
 
         def compare(label: str, value: Array) -> None:
-            last[label] = self.compared(owners[label], label, value, known)
+            if (exact := next(waiting[label], None)) is not None:  # a quantized loop may take more turns
+                turn = known if len(self.turns[label]) == 1 else {label: exact}
+                for sums, pair in zip(self.cumulative, self.compared(owners[label], label, value, turn), strict=False):
+                    sums.add(owners[label], *pair)
 
         for position, candidate in enumerate(self.candidates):
             owners = {
@@ -178,12 +206,9 @@ class _Study:
                 for label in self.layers[probe.layer].outputs
                 if label in known
             }
-            last.clear()
+            waiting = {label: iter(self.turns[label]) for label in owners}
             candidate.runner.reset()
             candidate.runner.run(feeds, owners.keys(), compare)
-            for label, pairs in last.items():
-                for sums, pair in zip(self.cumulative, pairs, strict=False):
-                    sums.add(owners[label], *pair)
 
     def add_resumed(self, probes: Sequence[Probe], known: Mapping[str, Array], expected: Mapping[str, Array]) -> None:
         def add(probe: Probe) -> None:

@@ -24,6 +24,8 @@ from quantizer.version import __version__
 
 HISTOGRAMS = 6
 _UNRELATED_DB = 3
+#: The layers' noises add up to the whole to within a few decibels, and a result this accurate needs no explanation.
+_UNEXPLAINED_DB, _ACCURATE_DB = 10, 40
 
 
 def build_report(
@@ -150,6 +152,14 @@ def _warnings(found: Comparison, layers: Sequence[LayerReport]) -> Iterator[str]
             yield f"the float model itself gives NaN in {output.name} for {output.float_nans} sample(s); check them"
         elif not output.signal:
             yield f"the float model's {output.name} is all zeros on these samples, so its SNR says little"
+    noises = [each.worst for each in found.sensitivities.values() if each.worst is not None]
+    explained, real = decibels(sum(noises)), found.measurement.snr_db if found.measurement else math.inf
+    if found.layer_samples and real < min(explained - _UNEXPLAINED_DB, _ACCURATE_DB):
+        yield (
+            f"the layers do not explain the loss: taken one by one they come to {explained:.1f} dB, but the model has "
+            f"{real:.1f}. The rest may lie in rare samples, in error that grows over a loop or a stream, or in a layer "
+            "that could not be measured, so do not trust their order"
+        )
     weights = [layer.weight_snr_db for layer in layers if layer.weight_snr_db is not None]
     if len(weights) > 1 and max(weights) < _UNRELATED_DB:
         yield "no weight resembles the float model's: the two files may come from different trainings"

@@ -4,10 +4,12 @@ import statistics
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from quantizer.core.errors import ModelError
 from quantizer.core.runner import Tap
 from quantizer.formats.onnx.excerpt import find_excerpt
 from quantizer.formats.onnx.graph import ADDED, ModelGraph, Node, Value
@@ -15,7 +17,7 @@ from quantizer.formats.onnx.operators import WEIGHTS
 from quantizer.numerics import Array
 from quantizer.runtimes.onnxruntime.noise import with_fixed_noise
 from quantizer.runtimes.onnxruntime.session import OnnxSession, runtime
-from quantizer.runtimes.onnxruntime.taps import tapped
+from quantizer.runtimes.onnxruntime.taps import tapped, turns
 
 _KEPT_SESSIONS = 2  # of the whole model, each with its own taps
 
@@ -24,21 +26,28 @@ class OnnxRunner:
     def __init__(self, model: ModelGraph, name: str, threads: int | None) -> None:
         runtime()
         self._model, self._name, self._threads = with_fixed_noise(model), name, threads
-        self._whole: dict[frozenset[str], tuple[OnnxSession, dict[str, str]]] = {}
+        self._whole: dict[frozenset[str], tuple[OnnxSession, dict[str, list[str]]]] = {}
+        self._stacks = True
         self._pieces: dict[object, OnnxSession] = {}
 
     def run(
         self, feeds: Mapping[str, Array], taps: Collection[str] = (), on_tap: Tap | None = None
     ) -> dict[str, Array]:
         main = self._model.main
-        session, exposed = self._session(frozenset(taps if on_tap else ()))
-        names = list(dict.fromkeys([*(value.name for value in main.outputs), *exposed.values()]))
         given = {value.name: _fed(feeds[value.label]) for value in main.inputs if value.label in feeds}
-        results = dict(zip(names, session.run(names, given), strict=True))
-        for label, name in exposed.items():
-            is_computed = isinstance(results[name], np.ndarray) and (results[name].size or name in main.values)
-            if on_tap and is_computed:
-                on_tap(label, results[name])
+        session, exposed = self._session(frozenset(taps if on_tap else ()))
+        names = list(dict.fromkeys([*(value.name for value in main.outputs), *chain(*exposed.values())]))
+        try:
+            results = dict(zip(names, session.run(names, given), strict=True))
+        except ModelError:
+            if not self._stacks or all(len(each) == 1 for each in exposed.values()):
+                raise
+            self._stacks, self._whole = False, {}  # a loop's tensors may change their sizes
+            return self.run(feeds, taps, on_tap)
+        for label, outputs in exposed.items():
+            for value in turns([results[name] for name in outputs]):
+                if on_tap and isinstance(value, np.ndarray):
+                    on_tap(label, value)
         return {value.label: _flattened(results[value.name]) for value in main.outputs}
 
     def latency(self, feeds: Mapping[str, Array], duration: float) -> float:
@@ -51,11 +60,11 @@ class OnnxRunner:
         self._pieces.clear()  # each holds a copy of its weights
         return seconds
 
-    def _session(self, taps: frozenset[str]) -> tuple[OnnxSession, dict[str, str]]:
+    def _session(self, taps: frozenset[str]) -> tuple[OnnxSession, dict[str, list[str]]]:
         if taps not in self._whole:
             if len(self._whole) >= _KEPT_SESSIONS:
                 del self._whole[next(key for key in self._whole if key)]
-            stored, exposed = tapped(self._model, taps)
+            stored, exposed = tapped(self._model, taps, self._stacks)
             self._whole[taps] = OnnxSession(stored, self._name, self._threads), exposed
         return self._whole[taps]
 

@@ -18,7 +18,7 @@ from quantizer.evaluation.metrics.registry import TASK_METRICS
 from quantizer.evaluation.metrics.snr import Snr
 from quantizer.evaluation.metrics.top1 import Top1
 from quantizer.evaluation.options import Judging
-from quantizer.evaluation.parts import Part, Tails, find_parts
+from quantizer.evaluation.parts import Part, Tails, find_parts, joined_kinds
 from quantizer.evaluation.profile import Profile
 from quantizer.formats.opening import entry_point
 from quantizer.numerics import Array
@@ -110,7 +110,8 @@ def _profiles(
     for port in entry.outputs:
         values = [each[port.name] for each in examples]
         whole = Profile(port.name, values, tails.operators(port.label), (), reads_tokens, first.label is not None)
-        parts = trace(port.name, port.label, values) if tails.joined(port.label) and whole.is_real else ()
+        joined = trace(port.name, port.label, values) if tails.joined(port.label) and whole.is_real else None
+        parts = find_parts(values, joined) if whole.is_real else ()
         # A part has no name of its own, and the whole's would mislead.
         found[port.name] = {None: whole}
         found[port.name] |= {part: replace(whole, name="", examples=list(map(part, values))) for part in parts}
@@ -125,18 +126,19 @@ def _profiles(
 
 def _tracer(
     model: Model, executor: Executor, entry: EntryPoint, samples: Samples, tails: Tails
-) -> Callable[[str, str, Sequence[Array]], tuple[Part, ...]]:
+) -> Callable[[str, str, Sequence[Array]], Array | None]:
     known: dict[str, Array] = {}
 
-    def trace(name: str, label: str, examples: Sequence[Array]) -> tuple[Part, ...]:
+    def trace(name: str, label: str, examples: Sequence[Array]) -> Array | None:
         try:
             if not known:
                 taps = {each for layer in model.layers for each in (*layer.inputs, *layer.outputs)}
                 ((sample, _),) = run_samples(executor, samples.select([0]), taps=taps, on_tap=known.__setitem__)
                 known.update({port.label: sample.feeds[port.name] for port in entry.inputs})
-            return find_parts(tails, executor[entry.signature], known, name, label, examples) if label in known else ()
+            runner = executor[entry.signature]
+            return joined_kinds(tails, runner, known, name, label, examples) if label in known else None
         except ModelError:  # NaN can stop a model that computes an index or a shape from the joined values
-            return ()
+            return None
 
     return trace
 

@@ -1,7 +1,7 @@
 """The parts of an output that joins unlike things, such as a detector's boxes and scores.
 
 The graph shows which tensors are joined. Where each ends up is found by running the rest of the model with that tensor
-set to NaN, which works through any reshaping and in any format.
+set to NaN, which works through any reshaping and in any format. One layer's unlike columns show in their values.
 """
 
 import itertools
@@ -24,6 +24,9 @@ _LED_BY_FIRST = ("RESHAPE", "SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "MUL",
 _ALIKE = 3
 _MOST_PIECES = 256  # each takes a run of the model's last layers
 _MOST_PARTS = 32
+#: One SNR is blind to a column that is this many times smaller than the whole: 20 dB there would leave it none.
+_HIDDEN = 10
+_ALIVE, _FEWEST_EXAMPLES = 0.75, 4  # in fewer, a column can be small by chance
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -84,10 +87,51 @@ class Tails:
         return found
 
 
-def find_parts(
+def find_parts(examples: Sequence[Array], joined: Array | None) -> tuple[Part, ...]:
+    """Return an output's parts, from its values for a few samples and its `joined_kinds` if it has any."""
+    kinds = np.zeros(examples[0].shape, np.int16) if joined is None else joined.copy()
+    for kind in np.unique(kinds):
+        for axis in _column_axes(kinds.shape):
+            if (columns := _column_kinds(examples, kinds == kind, axis)) is not None:
+                kinds = np.where(kinds == kind, kinds.max() + 1 + columns, kinds)
+    return _as_parts(kinds) if len(np.unique(kinds)) > 1 else ()
+
+
+def _column_axes(shape: Sequence[int]) -> list[int]:
+    """Return the last axis and, where channels may come before the positions, the second."""
+    return [1, len(shape) - 1] if len(shape) > 2 and shape[1] < shape[-1] else list(range(len(shape)))[-1:]
+
+
+def _column_kinds(examples: Sequence[Array], mask: Array, axis: int) -> Array | None:
+    """Number the columns of the masked elements by their magnitudes, or return None if the whole hides none of them."""
+    values = np.array([np.where(mask & np.isfinite(x), x, 0) for x in examples if x.shape == mask.shape], np.float64)
+    if not values.any() or (values.min() >= 0 and values.max() <= 1):  # a rare class is quiet, and no less a class
+        return None
+    others = tuple(other for other in range(values.ndim) if other != axis + 1)
+    counts = np.count_nonzero(values, others)
+    sizes = np.sqrt(np.square(values).sum(others) / np.maximum(counts, 1))
+    # A column that is often zero is small because a RELU cuts it off, and not because of its unit.
+    live = np.flatnonzero(counts >= _ALIVE * counts.max())
+    if len(values) < _FEWEST_EXAMPLES or _HIDDEN * sizes[live].min() >= np.sqrt(np.mean(sizes[live] ** 2)):
+        return None
+    kinds, firsts = np.zeros(len(sizes), np.int16), [sizes[live].max()]
+    for column in live[np.argsort(-sizes[live])]:
+        if not _are_alike(sizes[column], firsts[-1]):
+            firsts.append(sizes[column])
+        kinds[column] = len(firsts) - 1
+    # In a long row, such as an embedding or a spectrum, quiet columns are scattered, while unlike things stand in runs.
+    if len(live) > _MOST_PARTS and np.count_nonzero(np.diff(kinds[live])) >= len(firsts):
+        return None
+    return kinds.reshape([-1 if other == axis else 1 for other in range(mask.ndim)])
+
+
+def joined_kinds(
     tails: Tails, runner: Runner, known: Mapping[str, Array], name: str, label: str, examples: Sequence[Array]
-) -> tuple[Part, ...]:
-    """`known` holds every tensor of one run, and `examples` the output's values for a few samples."""
+) -> Array:
+    """Number each element of an output by the kind of thing that was joined there.
+
+    `known` holds every tensor of one run, and `examples` the output's values for a few samples.
+    """
     whole, runs = known[label], itertools.count()
 
     def reach(source: str) -> Array | None:
@@ -124,7 +168,7 @@ def find_parts(
         similar = (n for n, (made, other) in enumerate(firsts) if made == operators and _are_alike(size, other))
         kinds[mask] = kind = next(similar, len(firsts))
         firsts += [(operators, size)] * (kind == len(firsts))
-    return _as_parts(kinds) if len(firsts) > 1 else ()
+    return kinds
 
 
 def _are_scales(tails: Tails, known: Mapping[str, Array], labels: Sequence[str]) -> bool:

@@ -46,7 +46,8 @@ def protect_outputs(job: Job, outputs: Sequence[Output], metric: str | None, kee
         label = output.label
         carriers, seen = tails.carriers(label), calibrator.distributions.get(label)
         if seen and may_float and output.parts:
-            floats |= dict.fromkeys(_flattening(tails, calibrator, label), _PARTS)
+            last = _flattening(tails, calibrator, label) if tails.joined(label) else tails.chain(label)
+            floats |= dict.fromkeys(last, _PARTS)
         if may_float and members_of(job.model):
             floats |= dict.fromkeys(carriers.values(), _IN_BUNDLE)
         for decision, is_asked in _decisions(output, metric) if seen else ():

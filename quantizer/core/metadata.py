@@ -25,6 +25,11 @@ class Normalization:
         return max(len(self.mean), len(self.std))
 
     @property
+    def is_uniform(self) -> bool:
+        """Whether every channel is normalized alike."""
+        return len(set(self.mean)) == len(set(self.std)) == 1
+
+    @property
     def range(self) -> tuple[float, float]:
         """The lowest and the highest value that any channel can take."""
         pairs = zip(self.mean * self.channels, self.std * self.channels, strict=False)

@@ -48,12 +48,14 @@ class IntegerInputs:
 class Plan:
     """Everything that a rewrite does. Layers that are not in `choices` stay as they are.
 
-    The pipeline gives the first three fields, and `Model.decide` the rest.
+    The pipeline gives the first four fields, and `Model.decide` the rest.
     """
 
     target: Target
     choices: Mapping[Layer, Choice] = field(default_factory=dict)
     weights: Mapping[Weight, Encoded] = field(default_factory=dict)
+    #: By label, the state that an input or an output holds. Integer ones of the same state share their parameters.
+    states: Mapping[str, str] = field(default_factory=dict)
     passes: tuple[Step, ...] = ()
     integer: dict[Layer, IntegerInputs] = field(default_factory=dict)
     activations: dict[str, QParams] = field(default_factory=dict)  # by label, those that are written as integers

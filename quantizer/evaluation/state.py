@@ -39,14 +39,14 @@ def unmeasured_state(model: Model, executor: Executor, samples: Samples) -> Rema
                 f"were measured, and error can grow over a stream. Give the samples in order, with {options}"
             )
         if not samples.stateful and _remembers(executor, own):
-            if _reads_whole_sequences(model, executor, own):
-                notes.append("Each sample was run from a fresh state. If you keep the state, measure with --stateful.")
-            else:
-                warnings.append(
-                    "the model keeps state between runs, but each sample was run from a fresh state, and error can "
-                    "grow over a stream. Give the samples in order, with --stateful"
-                )
+            notes.append("Each sample was run from a fresh state. If you keep the state, measure with --stateful.")
     return Remarks(tuple(dict.fromkeys(warnings)), tuple(dict.fromkeys(notes)))
+
+
+def steps_through_variables(model: Model, executor: Executor, samples: Samples) -> bool:
+    """Return whether the model takes a stream a step at a time, and keeps its state inside between the steps."""
+    is_stepwise = any(layer.operator in _STEPWISE or "SEQUENCE" in layer.operator for layer in model.layers)
+    return is_stepwise and _remembers(executor, samples) and not _reads_whole_sequences(model, executor, samples)
 
 
 def state_pairs(entry: EntryPoint) -> list[tuple[str, str]]:
@@ -57,6 +57,10 @@ def state_pairs(entry: EntryPoint) -> list[tuple[str, str]]:
         if given not in found and made not in found.values() and not is_last:
             found[given] = made
     return [(port.name, found[port].name) for port in entry.inputs if port in found]
+
+
+def is_named_like_state(name: str) -> bool:
+    return not _STATE_WORDS.isdisjoint(re.findall(r"[a-z]+", name.lower()))
 
 
 def _possible_pairs(entry: EntryPoint) -> Iterator[tuple[float, Port, Port]]:

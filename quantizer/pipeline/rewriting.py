@@ -61,6 +61,11 @@ def rewrite(
     plan = Plan(target, with_added_layers(job, choices), weights)
     may_grow = plan.is_integer or not target.folds_constants
     ranges = {**distributions(), **model.trained_ranges()} if plan.is_integer else {}
+    if target.has_integer_ends:
+        from quantizer.pipeline.ports import pixel_ranges, tied_states
+
+        states, shared = tied_states(job, ranges)
+        plan, ranges = replace(plan, states=states), ranges | shared | pixel_ranges(job)
     plan = model.decide(plan, ranges)
     rewritten = model.rewrite(plan)
     # With nothing more to gain, the result is the user's own file, unless preparing has stored its trained codes.

@@ -99,12 +99,19 @@ def test_samples_that_hold_a_streams_own_states_are_run_as_that_stream(model):
 
 
 @CELLS
-def test_single_steps_are_warned_of(model, options):
+def test_samples_that_never_exercise_the_state_are_run_as_a_stream(model, options):
+    data = {"x": STREAM[:64], "h_in": np.zeros((64, 1, UNITS), np.float32)}
+    found, told = (quantizer.quantize(model, data=data, **each) for each in ({}, options))
+    assert found.to_bytes() == told.to_bytes() and found.snr_db == told.snr_db
+    assert any("run as one stream" in note for note in found.notes)
+
+
+@pytest.mark.parametrize("model", [cell_with_ports(), onnx_cell()], ids=["ports", "onnx"])
+def test_single_steps_with_their_own_states_are_warned_of(model):
     data = {"x": STREAM[:16], "h_in": np.float32(RNG.standard_normal((16, 1, UNITS)) / 10)}
-    advice = "--stateful" if "stateful" in options else "--state h_in=h_out"
     result = quantizer.quantize(model, data=data)
     for warnings in (result.warnings, quantizer.compare(model, result.to_bytes(), data=data).warnings):
-        assert sum(warning.endswith(advice) for warning in warnings) == 1
+        assert sum(warning.endswith("--state h_in=h_out") for warning in warnings) == 1
 
 
 def test_a_layer_that_reads_whole_sequences_gets_only_a_note():

@@ -48,7 +48,7 @@ def decide(
     plan: Plan,
     distributions: Mapping[str, Distribution],
 ) -> Plan:
-    target, overrulings = plan.target, Overrulings()
+    target, overrulings, states = plan.target, Overrulings(), dict[tuple[str, int], QParams]()
     assert isinstance(target, LiteRT)
     layers = {node.operator: layer for layer, node in nodes.items()}
     wanted = {nodes[layer].operator: encoding for layer, encoding in plan.changed() if encoding.is_full_integer}
@@ -62,7 +62,7 @@ def decide(
         graph = Graph(subgraph, constants, distributions, layers, target, widths, may_spare=may_spare)
         if subgraph in entries:
             graph.input_width, graph.output_width = PORT_WIDTHS[target.input_type], PORT_WIDTHS[target.output_type]
-        _decide_subgraph(graph, nodes, plan, overrulings)
+        _decide_subgraph(graph, nodes, plan, overrulings, states)
         plan = plan.with_steps(*(Step(pool_to_mean.NAME, layers[o]) for o in graph.widths if o in graph.means))
     choices = dict(plan.choices)
     for operator, reason in overrulings.reasons.items():
@@ -83,8 +83,14 @@ def _in_float(target: LiteRT, layer: Layer, plan: Plan) -> Encoding:
     return encoding if is_encoded else UNCHANGED
 
 
-def _decide_subgraph(graph: Graph, nodes: Mapping[Layer, Node], plan: Plan, overrulings: Overrulings) -> None:
-    """Adds the subgraph's quantization parameters and integer weights to the plan."""
+def _decide_subgraph(
+    graph: Graph,
+    nodes: Mapping[Layer, Node],
+    plan: Plan,
+    overrulings: Overrulings,
+    states: dict[tuple[str, int], QParams],
+) -> None:
+    """Add the subgraph's quantization parameters and integer weights to the plan, and its states' to `states`."""
     masks = find_masks(graph)
     settle_widths(graph, masks, overrulings)
     codes, tables, steps = dict[Use, Encoded](), {}, {}
@@ -102,6 +108,16 @@ def _decide_subgraph(graph: Graph, nodes: Mapping[Layer, Node], plan: Plan, over
             overrulings.keep_float(graph, operator, reason)
         params = ActivationParams(graph, masks, tables, steps)
 
+    def of_port(tensor: Tensor, width: int) -> QParams:
+        own = params.of(tensor, width)
+        return states.setdefault((plan.states[tensor.label], width), own) if tensor.label in plan.states else own
+
+    # An output's kernel may fix its parameters, so the state's output goes first and its input follows.
+    ports = [(t, graph.output_width) for t in graph.subgraph.outputs] + [(t, graph.input_width) for t in graph.inputs]
+    tied = {port: of_port(*port) for port in ports if port[0].label in plan.states and port[1] != FLOAT}
+    if pinned := {port: own for port, own in tied.items() if port[0] in graph.inputs and own != params.of(*port)}:
+        params = ActivationParams(graph, masks, tables, steps, pinned)
+
     def as_read(tensor: Tensor, qparams: QParams) -> QParams:
         if tensor not in graph.constants:
             seen, reach = graph.seen(tensor), _ROUNDABLE * qparams.scale
@@ -110,7 +126,7 @@ def _decide_subgraph(graph: Graph, nodes: Mapping[Layer, Node], plan: Plan, over
 
     for tensor in graph.subgraph.inputs:
         if is_activation(tensor, graph.constants) and graph.written_width(tensor) != FLOAT:
-            plan.activations[tensor.label] = params.of(tensor, graph.input_width)
+            plan.activations[tensor.label] = of_port(tensor, graph.input_width)
     for operator, width in graph.widths.items():
         layer, inputs = graph.layers[operator], IntegerInputs(mask_depth=masks.depths.get(operator))
         plan.integer[layer] = inputs
@@ -121,7 +137,7 @@ def _decide_subgraph(graph: Graph, nodes: Mapping[Layer, Node], plan: Plan, over
                 inputs.qparams[position] = as_read(source, params.as_read(operator, source))
     for tensor in graph.subgraph.outputs if graph.output_width != FLOAT else ():
         if is_activation(tensor, graph.constants) and tensor.label in graph.distributions:
-            plan.outputs[tensor.label] = as_read(tensor, params.of(tensor, graph.output_width))
+            plan.outputs[tensor.label] = as_read(tensor, of_port(tensor, graph.output_width))
 
 
 def _decide_weights(

@@ -86,13 +86,23 @@ def _gather(sources: list[_Group], demand: Distribution, width: int, is_output: 
 
 
 class ActivationParams:
-    """`tables` gives the one scale of each integer lookup's table, and `steps` the largest of other weights."""
+    """`tables` gives the one scale of each integer lookup's table, and `steps` the largest of other weights.
 
-    def __init__(self, graph: Graph, masks: Masks, tables: dict[Operator, float], steps: dict[Operator, float]) -> None:
+    `pinned` gives the parameters that some inputs must have at a width.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        masks: Masks,
+        tables: dict[Operator, float],
+        steps: dict[Operator, float],
+        pinned: dict[tuple[Tensor, int], QParams] | None = None,
+    ) -> None:
         self._graph, self._tables, self._steps = graph, tables, steps
         self._masks = masks
         self._demands: dict[Tensor, Distribution] = {}
-        self._groups: dict[tuple[Tensor, int], _Group] = {}
+        self._groups = {key: _Group(qparams) for key, qparams in (pinned or {}).items()}
         self._outputs = {graph.distributions.get(tensor.label) for tensor in graph.outputs}
         self._compared: dict[Operator, _Group] = {}
         self._constants: dict[tuple[Operator, Tensor], QParams] = {}

@@ -116,6 +116,7 @@ class Layer:
     looks_up_rows: bool = False  # whether it picks whole rows of its only weight's matrix view, as a last axis
     uses: Sequence[Use] = ()
     has_bias: bool = False
+    bias: Callable[[], Array] | None = None  # the constants that are added to its products; it may be empty
     sized_by: tuple[str, ...] = ()  # labels of the tensors whose values can make its output any size
     declared: CustomOperator | None = None
     node: Any = field(default=None, repr=False)  # the format's own operator, for the rules of that format's targets

@@ -8,7 +8,7 @@ from quantizer.core.encoding import FLOAT16, UNCHANGED, Choice, Encoding, Rotati
 from quantizer.core.layers import Layer, Weight
 from quantizer.core.model import Model
 from quantizer.core.target import Target
-from quantizer.pipeline.transforms import precise_choices
+from quantizer.pipeline.precise_layers import fixed_transforms, folded_scalers
 from quantizer.recipe.matching import match_rules
 from quantizer.recipe.rules import DEFAULT_MIN_ELEMENTS, Recipe, Rule, Settings
 
@@ -31,7 +31,9 @@ class Request:
     rotation: Rotation = "auto"
 
 
-def requests(model: Model, recipe: Recipe, target: Target, original: Model | None = None) -> dict[Layer, Request]:
+def requests(
+    model: Model, recipe: Recipe, target: Target, original: Model | None = None, has_real_samples: bool = False
+) -> dict[Layer, Request]:
     """For the layers with weights and, where arithmetic is to be in integers, for the others too.
 
     `original` is what the model was prepared from.
@@ -52,8 +54,11 @@ def requests(model: Model, recipe: Recipe, target: Target, original: Model | Non
         if layer.weights or is_integer or encoding.is_full_integer:
             request = _request(layer, rule, settings, encoding, target)
             result[layer] = replace(request, rotation=settings.rotation) if settings.rotation else request
-    precise = precise_choices({layer: request.choice.encoding for layer, request in result.items() if request.is_open})
-    result |= {layer: replace(result[layer], choice=choice, is_open=False) for layer, choice in precise.items()}
+    wanted = {layer: request.choice.encoding for layer, request in result.items() if request.is_open}
+    # Small columns may only be unimportant ones, which a budget can find out on real samples.
+    scalers, transforms = folded_scalers(model, wanted, target), fixed_transforms(wanted)
+    for precise, is_open in ((scalers, has_real_samples), (transforms, False)):
+        result |= {layer: replace(result[layer], choice=choice, is_open=is_open) for layer, choice in precise.items()}
     return result
 
 

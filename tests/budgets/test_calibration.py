@@ -79,14 +79,18 @@ def test_outlying_input_columns_are_folded_into_the_weights(kind):
     model = b.build(matmul or conv or b.dense(x, b.constant(weights)))
     samples = b.rng.standard_normal((400, *x.shape)).astype(np.float32)
     data, fresh = samples[:300] * loudness, samples[300:] * loudness
-    plain, smoothed = quantizer.quantize(model), quantizer.quantize(model, data=data)
+    hybrid = {"rules": [{"match": "*", "scheme": "hybrid"}]}  # by default, such a first layer would be float16
+    plain, smoothed = (quantizer.quantize(model, recipe=hybrid, data=each) for each in (None, data))
     assert reading.kinds(smoothed.to_bytes())[0] == "MUL"
     assert snr_on(model, smoothed.to_bytes(), fresh) > snr_on(model, plain.to_bytes(), fresh) + 10
     assert litert.agreement(model, smoothed.to_bytes(), [fresh[0]]) > 35
     (layer,) = smoothed.report.layers
     assert min(layer.weight_snr_db, layer.local_snr_db) > 35
     # Neither even inputs nor float arithmetic have anything to gain.
-    for options in ({"data": samples}, {"data": data, "scheme": "weight-only"}):
+    for options in (
+        {"data": samples, "recipe": hybrid},
+        {"data": data, "recipe": [{"match": "*", "scheme": "weight-only"}]},
+    ):
         assert "MUL" not in reading.kinds(quantizer.quantize(model, **options).to_bytes())
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -85,6 +86,7 @@ def _layer(place: Place, coded: Coded | None, constants: Constants, scaffolding:
         layer.aliases += tuple([source.origin.label for use in uses for source in use.weight.copies])
         layer.encoding = _encoding(uses[0], coded.scheme if coded else _scheme(uses[0]))
         layer.fixed = _why_fixed(node, uses)
+        layer.bias = partial(_biases, place, constants)
         layer.is_depthwise = is_depthwise(node, uses[0].constant.shape)
         layer.operand = None if layer.fixed else _operand(place)
         is_lookup = node.operator == "Gather" and len(uses[0].shape) == 2 and uses[0].channel_axis == 0
@@ -173,6 +175,15 @@ def _bias(node: Node, uses: list[Use], constants: Constants) -> Constant | None:
     channels = uses[0].constant.shape[uses[0].channel_axis]
     is_plain = node.attribute("alpha", 1.0) == node.attribute("beta", 1.0) == 1
     return bias if is_plain and bias.shape in ((channels,), (1, channels)) else None
+
+
+def _biases(place: Place, constants: Constants) -> Array:
+    """Return the values of its float constants that are no weights, and of those of an Add that follows it."""
+    node, weights = place.node, {use.constant for use in place.uses}
+    after = node.outputs[0].only_reader
+    reads = [*node.reads, *(after.reads if after and after.operator == "Add" else ())]
+    found = [each for value in reads if (each := constants.get(value)) and each not in weights and each.type in FLOATS]
+    return np.concatenate([np.zeros(0), *(each.load().reshape(-1) for each in found)])
 
 
 def _operand(place: Place) -> Operand | None:

@@ -5,6 +5,9 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
 
 from quantizer.core.encoding import FLOAT16, UNCHANGED, Encoding, Granularity
 from quantizer.core.layers import CustomOperator, Layer, Operand, Weight
@@ -12,6 +15,7 @@ from quantizer.formats.tflite.bases import Rotation, basis_of, find_rotations
 from quantizer.formats.tflite.constants import Constant
 from quantizer.formats.tflite.operands import find_operand, looks_up_rows
 from quantizer.formats.tflite.sites import Use, find_uses
+from quantizer.numerics import Array
 from quantizer.targets.tflite.operators import Weights, weight_facts
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import BITS, Model, Operator, Subgraph, Tensor, UniqueNames
@@ -89,6 +93,7 @@ def _layer(
         layer.encoding = _encoding(node.uses[0], layer.encoding)
         layer.fixed = _why_fixed(node)
         layer.has_bias = bool(node.facts and node.facts.bias and operator.input(node.facts.bias))
+        layer.bias = partial(_biases, node, constants)
         layer.is_depthwise = operator.code == Op.DEPTHWISE_CONV_2D
         layer.operand = None if layer.fixed else _operand(node, constants)
         layer.looks_up_rows = not layer.fixed and node.uses[0].is_direct and looks_up_rows(operator)
@@ -149,6 +154,13 @@ def bias_of(node: Node, constants: Mapping[Tensor, Constant]) -> Constant | None
     constant, use = constants[bias], node.uses[0]
     is_plain = constant.root.data is not None and not constant.is_fake_quantized
     return constant if is_plain and bias.size == use.tensor.shape[use.channel_axis] else None
+
+
+def _biases(node: Node, constants: Mapping[Tensor, Constant]) -> Array:
+    """Return the values of all its constant float vectors, of which a recurrent layer has one for each gate."""
+    floats = [x for x in node.operator.inputs if x and x in constants and x.type == TensorType.FLOAT32]
+    vectors = [constants[x] for x in floats if len(x.shape) == 1 and constants[x].root.data is not None]
+    return np.concatenate([np.zeros(0), *(each.values() for each in vectors)])
 
 
 def _gather_tail(use: Use, constants: Mapping[Tensor, Constant]) -> list[Operator]:

@@ -32,7 +32,7 @@ class BundleWithoutData(WithoutData):
         is_given = self.options.scales_pixels or (recipe.generated and recipe.generated.black)
         plan = next((plan for _, plan in planned if plan.black and is_given), Generated(planned[0][1].samples))
         doubts = [f"{part.signature}: {doubt}" for part in sources.parts for doubt in synthetic.doubts(part)]
-        samples = synthetic.calibration_samples(sources, plan).with_warnings(*doubts * (plan != recipe.generated))
+        samples = synthetic.calibration_samples(sources, plan).with_guesses(*doubts * (plan != recipe.generated))
         return replace(recipe, generated=plan), samples
 
     def compared_on(self, runtime: Runtime) -> Samples:

@@ -62,7 +62,7 @@ class WithoutData:
         self.source, plan = synthetic.source_and_plan(model, self.entry, self.options, runtime, recipe.generated)
         samples = synthetic.calibration_samples(self.source, plan)
         doubts = () if plan == recipe.generated else synthetic.doubts(self.source)
-        return replace(recipe, generated=plan), samples.with_warnings(*doubts, *self.caveats)
+        return replace(recipe, generated=plan), samples.with_guesses(*doubts).with_warnings(*self.caveats)
 
     def for_budget(self, recipe: Recipe) -> Recipe:
         """Where generated samples are to prove an accuracy. A decoder's own text is real enough to calibrate on."""

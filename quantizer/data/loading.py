@@ -12,7 +12,7 @@ from quantizer.core.ledger import current
 from quantizer.core.model import Model
 from quantizer.data.folders import files_under, is_hidden, is_note, is_side_file
 from quantizer.data.options import Data, SampleOptions
-from quantizer.data.ranges import range_warnings
+from quantizer.data.ranges import with_ranges_checked
 from quantizer.data.readers import arrays, audio, images, objects, preprocess, text
 from quantizer.data.readers.request import MAX_SAMPLES, Request, too_many
 from quantizer.data.samples import Samples, joined
@@ -82,9 +82,8 @@ def load_samples(data: Data, model: Model, options: SampleOptions) -> Samples:
     samples = replace(joined(read), stateful=options.stateful, state=state)
     if len(samples) > MAX_SAMPLES:
         raise too_many(samples.source)
-    for signature, part in () if samples.decoder else samples.by_signature().items():
-        request = request_for(signature)
-        warnings += range_warnings(part, request.entry, metadata, request.as_bytes)
+    for signature in () if samples.decoder else samples.signature_positions():
+        samples = with_ranges_checked(samples, request_for(signature))
     return samples.with_warnings(*warnings, *_unused_options(samples, request_for(default.signature)))
 
 

@@ -42,7 +42,15 @@ def as_codes(pixels: Array, port: Port) -> Array:
 
 def as_options(normalization: Normalization) -> str:
     """The options that scale pixels in the same way."""
-    if len(set(normalization.mean)) == len(set(normalization.std)) == 1:
+    if normalization.is_uniform:
         return "--image-range {:.4g},{:.4g}".format(*normalization.range)
     mean, std = (",".join(f"{value:.6g}" for value in values) for values in (normalization.mean, normalization.std))
     return f"--image-range 0,255 --image-mean {mean} --image-std {std}"
+
+
+def real_range(port: Port) -> tuple[float, float] | None:
+    """Return the lowest and highest value that a quantized input's codes stand for."""
+    if not port.quantization:
+        return None
+    (scale, zero_point), limits = port.quantization, np.iinfo(port.dtype)
+    return (limits.min - zero_point) * scale, (limits.max - zero_point) * scale

@@ -1,14 +1,17 @@
 """Noticing samples whose values are not in the range that the model takes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from quantizer.core.metadata import Metadata
-from quantizer.core.model import EntryPoint, Port
+from quantizer.core.model import Port
 from quantizer.data import pixels
-from quantizer.data.layouts import fixed_sizes, layout_of
+from quantizer.data.generators.pixel_range import BYTES
+from quantizer.data.generators.source import plausible_ranges
+from quantizer.data.layouts import as_picture, fixed_sizes, layout_of
+from quantizer.data.readers.request import Request
 from quantizer.data.samples import Samples
+from quantizer.formats.opening import member_for
 from quantizer.numerics import Array
 
 CHECKED_SAMPLES = 16
@@ -17,71 +20,86 @@ CHECKED_SAMPLES = 16
 _OVERSHOOT = 0.25  # of the range's width
 _OUTLIER_SHARE = 0.01
 _NARROWEST = 0.02  # of the range's width: about five of a byte's codes, where 0 to 1 for 0 to 255 takes one
+#: The first layer tells the ranges of about 1 from those of about 255, which differ by 57 times or more, but no finer.
+_WRONG_SCALE = 25
+_SCALING = ("image_range", "image_mean", "image_std")
+
+Span = tuple[float, float]
 
 
-def range_warnings(
-    samples: Samples, entry: EntryPoint, metadata: Metadata | None = None, as_bytes: Collection[Port] = ()
-) -> list[str]:
-    """Where the entry point's first samples contradict its metadata, or else a quantized input's range.
+def with_ranges_checked(samples: Samples, request: Request) -> Samples:
+    """Add a guess wherever the first samples of the request's signature seem to be at the wrong scale.
 
-    `as_bytes` fills, as the samples are read, with the inputs that are given uint8 pictures as they are.
+    The image options have the last word, so that a user can always overrule the model's evidence.
     """
-    recorded = {port: (metadata or Metadata()).of(port).normalization for port in entry.inputs}
-    seen: dict[Port, list[tuple[float, float, float]]] = {}
-    for sample in samples.select(range(min(len(samples), CHECKED_SAMPLES))):
-        for port, normalization in recorded.items():
-            values = sample.feeds.get(port.name)
-            if values is not None and values.size and values.dtype.kind == "f" and port.name not in samples.state:
-                expected = normalization.range if normalization else real_range(port)
-                seen.setdefault(port, []).append(_summary(values, expected))
-    warnings = []
-    for port, summaries in seen.items():
-        lows, highs, outside = np.array(summaries).T
-        low, high, normalization = lows.min(), highs.max(), recorded[port]
-        found = f"{samples.source} gives input {port.name!r} values from {low:.4g} to {high:.4g}"
-        expected = normalization.range if normalization else real_range(port)
-        if expected and (outside.mean() > _OUTLIER_SHARE or _is_narrow((low, high), expected, port)):
-            options = (
-                pixels.as_options(normalization) if normalization else "--image-range {:.4g},{:.4g}".format(*expected)
-            )
-            cause = "the model's metadata says" if normalization else "it is quantized for"
-            advice = f"give {options}" if port in as_bytes else "preprocess them as in production"
-            if port not in as_bytes and layout_of(fixed_sizes(port)):
-                advice += f" (image files and uint8 pixels take {options})"
-            warnings.append(f"{found}, but {cause} {expected[0]:.4g} to {expected[1]:.4g}; {advice}")
-        elif not expected and port in as_bytes and high > 1:
-            warnings.append(
-                f"{found}: uint8 pixels, which were not rescaled. Say what the model takes with --image-range: "
-                "0,1 or -1,1, or 0,255 if they are right as they are"
-            )
-    return warnings
+    first = list(samples.select(samples.signature_positions()[request.entry.signature][:CHECKED_SAMPLES]))
+    for port in request.entry.inputs:
+        arrays = [each.feeds[port.name] for each in first if port.name in each.feeds and port.name not in samples.state]
+        if arrays := [values for values in arrays if values.size and values.dtype.kind == "f"]:
+            low, high = min(float(each.min()) for each in arrays), max(float(each.max()) for each in arrays)
+            found = f"{samples.source} gives input {port.name!r} values from {low:.4g} to {high:.4g}"
+            doubt = _against_record(arrays, (low, high), port, request)
+            if request.options.scales_pixels:
+                samples = samples.with_warnings(f"{found}, but {doubt}") if doubt else samples
+                doubt = _against_options(arrays, (low, high), port, request)
+            elif not doubt and not port.quantization and not request.metadata.of(port).normalization:
+                doubt = _against_weights(arrays[0], high - low, port, request)
+            samples = samples.with_guesses(f"{found}, but {doubt}") if doubt else samples
+    return samples
 
 
-def real_range(port: Port) -> tuple[float, float] | None:
-    """The values that a quantized input's codes stand for."""
-    if not port.quantization:
+def _against_record(arrays: Sequence[Array], ends: Span, port: Port, request: Request) -> str | None:
+    """Return how the values contradict the model's metadata, or else a quantized input's range."""
+    normalization = request.metadata.of(port).normalization
+    expected = normalization.range if normalization else pixels.real_range(port)
+    if not expected or _suit(arrays, ends, expected, port):
         return None
-    (scale, zero_point), limits = port.quantization, np.iinfo(port.dtype)
-    return (limits.min - zero_point) * scale, (limits.max - zero_point) * scale
+    options = pixels.as_options(normalization) if normalization else "--image-range {:.4g},{:.4g}".format(*expected)
+    cause = "the model's metadata says" if normalization else "it is quantized for"
+    advice = f"give {options}" if port in request.as_bytes else "preprocess them as in production"
+    if port not in request.as_bytes and layout_of(fixed_sizes(port)):
+        advice += f" (image files and uint8 pixels take {options})"
+    return f"{cause} {expected[0]:.4g} to {expected[1]:.4g}; {advice}"
 
 
-def lies_within(inner: Sequence[float], outer: Sequence[float]) -> bool:
-    margin = _OVERSHOOT * (outer[1] - outer[0])
-    return outer[0] - margin <= inner[0] and inner[1] <= outer[1] + margin
+def _against_options(arrays: Sequence[Array], ends: Span, port: Port, request: Request) -> str | None:
+    """Return how pictures in float arrays, which the image options do not rescale, contradict those options."""
+    picture = as_picture(arrays[0])
+    if picture is None or request.used.issuperset(_SCALING):
+        return None
+    request.used.update(_SCALING)
+    values = pixels.scaled(np.full((picture.shape[-1], 2), [0, 255]).T, request.options)
+    if _suit(arrays, ends, (values.min(), values.max()), port):
+        return None
+    return f"--image-range says {values.min():.4g} to {values.max():.4g}; float arrays are not rescaled, so scale them"
 
 
-def _summary(values: Array, expected: tuple[float, float] | None) -> tuple[float, float, float]:
-    """The lowest, the highest, and the share that is far outside the expected range."""
-    outside = 0.0
-    if expected:
-        margin = _OVERSHOOT * (expected[1] - expected[0])
-        outside = float(
-            np.mean(np.isfinite(values) & ((values < expected[0] - margin) | (values > expected[1] + margin)))
+def _against_weights(example: Array, span: float, port: Port, request: Request) -> str | None:
+    """Return how pictures contradict the ranges that the model's first layer allows."""
+    if as_picture(example) is None or request.used.issuperset(_SCALING):  # image files have been scaled by those
+        return None
+    ranges = plausible_ranges(member_for(request.model, request.entry), request.entry, port)
+    if port in request.as_bytes and span > 1 and ranges != [BYTES]:
+        return (
+            f"those are uint8 pixels, which were not rescaled, and the model may take {' or '.join(map(str, ranges))}. "
+            "Say which with --image-range, which is 0,255 if they are right as they are"
         )
-    return float(values.min()), float(values.max()), outside
+    if span and all(max(span / each.span, each.span / span) > _WRONG_SCALE for each in ranges):
+        return (
+            f"the model's first layer fits pixels from {' or '.join(map(str, ranges))}. Scale them as in production "
+            "or, if they are right, give their range with --image-range"
+        )
+    return None
 
 
-def _is_narrow(found: tuple[float, float], expected: tuple[float, float], port: Port) -> bool:
+def _suit(arrays: Sequence[Array], ends: Span, expected: Span, port: Port) -> bool:
+    """Return whether hardly any values lie far outside the expected range, and they make use of it."""
+    margin = _OVERSHOOT * (expected[1] - expected[0])
+    outside = [np.mean(np.isfinite(x) & ((x < expected[0] - margin) | (x > expected[1] + margin))) for x in arrays]
+    return np.mean(outside) <= _OUTLIER_SHARE and not _is_narrow(ends, expected, port)
+
+
+def _is_narrow(found: Span, expected: Span, port: Port) -> bool:
     """Whether the values take up next to none of the range, or are pixels from 0 to 1 where those can be negative."""
     (low, high), width = found, expected[1] - expected[0]
     if 0 < high - low < _NARROWEST * width:

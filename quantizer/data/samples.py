@@ -44,6 +44,7 @@ class Samples:
     is_random: bool = False
     repeats_calibration: bool = False
     warnings: tuple[str, ...] = ()
+    guesses: tuple[str, ...] = ()  # those warnings that say why the values may be at the wrong scale
     notes: tuple[str, ...] = ()  # what was settled on the user's behalf
     state: Mapping[str, str] = field(default_factory=dict)  # by port name: the output that is fed back into each input
     signature_of: Callable[[int], str | None] | None = None  # takes one of `indices`; None if all have the same
@@ -109,6 +110,9 @@ class Samples:
     def with_warnings(self, *warnings: str) -> "Samples":
         return replace(self, warnings=tuple(dict.fromkeys((*self.warnings, *warnings))))
 
+    def with_guesses(self, *guesses: str) -> "Samples":
+        return replace(self.with_warnings(*guesses), guesses=(*self.guesses, *guesses))
+
 
 def joined(parts: Sequence[Samples], source: str | None = None) -> Samples:
     """One after another."""
@@ -135,6 +139,7 @@ def joined(parts: Sequence[Samples], source: str | None = None) -> Samples:
         indices=range(starts[-1]),
         read=read,
         warnings=tuple(dict.fromkeys(warning for part in parts for warning in part.warnings)),
+        guesses=tuple(guess for part in parts for guess in part.guesses),
         notes=tuple(dict.fromkeys(note for part in parts for note in part.notes)),
         signature_of=signature_of,
         _groups=[],

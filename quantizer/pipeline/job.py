@@ -67,8 +67,8 @@ def open_job(
     original.check()
     prepared = prepare(original, recipe)
     model = prepared.model
-    requests = planning.requests(model, recipe, target, original)
-    _check(model, recipe, target, bool(samples))
+    requests = planning.requests(model, recipe, target, original, bool(samples and not samples.is_random))
+    _check(model, recipe, target, samples)
     requests = trained_requests(prepared, requests, target)
     if not samples and any(request.rounding == "calibrated" for request in requests.values()):
         raise OptionError("--rounding calibrated needs --data")
@@ -91,12 +91,14 @@ def calibrated_on(job: Job, samples: Samples, limits: Mapping[str, tuple[float, 
     )
 
 
-def _check(model: Model, recipe: Recipe, target: Target, has_samples: bool) -> None:
+def _check(model: Model, recipe: Recipe, target: Target, samples: Samples | None) -> None:
     wanted = {recipe.settings.encoding(), *(rule.settings.over(recipe.settings).encoding() for rule in recipe.rules)}
     target.check(wanted - {UNCHANGED})
     integer = next((encoding.scheme for encoding in wanted if encoding.is_full_integer), None)
-    if integer and not has_samples and not has_trained_ranges(model):
+    if integer and not samples and not has_trained_ranges(model):
         raise OptionError(f"--scheme {integer} needs --data or --synthetic: samples for the activations' ranges")
+    if integer and samples and samples.guesses:
+        raise OptionError(f"a full-integer model is wrong for values unlike its samples, and {samples.guesses[0]}")
     if not integer and target.has_integer_ends:
         raise OptionError("--input-type and --output-type need --scheme int8 or int16x8")
     tensors = {label for layer in model.layers for label in (*layer.inputs, *layer.outputs)} if recipe.ranges else ()

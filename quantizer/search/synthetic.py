@@ -94,7 +94,7 @@ def search_on(held_out: Samples, job: Job, budget: Budget, judging: Judging) -> 
 def doubts(source: Source) -> Iterator[str]:
     """What had to be guessed, where a wrong guess would spoil the calibration."""
     if len(source.ranges) > 1:
-        yield f"calibrated on {source.description}; give --image-range to be sure"
+        yield f"the samples are {source.description}; give --image-range to be sure"
     for role in source.roles:
         if role.kind in ("spectrogram", "noise", "uniform") and role.port.dtype.kind == "f":
             yield (

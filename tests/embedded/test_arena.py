@@ -63,7 +63,7 @@ def test_random_networks(seed, form):
 @pytest.mark.parametrize("form", FORMS[:2], ids=lambda form: form["scheme"])
 def test_real_models(name, form):
     model = corpus_file(f"real/{name}.tflite").read_bytes()
-    check(model, samples(model, 1), form)
+    check(model, [[64 * abs(x) if name == "resnet8" else x for x in samples(model, 1)[0]]], form)
 
 
 def branches():

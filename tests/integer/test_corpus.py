@@ -33,7 +33,7 @@ def test_microcontroller_models_hold_no_float_tensor(name):
 @pytest.mark.parametrize("name", ["pose_detection", "selfie_segmentation"])
 def test_sparse_and_custom_layers_load(name):
     model = read(name)
-    data = noise(model, 2)
+    data = [[2 * x - 1 if name == "pose_detection" else x] for (x,) in noise(model, 2)]
     result = quantize(model, data, rounding="nearest")
     assert_no_redundant_conversions(result)
     assert len(result.to_bytes()) < 0.8 * len(model)

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper
 
+import quantizer
 from quantizer.formats.metadata import read_metadata
 from quantizer.formats.opening import open_model
 from support.builder import quantization
@@ -100,5 +101,16 @@ def test_the_advice_for_uint8_pixels_works():
 
 
 def test_image_options_that_had_no_effect_are_named():
+    (warning,) = load(PIXELS / 255, classifier(), image_fit="crop").warnings
+    assert "--image-fit applies to image files only" in warning
     (warning,) = load(PIXELS / 255, classifier(), image_range=(-1, 1)).warnings
-    assert "--image-range applies to image files and uint8 arrays only" in warning
+    assert "--image-range says -1 to 1; float arrays are not rescaled" in warning
+
+
+@pytest.mark.parametrize(("mean", "std"), [(127.5, 127.5), (0, 255)])
+def test_the_codes_of_a_uint8_picture_are_its_pixels_however_dull_the_samples(mean, std):
+    model = classifier(metadata=metadata_bytes(picture(mean, std)))
+    dull = (PIXELS / 2 + 64 - mean) / std
+    result = quantizer.quantize(model, data=dull, scheme="int8", input_type="uint8")
+    scale, zero_point = quantizer.Interpreter(result.to_bytes()).inputs[0].quantization
+    np.testing.assert_allclose((np.array([0, 255]) - zero_point) * scale, (np.array([0, 255]) - mean) / std, atol=scale)

@@ -1,6 +1,6 @@
 """Loading samples, for a model or for bare ports."""
 
-from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -13,11 +13,16 @@ from quantizer.data.options import SampleOptions
 from quantizer.formats.opening import open_model
 
 
+class BarePorts(NamedTuple):
+    entry_points: tuple
+    name: str = "model"
+    format: str = "none"
+    layers: tuple = ()
+
+
 def samples_for(data, inputs, **options):
     entry = EntryPoint(options.get("signature"), tuple(inputs), ())
-    return load_samples(
-        data, SimpleNamespace(name="model", format="none", entry_points=[entry]), SampleOptions(**options)
-    )
+    return load_samples(data, BarePorts((entry,)), SampleOptions(**options))
 
 
 def load(data, model, **options):

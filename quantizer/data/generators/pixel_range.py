@@ -35,6 +35,11 @@ class PixelRange:
     def span(self) -> float:
         return float(np.mean(self.white) - np.mean(self.black))
 
+    @property
+    def option(self) -> str:
+        """The value of `--image-range` that gives it."""
+        return str(self).replace(" to ", ",")
+
     def __str__(self) -> str:
         return f"{np.mean(self.black):.3g} to {np.mean(self.white):.3g}"
 
@@ -42,6 +47,7 @@ class PixelRange:
 UNIT, SIGNED, BYTES = (PixelRange((low,), (high,)) for low, high in ((0, 1), (-1, 1), (0, 255)))
 #: The last two are ImageNet's mean subtracted, with and without dividing by its deviation.
 COMMON = (UNIT, SIGNED, BYTES, PixelRange((-2,), (2.44,)), PixelRange((-115,), (140,)))
+UNKNOWN = [UNIT, SIGNED, BYTES]  # what is plausible where the model gives no evidence
 
 _MEAN_PIXEL, _MEAN_SCATTER = 0.45, 0.15  # of the span; data sets differ in brightness
 #: A layer's variation over its constant part, at the true range. On 25 public models, the median was 0.75 and the
@@ -73,7 +79,7 @@ def infer_ranges(respond: Callable[[Array], Array], pictures: Sequence[Array], c
         mean, error, bias = _centring_grey(flat, channels)
     # A layer without biases looks the same at every range.
     if not (math.isfinite(span + mean + error) and bias > 0.1 * math.sqrt(varying)):
-        return [UNIT, SIGNED, BYTES]
+        return UNKNOWN
 
     def surprise(each: PixelRange) -> float:
         scatter = math.hypot(error * unit, _MEAN_SCATTER * each.span)

@@ -1,18 +1,19 @@
 """From a model to a source of generated samples that it runs on."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from quantizer.core.errors import DataError, ModelError
+from quantizer.core.errors import DataError, ModelError, QuantizerError
 from quantizer.core.layers import Layer, readers_by_label
 from quantizer.core.metadata import Normalization
-from quantizer.core.model import EntryPoint, Model
+from quantizer.core.model import EntryPoint, Model, Port
 from quantizer.core.runner import Runner
 from quantizer.data import pixels
 from quantizer.data.generators import drawing
-from quantizer.data.generators.pixel_range import BYTES, SIGNED, UNIT, PixelRange, infer_ranges
+from quantizer.data.generators.pixel_range import UNIT, UNKNOWN, PixelRange, infer_ranges
 from quantizer.data.generators.roles import Kind, Lengths, Role, find_roles, first_sized_by, sized
 from quantizer.data.options import SampleOptions
 from quantizer.data.samples import Samples
@@ -99,7 +100,17 @@ def find_source(
     stated = next(metadata.of(port) for port in entry.inputs if port.name == role.port.name).normalization
     if known := _known_range(role, options, stated):
         return replace(source, ranges=[known[0]], origin=known[1])
-    return replace(source, ranges=_inferred_ranges(model.layers, source, role, runner), origin="inferred")
+    return replace(source, ranges=_inferred_ranges(model.layers, source.roles, role, runner), origin="inferred")
+
+
+def plausible_ranges(model: Model, entry: EntryPoint, port: Port) -> list[PixelRange]:
+    """Return the ranges that the first layer allows for an input's pixels, the likeliest first."""
+    with suppress(QuantizerError), Runtime().load(model) as executor:  # such as a missing kernel, which is no evidence
+        roles = [sized(role, _LENGTHS[0]) for role in find_roles(model.layers, entry, read_metadata(model))]
+        role = next((each for each in roles if each.port.name == port.name and each.kind == "picture"), None)
+        if role and _first_activations(model.layers, port.label)[0]:
+            return _inferred_ranges(model.layers, roles, role, executor[entry.signature])
+    return UNKNOWN
 
 
 def _refuse_unbounded(roles: Sequence[Role], layers: Sequence[Layer]) -> None:
@@ -156,12 +167,12 @@ def _known_range(role: Role, options: SampleOptions, stated: Normalization | Non
     return PixelRange(tuple(black), tuple(white)), origin
 
 
-def _inferred_ranges(layers: Sequence[Layer], source: Source, role: Role, runner: Runner) -> list[PixelRange]:
-    feeds = drawing.draw(source.roles, 0, UNIT)
-    given = {each.port.label: feeds[each.port.name] for each in source.roles}
+def _inferred_ranges(layers: Sequence[Layer], roles: Sequence[Role], role: Role, runner: Runner) -> list[PixelRange]:
+    feeds = drawing.draw(roles, 0, UNIT)
+    given = {each.port.label: feeds[each.port.name] for each in roles}
     first, label = _first_activations(layers, role.port.label)
     if first is None or runner.compute(label, given) is None:
-        return [UNIT, SIGNED, BYTES]
+        return UNKNOWN
 
     def respond(drawn: Array) -> Array:
         values = runner.compute(label, given | {role.port.label: drawn.astype(role.port.dtype)})

@@ -1,6 +1,7 @@
 """A folder of images as samples for a model's only input."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,16 +10,17 @@ from quantizer.core.errors import DataError
 from quantizer.core.model import Port
 from quantizer.data import pixels
 from quantizer.data.feeds import shape_text
+from quantizer.data.generators.source import plausible_ranges
 from quantizer.data.layouts import fixed_sizes, layout_of
-from quantizer.data.ranges import lies_within, real_range
 from quantizer.data.readers.class_folders import labelled_by_folder
 from quantizer.data.readers.image_files import read_pixels, scan
 from quantizer.data.readers.request import Request
 from quantizer.data.samples import Sample, Samples
+from quantizer.formats.opening import member_for
 from quantizer.numerics import Array
 
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
-_ASSUMED_RANGE = "pixels were scaled from 0 to 1; if the model takes another range, give --image-range"
+_OVERSHOOT = 0.25  # of its width, by which a calibrated range may fall short of the metadata's
 
 
 def read_folder(folder: Path, files: Sequence[Path], request: Request) -> Samples:
@@ -31,7 +33,9 @@ def read_folder(folder: Path, files: Sequence[Path], request: Request) -> Sample
     found = scan(files)
     if not found.readable:
         raise DataError(f"{folder} holds no image that can be read: {found.warnings[0]}")
-    scale, assumptions = _scaling(port, layout.channels, request)
+    stated = _stated_scaling(port, layout.channels, request)
+    ranges = [] if stated else plausible_ranges(member_for(request.model, request.entry), request.entry, port)
+    scale = stated or (lambda values: ranges[0].scale(values / np.float32(255)))
 
     def read(indices: Sequence[int]) -> Iterator[Sample]:
         for path in (found.readable[index] for index in indices):
@@ -41,20 +45,31 @@ def read_folder(folder: Path, files: Sequence[Path], request: Request) -> Sample
             )
             yield request.sample({port: values}, None, path.relative_to(folder).as_posix(), repr(str(path)))
 
-    samples = request.samples(str(folder), len(found.readable), read, (*found.warnings, *assumptions))
+    samples = request.samples(str(folder), len(found.readable), read, found.warnings)
+    if len(ranges) > 1:
+        samples = samples.with_guesses(
+            f"the pixels of {folder} are taken to run from {ranges[0]}, but the model may take "
+            f"{' or '.join(map(str, ranges[1:]))}; give --image-range, such as --image-range {ranges[0].option}"
+        )
+    elif ranges:
+        note = f"Pixels were scaled from {ranges[0]}, which the model's first layer fits. --image-range sets another."
+        samples = replace(samples, notes=(note,))
     return labelled_by_folder(samples, folder, found.readable, request)
 
 
-def _scaling(port: Port, channels: int, request: Request) -> tuple[Callable[[Array], Array], list[str]]:
-    """By the options, else the metadata, else the input's type; with a warning if that leaves only a guess."""
-    options, recorded, covered = request.options, request.metadata.of(port).normalization, real_range(port)
+def _stated_scaling(port: Port, channels: int, request: Request) -> Callable[[Array], Array] | None:
+    """Return how pixels are scaled by the options, else the metadata, else the input's type, if any of them says."""
+    options, recorded, covered = request.options, request.metadata.of(port).normalization, pixels.real_range(port)
     is_plain_integer = port.dtype.kind in "iu" and not covered
     if options.scales_pixels:
-        return lambda values: (np.rint if is_plain_integer else np.asarray)(pixels.scaled(values, options)), []
+        return lambda values: (np.rint if is_plain_integer else np.asarray)(pixels.scaled(values, options))
     # MediaPipe feeds an integer input its pixels directly, so such a model's normalization may be anything.
-    is_usable = recorded and not is_plain_integer and (not covered or lies_within(recorded.range, covered))
+    is_usable = recorded and not is_plain_integer and (not covered or _lies_within(recorded.range, covered))
     if recorded and is_usable and recorded.channels in (1, channels):
-        return lambda values: pixels.normalized(values, recorded), []
-    if port.dtype.kind in "iu":
-        return lambda values: pixels.as_codes(values, port), []
-    return lambda values: pixels.scaled(values, options), [_ASSUMED_RANGE] * (port.dtype.kind == "f")
+        return lambda values: pixels.normalized(values, recorded)
+    return (lambda values: pixels.as_codes(values, port)) if port.dtype.kind in "iu" else None
+
+
+def _lies_within(inner: Sequence[float], outer: Sequence[float]) -> bool:
+    margin = _OVERSHOOT * (outer[1] - outer[0])
+    return outer[0] - margin <= inner[0] and inner[1] <= outer[1] + margin

@@ -107,6 +107,14 @@ class Tensor:
         return _TYPE_NAMES.get(self.type, f"type {self.type}")
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Bytecode:
+    """A DISPATCH_OP's program for an NPU, which follows the flatbuffer at a multiple of `alignment`."""
+
+    data: NDArray[np.uint8]  # operators that share a program hold the same object
+    alignment: int
+
+
 @dataclass(slots=True, eq=False)
 class Operator:
     code: int
@@ -118,6 +126,7 @@ class Operator:
     custom_options: NDArray[np.uint8] | None = None
     intermediates: list[Tensor] = field(default_factory=list)
     rest: Record = field(default_factory=lambda: Record("Operator"), repr=False)
+    bytecode: Bytecode | None = None
 
     @property
     def kind(self) -> str:
@@ -215,7 +224,7 @@ class Model:
         for o in self.operators():
             twin[o] = Operator(
                 o.code, twins(o.inputs), twins(o.outputs), o.options, o.version,
-                o.custom_code, o.custom_options, twins(o.intermediates), o.rest,
+                o.custom_code, o.custom_options, twins(o.intermediates), o.rest, o.bytecode,
             )  # fmt: skip
         for g in self.subgraphs:
             edges = [(twin[first], twin[second]) for first, second in g.control_edges]

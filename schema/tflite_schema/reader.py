@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from tflite_schema import control_edges
+from tflite_schema import control_edges, dispatch
 from tflite_schema.decoder import Decoder
 from tflite_schema.encoder import IDENTIFIER
 from tflite_schema.external import ExternalBuffers, OpenGroup
@@ -140,6 +140,8 @@ def _operator(record: Record, tensors: list[Tensor], codes: list[Record], decode
     first, second = record.pop("builtin_options", None), record.pop("builtin_options_2", None)
     if first is not None and second is not None:
         raise FormatError("it is damaged: an operator has two tables of options")
+    custom_options = decoder.span(offset, size) if offset > 1 else custom_options
+    is_compiled = code.get("custom_code") == dispatch.CUSTOM_CODE and custom_options is not None and len(custom_options)
     return Operator(
         max(code.get("deprecated_builtin_code", 0), code.get("builtin_code", 0)),
         [None if index == -1 else _item(tensors, index, "tensor") for index in record.get("inputs", ())],
@@ -147,9 +149,10 @@ def _operator(record: Record, tensors: list[Tensor], codes: list[Record], decode
         second if first is None else first,
         code.get("version", 1),
         code.get("custom_code"),
-        decoder.span(offset, size) if offset > 1 else custom_options,
+        custom_options,
         _items(tensors, record.get("intermediates", ())),
         record,
+        dispatch.read_bytecode(custom_options, decoder) if is_compiled else None,
     )
 
 

@@ -3,11 +3,11 @@
 import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import BinaryIO, Generic, TypeVar
+from typing import BinaryIO, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from tflite_schema import control_edges
+from tflite_schema import control_edges, dispatch
 from tflite_schema.computed import Data, send
 from tflite_schema.encoder import ALIGNMENT, Chunk, Contents, Encoder
 from tflite_schema.enums import Op
@@ -47,36 +47,38 @@ def to_bytes(model: Model) -> bytes:
 def lay_out(model: Model, max_inline_bytes: int = MAX_INLINE_BYTES) -> Image:
     contents = Contents()
     tables = _Tables(model, contents)
-    if sum(len(record[field]) for record, field in tables.movable) <= max_inline_bytes:
-        chunks = Encoder(contents).encode(tables.root)
-    else:
-        chunks = _with_data_outside(tables, contents)
+    outside = list(tables.compiled)
+    if sum(len(record[field]) for record, field in tables.movable) > max_inline_bytes:
+        outside += [_moved_outside(record, field, contents) for record, field in tables.movable]
+    chunks = Encoder(contents).encode(tables.root)
     size = sum(map(len, chunks))
+    if outside:  # the flatbuffer's length does not depend on the offsets that it holds, so the first try measured it
+        starts: dict[int, int] = {}
+        following: list[Chunk] = []
+        for data, alignment, point_at in outside:
+            if id(data) not in starts:
+                starts[id(data)] = size + -size % alignment
+                following += [bytes(starts[id(data)] - size), data]
+                size = starts[id(data)] + len(data)
+            point_at(starts[id(data)])
+        chunks = Encoder(contents).encode(tables.root) + following
     trailer = moved(model.trailer, size)
     return Image([*chunks, trailer], size + len(trailer))
 
 
-def _with_data_outside(tables: "_Tables", contents: Contents) -> list[Chunk]:
-    outside: list[Chunk] = []
-    starts: dict[int, int] = {}
-    references, length = [], 0
-    for record, field in tables.movable:
-        data = contents.first_like(record.pop(field))
-        if id(data) not in starts:
-            starts[id(data)] = length
-            outside += [data, bytes(-len(data) % ALIGNMENT)]
-            length += len(data) + len(outside[-1])
-        prefix = "" if field == "data" else "large_custom_options_"
-        record[f"{prefix}size"] = len(data)
-        references.append((record, f"{prefix}offset", starts[id(data)]))
+class _Outside(NamedTuple):
+    """Data that follows the flatbuffer, with a function that writes its offset into the record that refers to it."""
 
-    def flatbuffer(data_start: int) -> list[Chunk]:
-        for record, field, start in references:
-            record[field] = data_start + start
-        return Encoder(contents).encode(tables.root)
+    data: Data
+    alignment: int
+    point_at: Callable[[int], None]
 
-    # The flatbuffer's length does not depend on the offsets that it holds, so a first try measures it.
-    return flatbuffer(sum(map(len, flatbuffer(ALIGNMENT)))) + outside
+
+def _moved_outside(record: Record, field: str, contents: Contents) -> _Outside:
+    data = contents.first_like(record.pop(field))
+    prefix = "" if field == "data" else "large_custom_options_"
+    record.update({f"{prefix}size": len(data), f"{prefix}offset": ALIGNMENT})  # an offset of 0 would take no room
+    return _Outside(data, ALIGNMENT, lambda offset: record.update({f"{prefix}offset": offset}))
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,7 @@ class _Tables:
         self._indices: dict[Tensor | Subgraph | None, int] = {None: -1}
         #: The fields whose bytes may follow the flatbuffer. Metadata never does, since not every reader looks there.
         self.movable: list[tuple[Record, str]] = []
+        self.compiled: list[_Outside] = []
 
         metadata = [
             Record("Metadata", name=name, buffer=self._buffer(_metadata(model, name, data)))
@@ -196,9 +199,15 @@ class _Tables:
         if operator.options is not None:
             is_second = operator.options.table in _SECOND_OPTIONS
             record["builtin_options_2" if is_second else "builtin_options"] = operator.options
-        if operator.custom_options is not None:
-            record["custom_options"] = operator.custom_options
-            if len(operator.custom_options) > PIECE_BYTES:
+        if (options := operator.custom_options) is not None:
+            record["custom_options"] = options
+
+            def point_at(offset: int) -> None:
+                record["custom_options"] = dispatch.pointing_at(options, offset)
+
+            if bytecode := operator.bytecode:
+                self.compiled.append(_Outside(bytecode.data, max(bytecode.alignment, ALIGNMENT), point_at))
+            elif len(options) > PIECE_BYTES:
                 self.movable.append((record, "custom_options"))
         return record
 

@@ -11,6 +11,7 @@ from itertools import pairwise
 from quantizer.core.metadata import StoredTokenizer
 from quantizer.formats.containers.container import MAX_PARTS, Member, as_image, loaded
 from tflite_schema.computed import send
+from tflite_schema.dispatch import alignment_of
 from tflite_schema.encoder import ALIGNMENT, Chunk
 from tflite_schema.graph import FormatError, printable
 from tflite_schema.reader import is_tflite
@@ -29,6 +30,7 @@ _END_64 = struct.Struct("<4sQ2H2I4Q4sIQI")  # with its locator
 _SEE_ZIP64 = 0xFFFFFFFF  # in a field whose value is in a ZIP64 record
 _ZIP64_FROM = _SEE_ZIP64
 _ZIP64_FIELD, _PADDING_FIELD = 1, 0xD935  # ids of extra fields; the second is that of Android's zipalign
+_WIDEST_PADDING = 1 << 15  # that field holds the alignment in 16 bits
 _IS_ENCRYPTED, _HAS_DESCRIPTOR = 1, 8  # flags
 
 
@@ -198,9 +200,11 @@ def _headers(entry: _Entry, checksum: int, stored_size: int, size: int, at: int)
         local_extra = struct.pack("<2H2Q", _ZIP64_FIELD, 16, size, stored_size)
         central_extra = struct.pack("<2H3Q", _ZIP64_FIELD, 24, size, stored_size, at)
         version, stored_size, size, offset = max(version, zipfile.ZIP64_VERSION), *[_SEE_ZIP64] * 3
-    if (at + _LOCAL.size + len(name) + len(local_extra)) % ALIGNMENT:
-        zeros = -(at + _LOCAL.size + len(name) + len(local_extra) + 6) % ALIGNMENT
-        local_extra += struct.pack("<3H", _PADDING_FIELD, 2 + zeros, ALIGNMENT) + bytes(zeros)
+    # Files are mapped in place, so what is aligned within one, such as an NPU's bytecode, depends on where it starts.
+    alignment = min(max(alignment_of(entry.stop - len(entry.data)), ALIGNMENT), _WIDEST_PADDING)
+    if (at + _LOCAL.size + len(name) + len(local_extra)) % alignment:
+        zeros = -(at + _LOCAL.size + len(name) + len(local_extra) + 6) % alignment
+        local_extra += struct.pack("<3H", _PADDING_FIELD, 2 + zeros, alignment) + bytes(zeros)
     year, month, day, hour, minute, second = info.date_time
     time, date = hour << 11 | minute << 5 | second // 2, year - 1980 << 9 | month << 5 | day
     flags = info.flag_bits & ~_HAS_DESCRIPTOR

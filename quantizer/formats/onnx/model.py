@@ -1,5 +1,6 @@
 """An ONNX model behind the interface that all formats share."""
 
+import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,7 +12,7 @@ import numpy as np
 
 from quantizer.core.encoding import FLOAT16, UNCHANGED, Choice, Encoding
 from quantizer.core.errors import ModelError, OptionError, OutputError
-from quantizer.core.files import replacing
+from quantizer.core.files import is_stream, replacing
 from quantizer.core.layers import CustomOperator, Layer
 from quantizer.core.model import EntryPoint, Port, Prepared, Preparing, Rewritten
 from quantizer.core.plan import Plan, Step
@@ -20,7 +21,7 @@ from quantizer.core.timing import Pace, Work
 from quantizer.formats.onnx import inference
 from quantizer.formats.onnx.excerpt import find_excerpt
 from quantizer.formats.onnx.file import writer
-from quantizer.formats.onnx.file.protos import DTYPES, Damaged, Type, opset_of, pb
+from quantizer.formats.onnx.file.protos import DTYPES, MICROSOFT, Damaged, Type, opset_of, pb
 from quantizer.formats.onnx.file.reader import read
 from quantizer.formats.onnx.file.stored import Blob, Stored
 from quantizer.formats.onnx.graph import ModelGraph, Value
@@ -37,6 +38,7 @@ from quantizer.formats.trained import symmetric_codes, with_stored_codes
 from quantizer.numerics import Array
 from quantizer.numerics.ranges import Distribution
 from quantizer.targets.onnxruntime import NEWEST_OPSET, TWO_BITS_SINCE, OnnxRuntime, needed_opset
+from tflite_schema.graph import printable
 
 if TYPE_CHECKING:
     from quantizer.core.flow import Edits, Flow
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
 OLDEST_OPSET = 9
 #: The length tried for a dynamic axis other than the first. Most strides and windows fit it.
 _TRIAL_LENGTH = 64
+_COMPILED = f"{MICROSOFT}.EPContext"
 
 
 @contextmanager
@@ -271,6 +274,9 @@ class OnnxModel:
         return [Blob.of(np.frombuffer(self._source, np.uint8))]
 
     def save(self, path: Path) -> None:
+        for node in self.graph.nodes:
+            if node.operator == _COMPILED and not node.attribute("embed_mode", 1):
+                _check_beside(os.fsdecode(node.attribute("ep_cache_context", b"")), path)
         if chunks := self._whole_file:
             with replacing(path) as file:
                 writer.write(chunks, file)
@@ -282,6 +288,15 @@ class OnnxModel:
         if writer.length(chunks) > writer.MAX_INLINE_BYTES:
             raise OutputError("an ONNX model past 2 GiB needs a second file for its weights; save it to a path instead")
         return writer.joined(chunks)
+
+
+def _check_beside(name: str, path: Path) -> None:
+    """Refuse a path from which the model would not find the file that holds its compiled part."""
+    if name and not is_stream(path) and not os.path.exists(path.parent / name):  # noqa: PTH110 (it never raises)
+        raise OutputError(
+            f"cannot write {path}: its EPContext node loads '{printable(name)}' from the model's folder; "
+            "write the model beside that file, or copy the file there first"
+        )
 
 
 def _upgrade(layers: Layers, opset: int) -> tuple[Layers, dict[Layer, Place]] | None:

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from quantizer.core.encoding import FLOAT16, UNCHANGED
-from quantizer.core.errors import ModelError
+from quantizer.core.errors import ModelError, OptionError
 from quantizer.core.model import Model, Prepared
 from quantizer.data.decoders.signatures import Undrivable, find_decoder
 from quantizer.formats.metadata import read_tokenizer
-from quantizer.formats.opening import members_of
+from quantizer.formats.opening import members_of, target_for
 from quantizer.formats.tflite.model import TfliteModel
 from quantizer.pipeline.planning import Choices
 from quantizer.pipeline.preparing import prepare
@@ -52,6 +52,10 @@ def advice(original: Model, prepared: Prepared, sizes: Sizes, path: str) -> dict
     for_integers = prepare(original, Recipe(Settings("int8"))) if kind == "trained" else prepared
     for idea in _ideas(kind, for_integers.model, is_drivable=not remarks):
         recipe = Recipe().with_options({"bits": 4} if idea.is_search else idea.options, ())
+        try:
+            target_for(original, recipe.targeting).check(())
+        except OptionError:  # the backends of a bundle rule it out
+            continue
         size = (Sizes(for_integers) if kind == "trained" and idea.is_for_device else sizes).expected(recipe)
         is_useful = idea.is_for_device or size < original.size * (1 if idea is _DEFAULT else _WORTH_IT)
         if is_useful and not (idea.options.get("target") == "micro" and size > _MICRO_BYTES):

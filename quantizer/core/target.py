@@ -45,6 +45,10 @@ class Target(ABC):
         """The options that would let a budget reach further."""
         return []
 
+    def of_member(self, name: str) -> "Target":
+        """Return the target of one model of a bundle, given the name of that model or of one of its layers."""
+        return self
+
     @abstractmethod
     def check(self, wanted: Collection[Encoding]) -> None:
         """Raise OptionError for an option that it cannot honour on any layer."""

@@ -9,7 +9,10 @@ from quantizer.core.errors import ModelError, OptionError
 from quantizer.core.layers import CustomOperator
 from quantizer.core.ledger import current
 from quantizer.core.model import EntryPoint, Model
+from quantizer.core.target import Target
 from quantizer.formats.tflite.model import open_tflite
+from quantizer.targets.backends import constrained_target
+from quantizer.targets.registry import find_target
 from tflite_schema.graph import printable
 from tflite_schema.reader import is_tflite
 
@@ -76,6 +79,12 @@ def _what_it_is(head: bytes) -> str:
 def members_of(model: Model) -> Mapping[str, Model]:
     """A bundle's models by name, the main one first. Empty for any other model."""
     return getattr(model, "members", {})
+
+
+def target_for(model: Model, options: Mapping[str, Any]) -> Target:
+    """Return the target that the options name, within the backends that a bundle allows each of its models."""
+    backends = getattr(model, "backends", None)
+    return constrained_target(options, backends) if backends else find_target(model.format, options)
 
 
 def member_for(model: Model, entry: EntryPoint) -> Model:

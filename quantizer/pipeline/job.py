@@ -15,6 +15,7 @@ from quantizer.core.model import Model, Prepared
 from quantizer.core.plan import EQUALIZATION
 from quantizer.core.progress import Progress
 from quantizer.core.target import Target
+from quantizer.formats.opening import target_for
 from quantizer.pipeline import planning
 from quantizer.pipeline.encoding.encoder import WeightEncoder
 from quantizer.pipeline.preparing import prepare
@@ -22,7 +23,6 @@ from quantizer.pipeline.trained import has_trained_ranges, trained_requests
 from quantizer.recipe.rules import Recipe
 from quantizer.runtimes.engines import Executor, Runtime
 from quantizer.runtimes.suiting import suited
-from quantizer.targets.registry import find_target
 
 if TYPE_CHECKING:
     from quantizer.calibration.calibrator import Calibrator
@@ -63,7 +63,7 @@ def open_job(
     original: Model, recipe: Recipe, samples: Samples | None, runtime: Runtime, progress: Progress
 ) -> Iterator[Job]:
     """`samples` are those to calibrate on."""
-    target = find_target(original.format, recipe.targeting)
+    target = target_for(original, recipe.targeting)
     original.check()
     prepared = prepare(original, recipe)
     model = prepared.model

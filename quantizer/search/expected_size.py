@@ -6,10 +6,10 @@ from functools import cached_property
 from quantizer.core.encoding import UNCHANGED, Choice
 from quantizer.core.layers import Layer
 from quantizer.core.model import Prepared
+from quantizer.formats.opening import target_for
 from quantizer.pipeline import planning
 from quantizer.pipeline.trained import trained_requests
 from quantizer.recipe.rules import Recipe
-from quantizer.targets.registry import find_target
 
 #: What an integer activation's scale and zero point add, with their tables: about the median of the benchmark models.
 _ACTIVATION_BYTES = 110
@@ -20,14 +20,14 @@ _PLANNED_GROUPS = 1000
 class Sizes:
     def __init__(self, prepared: Prepared) -> None:
         self._prepared, self._model = prepared, prepared.model
-        target = find_target(self._model.format, {})
+        target = target_for(self._model, {})
         self._requests = planning.requests(self._model, Recipe(), target)
         #: The plan without options.
         self.default = planning.plan(self._model, {x: each.choice for x, each in self._requests.items()}, target)
 
     def expected(self, recipe: Recipe) -> int:
         """For a recipe without rules."""
-        target, encoding = find_target(self._model.format, recipe.targeting), recipe.settings.encoding()
+        target, encoding = target_for(self._model, recipe.targeting), recipe.settings.encoding()
 
         def wanted(layer: Layer) -> Choice:
             request = self._requests.get(layer)

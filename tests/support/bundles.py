@@ -17,8 +17,8 @@ from tflite_schema.writer import to_bytes
 TFLITE, WEIGHTS = header_schema.AnySectionDataType.TFLiteModel, header_schema.AnySectionDataType.TFLiteWeights
 
 
-def litertlm(models, weights=None, tokenizer=None, sentencepiece=None, **metadata):
-    """`models` and `weights` are bytes by role, such as "prefill_decode". `tokenizer` is a tokenizer.json's bytes."""
+def litertlm(models, weights=None, tokenizer=None, sentencepiece=None, backends=None, **metadata):
+    """`models`, `weights` and `backends` are by role, such as "prefill_decode". `tokenizer` is a tokenizer.json."""
     builder, stream = lm.LitertLmFileBuilder(), tempfile.TemporaryFile()  # noqa: SIM115
     with tempfile.TemporaryDirectory() as folder, stream:
 
@@ -31,7 +31,7 @@ def litertlm(models, weights=None, tokenizer=None, sentencepiece=None, **metadat
         builder.add_llm_metadata(saved("metadata.pb", settings.SerializeToString()))
         for role, model in models.items():
             kind = lm.TfLiteModelType(f"tf_lite_{role}")
-            builder.add_tflite_model(saved(f"{role}.tflite", model), kind)
+            builder.add_tflite_model(saved(f"{role}.tflite", model), kind, (backends or {}).get(role))
             if role in (weights or {}):
                 builder.add_tflite_weights(saved(f"{role}.weights", weights[role]), kind)
         if tokenizer is not None:

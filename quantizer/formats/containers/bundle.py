@@ -22,6 +22,7 @@ from quantizer.formats.containers.plans import joined, part_of
 from quantizer.formats.tflite.model import TfliteModel, save_image
 from quantizer.numerics import Array
 from quantizer.numerics.ranges import Distribution
+from quantizer.targets.backends import has_known_kernels
 from quantizer.targets.micro import Micro
 from quantizer.targets.tflite import numbering
 from tflite_schema.writer import Image
@@ -43,6 +44,8 @@ class Bundle:
         self._places, self._originals, self._replaced = places, originals, replaced
         #: By name, the main one first.
         self.members = {**originals, **replaced}
+        #: By name, the only backends on which each may be loaded. Empty if it may be on any.
+        self.backends = {member: places[member].backends for member in self.members}
 
     def with_members(self, members: Mapping[str, Model], name: str | None = None) -> "Bundle":
         """The bundle with these in the places of the members of the same names."""
@@ -94,7 +97,10 @@ class Bundle:
             member.check()
 
     def prepared(self, preparing: Preparing) -> Prepared:
-        parts = {name: member.prepared(preparing) for name, member in self.members.items()}
+        parts = {
+            name: member.prepared(preparing) if has_known_kernels(self.backends[name]) else Prepared(member)
+            for name, member in self.members.items()
+        }
         model = self.with_members({name: part.model for name, part in parts.items()}, self.name)
         result = Prepared(model, (), self._attributed({name: part.warnings for name, part in parts.items()}))
         for each in (each for part in parts.values() for each in part.passes):
@@ -103,7 +109,8 @@ class Bundle:
 
     def flow(self) -> Flow:
         parts = [member.flow() for member in self.members.values()]
-        operations, shapes = [x for part in parts for x in part.operations], ChainMap(*(dict(x.shapes) for x in parts))
+        operations = [x for y in parts for x in y.operations if has_known_kernels(self.backends[self.owner(x.layer)])]
+        shapes = ChainMap(*(dict(x.shapes) for x in parts))
         return replace(parts[0], operations=operations, shapes=shapes, pinned={x for p in parts for x in p.pinned})
 
     def rescaled(self, edits: Edits) -> Rewritten:

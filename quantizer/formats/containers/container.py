@@ -23,6 +23,7 @@ class Member:
     name: str  # as the bundle has it, so perhaps neither unique nor printable
     content: memoryview
     weights: memoryview | None = None  # what its external buffers lie in
+    backends: tuple[str, ...] = ()  # the only ones that may load it, in lower case; empty if any may
 
 
 class Container(Protocol):

@@ -10,7 +10,7 @@ from quantizer.core.metadata import StoredTokenizer
 from quantizer.formats.containers.container import MAX_LOADED_BYTES, Member, as_image, loaded
 from quantizer.formats.flatbuffer import Table
 from tflite_schema.encoder import Chunk
-from tflite_schema.graph import FormatError
+from tflite_schema.graph import FormatError, printable
 from tflite_schema.writer import Image
 
 _MAGIC = b"LITERTLM"
@@ -36,6 +36,7 @@ class _Section:
     table: Table
     kind: int
     role: str
+    backends: tuple[str, ...]
     start: int
     stop: int
 
@@ -59,7 +60,9 @@ class LiteRTLM:
             if section.kind == _TFLITE:
                 weights = next((x for x in self._sections if (x.kind, x.role) == (_WEIGHTS, section.role)), None)
                 weights = weights if _has_external_buffers(self._view(section)) else None
-                member = Member(section.role, self._view(section), self._view(weights) if weights else None)
+                member = Member(
+                    section.role, self._view(section), self._view(weights) if weights else None, section.backends
+                )
                 self._models[member] = section, weights
         self.members = list(self._models)
 
@@ -127,12 +130,19 @@ def _header(content: memoryview) -> bytes:
 
 
 def _section(table: Table) -> _Section:
-    role = _MAIN
-    for item in table.tables(_ITEMS):
-        is_role = item.text(_KEY) == "model_type" and item.number(_VALUE_TYPE, "B") == _STRING
-        if is_role and (value := item.table(_VALUE)):
-            role = value.text(0).lower().removeprefix("tf_lite_")
-    return _Section(table, table.number(_DATA_TYPE, "B"), role, table.number(_BEGIN, "Q"), table.number(_END, "Q"))
+    items = {
+        key: value.text(0).lower()
+        for item in table.tables(_ITEMS)
+        if (key := item.text(_KEY)) in ("model_type", "backend_constraint")
+        and item.number(_VALUE_TYPE, "B") == _STRING
+        and (value := item.table(_VALUE))
+    }
+    role = items.get("model_type", _MAIN).removeprefix("tf_lite_")
+    # Only the hand-written GPU engine reads this kind of decoder, whether or not the section says so.
+    constraint = items.get("backend_constraint", "gpu_artisan" if role == "artisan_text_decoder" else "")
+    backends = tuple(printable(name) for name in constraint.replace(",", " ").split())
+    kind, start, stop = table.number(_DATA_TYPE, "B"), table.number(_BEGIN, "Q"), table.number(_END, "Q")
+    return _Section(table, kind, role, backends, start, stop)
 
 
 def _has_external_buffers(model: memoryview) -> bool:

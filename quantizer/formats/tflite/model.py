@@ -188,6 +188,7 @@ class TfliteModel:
         return Chooser(self.graph, self.constants)
 
     def choose(self, layer: Layer, wanted: Encoding, target: Target) -> Choice:
+        target = target.of_member(self.graph.namespace)
         assert isinstance(target, LiteRT)
         if wanted.is_full_integer:
             return self._choose_integer(self.nodes[layer], layer, wanted, target)
@@ -198,6 +199,7 @@ class TfliteModel:
 
     def pace(self, target: Target) -> Pace:
         """By its operators rather than its layers, so that whatever a rewrite added counts too."""
+        target = target.of_member(self.graph.namespace)
         assert isinstance(target, LiteRT)
         constants, slow = self.constants, set(target.off_fast_path(self.graph))
         running = [each for each in self.graph.operators() if not (each.outputs and each.outputs[0] in constants)]
@@ -240,6 +242,7 @@ class TfliteModel:
         return model
 
     def decide(self, plan: Plan, distributions: Mapping[str, Distribution]) -> Plan:
+        plan = replace(plan, target=plan.target.of_member(self.graph.namespace))
         if plan.is_integer:
             from quantizer.formats.tflite.passes.integer.deciding import decide
 
@@ -261,7 +264,7 @@ class TfliteModel:
         return plan.with_steps(*(step for find in finders for step in find(plan)))
 
     def rewrite(self, plan: Plan) -> Rewritten:
-        target = plan.target
+        plan = replace(plan, target=(target := plan.target.of_member(self.graph.namespace)))
         assert isinstance(target, LiteRT)
         if not (plan.passes or plan.is_integer or any(plan.changed())):
             return Rewritten(self)

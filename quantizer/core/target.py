@@ -72,6 +72,10 @@ class Target(ABC):
         """If the weight's codes are to leave headroom for 16-bit sums, the axes along which its kernel pairs them."""
         return None
 
+    def truncates_scales(self, layer: Layer, encoding: Encoding) -> bool:
+        """Tell whether the layer's kernel may cut its weights' scales to bfloat16."""
+        return False
+
     @abstractmethod
     def size(self, layer: Layer, encoding: Encoding) -> int:
         """About how many bytes the layer's weights would take, with their scales and the operators added for them.

@@ -27,6 +27,8 @@ class Codec:
     is_coarse: bool = False
     #: Whether it uses the one code below `-limit` too. LiteRT misreads -128 and -8 outside XNNPACK.
     has_full_range: bool = False
+    #: Whether scales are rounded up to bfloat16 values before any code is chosen. Those of blocks always are.
+    has_bfloat16_scales: bool = False
 
     @property
     def limit(self) -> int:

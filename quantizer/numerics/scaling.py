@@ -32,13 +32,16 @@ def scales_for(peak: Array, codec: Codec, is_block: bool = False) -> Scales:
     """The scales that put each peak on the largest code."""
     scales: Scales = np.maximum(peak / np.float32(codec.limit), SMALLEST_SCALE).astype(np.float32, copy=False)
     if not is_block:
-        return scales
+        return _up_to_bfloat16(scales) if codec.has_bfloat16_scales else scales
     # A block's scale is stored as float16 and XNNPACK rounds it to bfloat16, so round up to a value that both hold.
-    scales = np.ceil(np.minimum(scales, np.float32(2**17)) / _SMALLEST_HALF) * _SMALLEST_HALF
-    scales = ((scales.view(np.uint32) + np.uint32(0xFFFF)) & np.uint32(0xFFFF0000)).view(np.float32)
+    scales = _up_to_bfloat16(np.ceil(np.minimum(scales, np.float32(2**17)) / _SMALLEST_HALF) * _SMALLEST_HALF)
     if scales.max() > _LARGEST_BLOCK_SCALE:
         raise Unencodable("its block scales are too large for float16")
     return scales
+
+
+def _up_to_bfloat16(scales: Scales) -> Scales:
+    return ((scales.view(np.uint32) + np.uint32(0xFFFF)) & np.uint32(0xFFFF0000)).view(np.float32)
 
 
 def check_block_scales(scales: Scales) -> None:

@@ -32,6 +32,8 @@ def weight_forms(job: Job, choices: Choices) -> dict[Weight, Form]:
             for use in (use for use in layer.uses if use.weight is weight):
                 if axes := job.target.paired_axes(layer, use, encoding):
                     forms[weight] = replace(forms[weight], paired_axes=axes)
+            if job.target.truncates_scales(layer, encoding):
+                forms[weight] = replace(forms[weight], has_bfloat16_scales=True)
     return forms
 
 

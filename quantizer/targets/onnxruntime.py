@@ -1,12 +1,12 @@
 """Which encodings ONNX Runtime gets right and runs well on each layer, and what they cost in the file."""
 
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from quantizer.core.encoding import FLOAT16, UNCHANGED, Choice, Encoding
 from quantizer.core.errors import OptionError
 from quantizer.core.layers import Layer, Use
-from quantizer.core.target import Target
+from quantizer.core.target import Target, Version
 from quantizer.numerics.codecs import Codec
 from quantizer.targets.rates import ONNX_RUNTIME
 
@@ -14,8 +14,17 @@ CONVOLUTIONS = ("Conv", "ConvTranspose")
 PRODUCTS = ("MatMul", "Gemm")
 #: The block sizes that MatMulNBits has kernels for.
 KERNEL_BLOCKS = (16, 32, 64, 128, 256)
-#: The oldest release on which MatMulNBits was seen to take 2 bits.
-TWO_BITS_SINCE = "1.24"
+#: The default WebGPU backend of onnxruntime-web is silently wrong on longer ones, so they are written as several.
+LONGEST_KERNEL_BLOCK = 32
+#: By bits, the oldest release on which MatMulNBits was seen to be right.
+BLOCKS_SINCE: dict[int, Version] = {4: (1, 17), 8: (1, 23), 2: (1, 24)}
+#: The first release and opset in which Max takes bytes, as `Rows.hybrid_codes` needs.
+BYTE_MAX_SINCE, BYTE_MAX_OPSET = (1, 24), 12
+#: The newest opset and IR version that each release was seen to load.
+_LOADED = {
+    (1, 15): (19, 9), (1, 17): (20, 9), (1, 18): (21, 10), (1, 21): (22, 10), (1, 23): (23, 11), (1, 24): (25, 13),
+    (1, 25): (26, 13), (1, 32): (28, 14),
+}  # fmt: skip
 INTEGER_OPSET = 10
 PER_CHANNEL_OPSET = 13
 #: ONNX Runtime 1.32 loads the next one too, but has no QuantizeLinear kernel for it.
@@ -25,7 +34,11 @@ _NODE_BYTES = 45  # typical, with its names
 _TENSOR_BYTES = 20
 
 
+@dataclass(frozen=True)
 class OnnxRuntime(Target):
+    #: From 1.27 a computed constant that is larger than this is not folded, but computed again on every run.
+    max_folded_bytes: int = 1 << 30
+
     format = "onnx"
     rates = ONNX_RUNTIME
     fast_path = "ONNX Runtime's fast kernels"
@@ -34,13 +47,14 @@ class OnnxRuntime(Target):
     def check(self, wanted: Collection[Encoding]) -> None:
         refused = {
             "--scheme int16x8": any(encoding.scheme == "int16x8" for encoding in wanted),
-            "--runtime-version": self.runtime_version is not None,
             f"--input-type {self.input_type}": self.input_type != "float32",
             f"--output-type {self.output_type}": self.output_type != "float32",
         }
         for option, is_given in refused.items():
             if is_given:
                 raise OptionError(f"{option} is for .tflite models, and has no meaning for ONNX; leave it out")
+        if self.runtime_version and (self.runtime_version[0] != 1 or len(self.runtime_version) > 2):
+            raise OptionError("for an ONNX model, --runtime-version is a release of ONNX Runtime, such as 1.22")
         if any(encoding.granularity == "block" and encoding.block_size not in KERNEL_BLOCKS for encoding in wanted):
             raise OptionError(f"--block-size must be one of {', '.join(map(str, KERNEL_BLOCKS))} for an ONNX model")
 
@@ -55,8 +69,19 @@ class OnnxRuntime(Target):
             return Choice(per_channel, "the block size does not divide its rows")
         if encoding.scheme == "int8" and is_in_rows(encoding):
             return Choice(replace(per_channel, bits=8), "full-integer kernels take 8 bits, without blocks")
+        if self.is_slow(layer, encoding) and self.is_before(since := BLOCKS_SINCE[encoding.bits]):
+            lack = f"MatMulNBits takes {encoding.bits} bits only from ONNX Runtime {dotted(since)}"
+            return Choice(encoding.wider if encoding.is_packed else per_channel, lack)
         reason = None if encoding.scheme == "weight-only" else _why_float(layer, encoding)
         return None if reason is None else Choice(replace(encoding, scheme="weight-only"), reason)
+
+    def is_before(self, release: Version) -> bool:
+        """Tell whether the user named an older release than this."""
+        return self.runtime_version is not None and self.runtime_version < release
+
+    def truncates_scales(self, layer: Layer, encoding: Encoding) -> bool:
+        """MatMulNBits does so on Arm, when it multiplies int4 codes by 8-bit activations."""
+        return encoding.bits == 4 and encoding.scheme == "hybrid" and self.is_slow(layer, encoding)
 
     def is_slow(self, layer: Layer, encoding: Encoding) -> bool:
         return any(takes_blocks(use, encoding) for use in layer.uses)
@@ -85,6 +110,15 @@ class OnnxRuntime(Target):
         return round(stored + _NODE_BYTES * _added_nodes(layer, encoding))
 
 
+def oldest_release(opset: int, ir_version: int) -> Version:
+    """Return the oldest release that loads a file of these versions, as far as releases are known."""
+    return next((x for x, newest in _LOADED.items() if opset <= newest[0] and ir_version <= newest[1]), max(_LOADED))
+
+
+def dotted(release: Version) -> str:
+    return ".".join(map(str, release))
+
+
 def is_multiplied(encoding: Encoding) -> bool:
     """Whether a kernel multiplies the codes as they are stored, by 8-bit activations."""
     return encoding.scheme in ("hybrid", "int8") and not is_in_rows(encoding)
@@ -103,7 +137,9 @@ def padded_columns(columns: int, has_kernel: bool, codec: Codec) -> int:
 def needed_opset(encoding: Encoding) -> int:
     if encoding.scheme == "int8":
         return PER_CHANNEL_OPSET if encoding.granularity == "channel" else INTEGER_OPSET
-    return INTEGER_OPSET if encoding.scheme == "hybrid" and not is_in_rows(encoding) else 0
+    if encoding.scheme == "hybrid":
+        return BYTE_MAX_OPSET if is_in_rows(encoding) else INTEGER_OPSET
+    return 0
 
 
 def takes_blocks(use: Use, encoding: Encoding) -> bool:
@@ -143,6 +179,7 @@ def _stored_bytes(layer: Layer, use: Use, encoding: Encoding) -> int:
         scales = 2 * weight.size // encoding.block_size
     else:
         scales = 4 * weight.channels if encoding.granularity == "channel" else 4
+        scales //= 2 if encoding.scheme == "hybrid" and encoding.bits == 4 else 1  # float16 holds bfloat16 values
         columns = (
             padded_columns(columns, takes_blocks(use, encoding), encoding.codec) if encoding.is_packed else columns
         )

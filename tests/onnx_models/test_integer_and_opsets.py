@@ -78,7 +78,8 @@ def test_masks_are_not_quantized():
     [
         (9, {"scheme": "weight-only"}, 9),
         (9, {"scheme": "float16"}, 9),
-        (9, {"bits": 4}, 9),
+        (9, {"bits": 4, "scheme": "weight-only"}, 9),
+        (9, {"bits": 4}, 12),
         (9, {}, 10),
         (11, {}, 11),
         (11, {"scheme": "int8", "granularity": "tensor"}, 11),

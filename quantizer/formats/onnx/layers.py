@@ -152,7 +152,7 @@ def _encoding(use: Use, scheme: Scheme) -> Encoding:
         return Encoding(scheme, source.bits, "tensor")
     if source.scales.ndim < 2 or use.node.operator.endswith("QuantizeLSTM"):  # which has scales for each direction
         return Encoding(scheme, source.bits)
-    return Encoding(scheme, source.bits, "block", use.node.attribute("block_size", use.constant.size // count))
+    return Encoding(scheme, source.bits, "block", max(use.node.attribute("block_size", 0), use.constant.size // count))
 
 
 def _why_fixed(node: Node, uses: list[Use]) -> str:

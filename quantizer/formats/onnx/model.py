@@ -16,7 +16,7 @@ from quantizer.core.files import is_stream, replacing
 from quantizer.core.layers import CustomOperator, Layer
 from quantizer.core.model import EntryPoint, Port, Prepared, Preparing, Rewritten
 from quantizer.core.plan import Plan, Step
-from quantizer.core.target import Target, step_down
+from quantizer.core.target import Target, Version, step_down
 from quantizer.core.timing import Pace, Work
 from quantizer.formats.onnx import inference
 from quantizer.formats.onnx.excerpt import find_excerpt
@@ -33,11 +33,25 @@ from quantizer.formats.onnx.passes.float.opset import NAME as UPGRADE
 from quantizer.formats.onnx.passes.float.opset import upgraded
 from quantizer.formats.onnx.passes.prepare import affine, computed, trained
 from quantizer.formats.onnx.trained import trained_ranges
+from quantizer.formats.onnx.weights.coded import MATMUL_NBITS
+from quantizer.formats.onnx.weights.sites import Use
 from quantizer.formats.onnx.work import work_of
 from quantizer.formats.trained import symmetric_codes, with_stored_codes
 from quantizer.numerics import Array
 from quantizer.numerics.ranges import Distribution
-from quantizer.targets.onnxruntime import NEWEST_OPSET, TWO_BITS_SINCE, OnnxRuntime, needed_opset
+from quantizer.targets.onnxruntime import (
+    BLOCKS_SINCE,
+    BYTE_MAX_SINCE,
+    KERNEL_BLOCKS,
+    NEWEST_OPSET,
+    OnnxRuntime,
+    dotted,
+    is_dense,
+    is_in_rows,
+    is_multiplied,
+    needed_opset,
+    oldest_release,
+)
 from tflite_schema.graph import printable
 
 if TYPE_CHECKING:
@@ -46,6 +60,7 @@ if TYPE_CHECKING:
 OLDEST_OPSET = 9
 #: The length tried for a dynamic axis other than the first. Most strides and windows fit it.
 _TRIAL_LENGTH = 64
+_TOO_LARGE = Choice(UNCHANGED, "so large that ONNX Runtime would decode it on every run")
 _COMPILED = f"{MICROSOFT}.EPContext"
 
 
@@ -104,9 +119,19 @@ class OnnxModel:
     def runtime(self) -> str:
         domains = sorted({node.proto.domain for node in self.graph.nodes} - {"", "ai.onnx"})
         extra = f" with {', '.join(ascii(domain)[1:-1] for domain in domains)}" if domains else ""
-        if any(node.proto.op_type == "MatMulNBits" and node.attribute("bits", 4) == 2 for node in self.graph.nodes):
-            extra += f", on ONNX Runtime {TWO_BITS_SINCE}"
+        if any(node.operator == MATMUL_NBITS for node in self.graph.nodes):
+            extra += f", on ONNX Runtime {dotted(self._release)}"
         return f"ONNX opset {opset_of(self.stored.proto)}{extra}"
+
+    @property
+    def _release(self) -> Version:
+        """The oldest release of ONNX Runtime that takes its opset, its IR version and its MatMulNBits nodes."""
+        needs = [oldest_release(opset_of(self.stored.proto), self.stored.proto.ir_version)]
+        for node in (node for node in self.graph.nodes if node.operator == MATMUL_NBITS):
+            needs.append(BLOCKS_SINCE.get(node.attribute("bits", 4), ()))
+            if (codes := node.input(1)) and codes.comes_from("Max"):
+                needs.append(BYTE_MAX_SINCE)
+        return max(needs)
 
     @cached_property
     def size(self) -> int:
@@ -158,9 +183,10 @@ class OnnxModel:
         if layer.fixed:
             return self._with_own_codes(layer, wanted, target)
         if place.uses:
-            return step_down(
-                wanted, lambda encoding: target.objection(layer, encoding) or self._obstacle(place, encoding)
-            )
+            assert isinstance(target, OnnxRuntime)
+            choice = step_down(wanted, lambda each: target.objection(layer, each) or self._obstacle(place, each))
+            decoded = (use.decoded_bytes for use in place.uses if _is_decoded_whole(use, choice.encoding))
+            return _TOO_LARGE if max(decoded, default=0) > target.max_folded_bytes else choice
         return Choice(INT8 if wanted.scheme == "int8" and place in self._integer_places else UNCHANGED)
 
     def _with_own_codes(self, layer: Layer, wanted: Encoding, target: Target) -> Choice:
@@ -182,7 +208,7 @@ class OnnxModel:
         is_on_the_left = encoding.scheme == "hybrid" and node.operator == "MatMul" and use.position == 0
         if is_on_the_left and self._rank(node.reads[1]) < 2:
             reason = "multiplies what may be a vector"
-        if needed_opset(encoding) and self.graph.opset > NEWEST_OPSET:
+        if is_multiplied(encoding) and self.graph.opset > NEWEST_OPSET:
             reason = f"ONNX Runtime has no QuantizeLinear past opset {NEWEST_OPSET}"
         if reason is None and self._at_opset(opset := needed_opset(encoding)) is None:
             reason = f"the model cannot be upgraded to opset {opset}"
@@ -226,6 +252,8 @@ class OnnxModel:
             notes.append("its local functions were inlined, so that each call has its own layers")
         result = OnnxModel(stored, f"the quantized {self.name}")
         result._origin = self, dict(plan.changed())
+        if plan.target.runtime_version and (needed := result._release) > plan.target.runtime_version:
+            warnings.append(f"the model already needs ONNX Runtime {dotted(needed)}")
         return Rewritten(result, (*self._warnings, *warnings), tuple(notes))
 
     @cached_property
@@ -288,6 +316,15 @@ class OnnxModel:
         if writer.length(chunks) > writer.MAX_INLINE_BYTES:
             raise OutputError("an ONNX model past 2 GiB needs a second file for its weights; save it to a path instead")
         return writer.joined(chunks)
+
+
+def _is_decoded_whole(use: Use, encoding: Encoding) -> bool:
+    """Tell whether the rewrite would turn the whole weight into one float tensor for this operator."""
+    if encoding.scheme not in ("weight-only", "float16"):
+        return False
+    if use.operator != "Gather" or not use.is_direct:
+        return not is_dense(use)
+    return is_in_rows(encoding) and bool(use.channel_axis or use.columns % KERNEL_BLOCKS[0])
 
 
 def _check_beside(name: str, path: Path) -> None:

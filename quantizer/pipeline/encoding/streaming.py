@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -37,10 +37,12 @@ class Form:
     may_scale: bool = False  # whether its basis may have factors
     group: int = 0  # the size of the rotation that its basis may have
     must_rotate: bool = False
+    has_bfloat16_scales: bool = False
 
     @property
     def codec(self) -> Codec:
-        return CODECS[self.bits].in_blocks if self.block_size else CODECS[self.bits]
+        codec = CODECS[self.bits].in_blocks if self.block_size else CODECS[self.bits]
+        return replace(codec, has_bfloat16_scales=True) if self.has_bfloat16_scales else codec
 
     def length(self, weight: Weight) -> int:
         return self.codec.size(weight.size)

@@ -12,15 +12,15 @@ from quantizer.formats.onnx.passes.draft import Draft, Edit
 from quantizer.formats.onnx.passes.storage import MIDDLE, Plain, Rows
 from quantizer.formats.onnx.weights.coded import INT8_ACTIVATIONS
 from quantizer.formats.onnx.weights.sites import Use
-from quantizer.targets.onnxruntime import is_dense
+from quantizer.targets.onnxruntime import BYTE_MAX_SINCE, OnnxRuntime, is_dense
 
 _AXES_INPUT_SINCE = 18
 _SMALLEST_STEP = np.float32(2.0**-120)  # for a row of zeros
 
 
 class Products:
-    def __init__(self, draft: Draft, schedule: Schedule, layers: Mapping[Use, Layer]) -> None:
-        self._draft, self._schedule, self._layers = draft, schedule, layers
+    def __init__(self, draft: Draft, schedule: Schedule, layers: Mapping[Use, Layer], target: OnnxRuntime) -> None:
+        self._draft, self._schedule, self._layers, self._target = draft, schedule, layers, target
         self._quantized: dict[object, tuple[str, str, str]] = {}
 
     def in_integers(self, edit: Edit, use: Use, weight: Plain) -> None:
@@ -56,7 +56,7 @@ class Products:
         edit.become(
             "MatMulNBits",
             self._activations(edit, use),
-            weight.hybrid_codes if is_hybrid else weight.codes,
+            weight.hybrid_codes(not self._target.is_before(BYTE_MAX_SINCE)) if is_hybrid else weight.codes,
             weight.kernel_scales,
             domain=MICROSOFT,
             K=weight.columns,
@@ -66,6 +66,17 @@ class Products:
             accuracy_level=INT8_ACTIVATIONS if is_hybrid else 0,
         )
         self._finish(edit, use, edit.divert(), bias)
+
+    def in_parts(self, edit: Edit, use: Use, weight: Plain | Rows) -> None:
+        """Write a float product as several, each with few enough output channels that its weights are folded."""
+        bias, x, channels = _bias(edit), self._activations(edit, use), use.shape[use.channel_axis]
+        step = max(self._target.max_folded_bytes // (4 * use.columns), 1)
+        order = use.order[::-1] if _flips(use)[1] else use.order
+        parts = (range(start, min(start + step, channels)) for start in range(0, channels, step))
+        first, *others = (weight.real(order, Type.FLOAT, part) for part in parts)
+        edit.become("MatMul", x, first)
+        results = edit.divert(), *(edit.before.add("MatMul", x, each) for each in others)
+        self._finish(edit, use, edit.after.add("Concat", *results, axis=-1), bias)
 
     def _activations(self, edit: Edit, use: Use) -> str:
         """The other operand in float32, not transposed, and after the layer's float passes."""

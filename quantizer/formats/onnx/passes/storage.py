@@ -4,6 +4,7 @@
 """
 
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,7 +16,7 @@ from quantizer.formats.onnx.weights.constants import UNPACKED
 from quantizer.formats.onnx.weights.sites import Order, Use
 from quantizer.numerics import Array
 from quantizer.numerics.encoded import Encoded
-from quantizer.targets.onnxruntime import KERNEL_BLOCKS, padded_columns
+from quantizer.targets.onnxruntime import LONGEST_KERNEL_BLOCK, padded_columns
 
 #: The zero point of unsigned codes. Signed ones need headroom to be multiplied in integers.
 MIDDLE = 128
@@ -44,14 +45,16 @@ class Plain:
         assert self.encoded.scales is not None
         return self.draft.floats(self.encoded.scales.reshape(shape))
 
-    def _real(self, order: Order, kind: int) -> str:
+    def _real(self, order: Order, kind: int, part: range | None) -> str:
         steps = self.draft.shared
         if order != self._identity:
-            return steps.transpose(self.real(self._identity, kind), order)
+            return steps.transpose(self.real(self._identity, kind, part), order)
+        codes = _cut(steps, self._name, part, self.encoded.channel_axis)
         if self.encoded.scales is None:
-            return steps.cast(self._name, self.type, kind)
+            return steps.cast(codes, self.type, kind)
         scales = self.scales(len(order) - 1 - self.encoded.channel_axis)
-        return steps.cast(self._decode(steps, self._name, scales), Type.FLOAT, kind)
+        scales = _cut(steps, scales, part) if self.encoded.scales.size > 1 else scales
+        return steps.cast(self._decode(steps, codes, scales), Type.FLOAT, kind)
 
     def _decode(self, steps: Steps, codes: str, scales: str) -> str:
         values = steps.cast(codes, self.type, Type.FLOAT)
@@ -88,10 +91,10 @@ class Rows:
         self._padded = (
             padded_columns(self.columns, has_kernel, encoded.codec) if self._scales.ndim == 1 else self.columns
         )
-        if self._scales.ndim == 2:
-            self.block = self.columns // self._scales.shape[1]
-        else:
-            self.block = max(n for n in KERNEL_BLOCKS[:-1] if self._padded % n == 0) if has_kernel else self._padded
+        self._groups = self._scales.size // len(self._scales)  # how many scales a row has
+        self.block = self._padded // self._groups
+        if has_kernel:
+            self.block = math.gcd(self.block, LONGEST_KERNEL_BLOCK)
         self._blocks = self._padded // self.block
         codec = encoded.codec
         width, self._is_packed = codec.size(self.block), codec.per_byte > 1
@@ -99,7 +102,7 @@ class Rows:
         load = (lambda: encoded.data) if axis == 0 and self._padded == self.columns else self._packed
         blob = Blob(self.channels * self._blocks * width, load, sign_bits)
         self.codes = draft.store(blob, Type.UINT8, (self.channels, self._blocks, width))
-        self.real = functools.cache(self._real)
+        self.real, self.hybrid_codes = functools.cache(self._real), functools.cache(self._hybrid_codes)
 
     def _packed(self) -> Array:
         rows = np.zeros((self.channels, self._padded), np.int8)
@@ -110,22 +113,30 @@ class Rows:
     def _factors(self) -> str:
         """Shaped to multiply the unpacked codes."""
         ones = (1, 1) if self._is_packed else (1,)
-        return self.draft.floats(self._scales.reshape(len(self._scales), -1, *ones))
+        scales = self.draft.floats(self._scales.reshape(len(self._scales), -1, *ones))
+        return self._for_each_block(scales, ones) if 1 < self._groups < self._blocks else scales
 
     @functools.cached_property
     def kernel_scales(self) -> str:
-        """One for each block, as MatMulNBits wants them."""
-        steps, scales = self.draft.shared, self._factors
-        if self._scales.size != self.channels * self._blocks:
-            scales = steps.add("Expand", scales, self.draft.integers([self.channels, self._blocks, 1, 1]))
-        return steps.reshape(scales, [-1])
+        """One for each block, as MatMulNBits wants them. Storing them so would add a quarter to int4 codes."""
+        is_short = self._groups == 1 and self._scales.size < self.channels * self._blocks
+        return self.draft.shared.reshape(self._for_each_block(self._factors) if is_short else self._factors, [-1])
 
-    @functools.cached_property
-    def hybrid_codes(self) -> str:
-        """Computed, as the scales are. Given stored codes and computed scales, the kernel packs the codes without
-        their scales as it loads, and gives zeros. This way both are constants once the runtime has folded them, and
-        neither is if it does not. Storing the scales as the kernel takes them would cost up to 11% more bytes."""
-        return self.draft.shared.reshape(self.codes, [0, 0, -1])
+    def _for_each_block(self, scales: str, ones: Sequence[int] = ()) -> str:
+        steps, repeats = self.draft.shared, self._blocks // self._groups
+        shape = [self.channels, self._groups, repeats, *[1] * self._is_packed]
+        scales = steps.add("Expand", scales, self.draft.integers(shape))
+        return steps.reshape(scales, [self.channels, -1, *ones]) if ones else scales
+
+    def _hybrid_codes(self, has_byte_max: bool) -> str:
+        """Return the codes behind an operator that changes nothing, so that they are constant only if the scales are.
+
+        Given stored codes and computed scales, ONNX Runtime gives zeros wherever it does not fold constants. Of the
+        operators that it folds, only a Max or Min of one input is also taken by OpenVINO, which wants stored codes.
+        Identity will not do, since ONNX Runtime removes it whether or not it folds.
+        """
+        steps = self.draft.shared
+        return steps.add("Max", self.codes) if has_byte_max else steps.reshape(self.codes, [0, 0, -1])
 
     def _decode(self, steps: Steps, codes: str, scales: str) -> str:
         if self._is_packed:
@@ -135,14 +146,14 @@ class Rows:
         values = steps.add("Sub", steps.cast(codes, Type.UINT8, Type.FLOAT), self.draft.constant(np.float32(MIDDLE)))
         return steps.add("Mul", values, scales)
 
-    def _real(self, order: Order, kind: int) -> str:
+    def _real(self, order: Order, kind: int, part: range | None) -> str:
         steps = self.draft.shared
         if order != self._order:
-            return steps.transpose(self.real(self._order, kind), [self._order.index(axis) for axis in order])
-        values = self._decode(steps, self.codes, self._factors)
+            return steps.transpose(self.real(self._order, kind, part), [self._order.index(axis) for axis in order])
+        values = self._decode(steps, _cut(steps, self.codes, part), _cut(steps, self._factors, part))
         if self._padded != self.columns:
             values = sliced(steps, steps.reshape(values, [self.channels, -1]), [0], [self.columns], [1])
-        return steps.cast(steps.reshape(values, self._shape), Type.FLOAT, kind)
+        return steps.cast(steps.reshape(values, [-1, *self._shape[1:]]), Type.FLOAT, kind)
 
     def gather(self, edit: Edit, use: Use) -> bool:
         if use.channel_axis or use.order != self._order or self._padded != self.columns:
@@ -158,6 +169,11 @@ class Rows:
         values = after.add("Reshape", self._decode(after, edit.divert(), factors), shape)
         after.cast(values, Type.FLOAT, use.constant.type)
         return True
+
+
+def _cut(steps: Steps, name: str, part: range | None, axis: int = 0) -> str:
+    """Return only the channels in `part`, if a weight is decoded in parts."""
+    return sliced(steps, name, [part.start], [part.stop], [axis]) if part else name
 
 
 def sliced(steps: Steps, name: str, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int]) -> str:

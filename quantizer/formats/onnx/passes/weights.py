@@ -13,14 +13,15 @@ from quantizer.formats.onnx.passes.storage import Plain, Rows
 from quantizer.formats.onnx.weights.constants import Constants
 from quantizer.formats.onnx.weights.sites import Site
 from quantizer.numerics.rotation import PLAIN
-from quantizer.targets.onnxruntime import takes_blocks
+from quantizer.targets.onnxruntime import OnnxRuntime, is_dense, takes_blocks
 
 
 class WeightsPass:
     """Layers that are not planned keep reading the float tensor, so any mix is right."""
 
     def __init__(self, draft: Draft, plan: Plan, places: Mapping[Layer, Place], schedule: Schedule) -> None:
-        self._draft, self._plan = draft, plan
+        assert isinstance(plan.target, OnnxRuntime)
+        self._draft, self._plan, self._target = draft, plan, plan.target
         self._planned = {places[layer]: encoding for layer, encoding in plan.changed()}
         self._encodings = {use: encoding for place, encoding in self._planned.items() for use in place.uses}
         # In an upgraded model the weights are other objects than the plan's.
@@ -28,7 +29,7 @@ class WeightsPass:
         self._originals = {new.weight: old.weight for new, (_, old) in uses.items()}
         self.encoded = {site: plan.weights[weight] for site, weight in self._originals.items()}
         self._stored: dict[Site, Plain | Rows] = {}
-        self._products = Products(draft, schedule, {use: layer for use, (layer, _) in uses.items()})
+        self._products = Products(draft, schedule, {use: layer for use, (layer, _) in uses.items()}, plan.target)
 
     def is_unsigned(self, site: Site) -> bool:
         return self._originals[site] in self._plan.unsigned
@@ -58,8 +59,10 @@ class WeightsPass:
                 self._products.in_blocks(edit, use, weight, encoding.scheme == "hybrid")
             elif isinstance(weight, Plain) and encoding.scheme == "hybrid":
                 self._products.in_integers(edit, use, weight)
+            elif is_dense(use) and use.decoded_bytes > self._target.max_folded_bytes:
+                self._products.in_parts(edit, use, weight)
             elif place.node.operator != "Gather" or not weight.gather(edit, use):
-                edit.core.input[use.position] = weight.real(use.order, use.constant.type)
+                edit.core.input[use.position] = weight.real(use.order, use.constant.type, None)
 
     def drop_float_weights(self, constants: Constants) -> None:
         draft = self._draft
@@ -69,4 +72,4 @@ class WeightsPass:
                 # What reads it as something other than a weight would keep the float tensor in the file.
                 is_spare = all(use in self._encodings for use in site.uses if use.constant.source is source)
                 if is_spare and source.value not in draft.dropped:
-                    draft.redefine(source.value, self.stored(site).real(order, source.type))
+                    draft.redefine(source.value, self.stored(site).real(order, source.type, None))

@@ -154,7 +154,7 @@ def _blockwise(node: Node, constants: Constants) -> Coded | None:
 
     stored = scale.source.origin.tensor
     count = int(np.prod(stored.dims)) if stored else 0  # one stored scale may stand for many blocks
-    distinct = (scales[:1, :1] if count == 1 else scales[:, :1] if count == rows else scales).squeeze()
+    distinct = (scales[:1, :1] if count == 1 else scales[:, :: max(scales.size // (count or scales.size), 1)]).squeeze()
     size = sum(part.source.stored_bytes for part in (codes, scale, zero) if part)
     source = replace(codes.source, shape=(columns, rows), load=load, stored_bytes=size, bits=bits, scales=distinct)
     scheme: Scheme = "hybrid" if node.attribute("accuracy_level", 0) == INT8_ACTIVATIONS else "weight-only"

@@ -9,7 +9,7 @@ import numpy as np
 
 from quantizer.formats.onnx.file.protos import BITS, FLOATS, MICROSOFT, Type
 from quantizer.formats.onnx.file.stored import byte_count
-from quantizer.formats.onnx.graph import ModelGraph, Node, Value
+from quantizer.formats.onnx.graph import ADDED, ModelGraph, Node, Value
 from quantizer.numerics import Array
 from tflite_schema.pages import release
 
@@ -183,7 +183,10 @@ def _expand(node: Node, x: Constant, shape: Constant) -> Constant:
 
 
 def _slice(node: Node, x: Constant, *bounds: Constant) -> Constant | None:
-    """Only the one that cuts the padding off decoded rows."""
+    """Follow only the Slices that this tool writes, which cut the padding off decoded rows or a weight into parts."""
+    if node.proto.name.startswith(ADDED) and x.source.scales is None:
+        # A product that is written in parts is one layer, so its first part stands for the whole weight.
+        return replace(x, source=replace(x.source, is_replaceable=False))
     found = [tuple(each.load().tolist()) for each in bounds] or [node.attribute(n) for n in ("starts", "ends", "axes")]
     (start,), (end,), (axis,) = found
     if not x.source.bits or (start, axis) != (0, 1) or not 0 < end <= x.shape[1] or len(x.shape) != 2:
@@ -276,6 +279,7 @@ def _clip(node: Node, x: Constant, *bounds: Constant | None) -> Constant | None:
 
 _RULES: dict[str, Callable[..., Constant | None]] = {
     "Identity": lambda node, x: x,
+    "Max": lambda node, x: x,  # of one input
     "Cast": _cast,
     "Transpose": _transpose,
     "Reshape": _reshape,

@@ -32,6 +32,11 @@ class Use(layers.Use):
     def of(cls, node: Node, position: int, constant: Constant, axis: int) -> "Use":
         return cls(node.operator, position, constant.shape, axis % len(constant.shape), node=node, constant=constant)
 
+    @property
+    def decoded_bytes(self) -> int:
+        """The size of the largest tensor that decoding the whole weight for this operator computes."""
+        return self.constant.size * (8 if self.constant.type == Type.DOUBLE else 4)
+
 
 @dataclass(slots=True, eq=False, kw_only=True)
 class Site(Weight):

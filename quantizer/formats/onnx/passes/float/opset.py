@@ -8,7 +8,7 @@ from quantizer.formats.onnx.file.wire import copied_without
 from quantizer.formats.onnx.graph import ModelGraph, Node
 
 NAME = "opset upgrade"
-_IR_VERSIONS = {10: 5, 13: 7}
+_IR_VERSIONS = {10: 5, 12: 7, 13: 7}
 _RESIZE_MODES_SINCE = 11
 
 

@@ -45,6 +45,10 @@ class Target(ABC):
         """The options that would let a budget reach further."""
         return []
 
+    def of_member(self, name: str) -> "Target":
+        """Return the target of one model of a bundle, given the name of that model or of one of its layers."""
+        return self
+
     @abstractmethod
     def check(self, wanted: Collection[Encoding]) -> None:
         """Raise OptionError for an option that it cannot honour on any layer."""
@@ -67,6 +71,10 @@ class Target(ABC):
     def paired_axes(self, layer: Layer, use: Use, encoding: Encoding) -> tuple[int, ...] | None:
         """If the weight's codes are to leave headroom for 16-bit sums, the axes along which its kernel pairs them."""
         return None
+
+    def truncates_scales(self, layer: Layer, encoding: Encoding) -> bool:
+        """Tell whether the layer's kernel may cut its weights' scales to bfloat16."""
+        return False
 
     @abstractmethod
     def size(self, layer: Layer, encoding: Encoding) -> int:

@@ -3,8 +3,10 @@
 import importlib
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from tflite_schema.graph import printable
 
 #: The largest that are published, with a quarter of a million tokens, take 35 MB.
 MAX_BYTES = 128 << 20
+_PROBED = 1024  # tokens searched for an ordinary word; BERT's first thousand are reserved
 _FILE_NAMES = ("tokenizer.json", "tokenizer.model", "spiece.model")
 
 
@@ -76,11 +79,18 @@ def _parsed(content: bytes, name: str) -> Tokenizer:
         library = importlib.import_module(package)
     except ImportError as error:
         raise OptionError(f"reading {name} needs another package: pip install {package}") from error
+    with _failing(f"{name} is not a Hugging Face tokenizer.json or a SentencePiece model"):
+        found = parse(library, content)
+    encode = _failing(f"{name} cannot encode the text")(found.encode)
+    return replace(found, encode=encode, decode=_failing(f"{name} cannot decode the model's tokens")(found.decode))
+
+
+@contextmanager
+def _failing(failure: str) -> Iterator[None]:
     try:
-        return parse(library, content)
-    except Exception as error:  # their exceptions share no base
-        cause = printable(" ".join(str(error).split()))[:200]
-        raise DataError(f"{name} is not a Hugging Face tokenizer.json or a SentencePiece model: {cause}") from error
+        yield
+    except Exception as error:  # the libraries' exceptions share no base
+        raise DataError(f"{failure}: {printable(' '.join(str(error).split()))[:200]}") from error
 
 
 def _hugging_face(library: Any, content: bytes) -> Tokenizer:
@@ -91,7 +101,13 @@ def _hugging_face(library: Any, content: bytes) -> Tokenizer:
     def encode(text: str) -> list[int]:
         return list(map(int, tokenizer.encode(text, add_special_tokens=False).ids))
 
-    bare, marked = encode("a"), tuple(map(int, tokenizer.encode("a").ids))
+    def is_known(word: str) -> bool:
+        with suppress(Exception):  # without an unknown token, it fails on a word that it lacks
+            return bool(encode(word))
+        return False
+
+    word = next(filter(is_known, chain("a", (tokenizer.decode([each]) for each in range(_PROBED)))), "a")
+    bare, marked = encode(word), tuple(map(int, tokenizer.encode(word).ids))
     at = next(at for at in range(len(marked) + 1) if list(marked[at : at + len(bare)]) == bare)
     pads = [(settings.get("padding") or {}).get("pad_id"), *map(tokenizer.token_to_id, ("[PAD]", "<pad>")), 0]
     return Tokenizer(

@@ -150,3 +150,14 @@ def test_an_encoder_gets_a_sample_for_each_line(tmp_path):
         (1, 3),
         (1, 8),
     ]
+
+
+@pytest.mark.parametrize("model", [MODEL, open_model(TINY.onnx(cache=False, causal=False))], ids=["decoder", "encoder"])
+@pytest.mark.parametrize("words", [{}, {"a": 0}], ids=["without a", "with a"])
+def test_a_tokenizer_without_its_unknown_token_reads_the_words_that_it_has(tmp_path, model, words):
+    settings = json.loads(TINY.tokenizer())
+    settings["model"] |= {"unk_token": "[UNK]", "vocab": {f"w{n}": n for n in range(1, 256)} | words}
+    (path := tmp_path / "tokenizer.json").write_text(json.dumps(settings))
+    assert list(read([" ".join(WORDS)], model, tokenizer=path))
+    with pytest.raises(DataError, match=r"tokenizer\.json cannot encode the text: .*(?i:unk)"):
+        list(read([" ".join(["stranger", *WORDS])], model, tokenizer=path))

@@ -1,9 +1,7 @@
 """Text as samples: windows for a decoder, and a sample a line for an encoder. A decoder also takes token ids."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +10,7 @@ from quantizer.core.model import Port
 from quantizer.data.decoders.decoder import Decoder
 from quantizer.data.generators.roles import find_roles
 from quantizer.data.readers.array_files import StoredArray
+from quantizer.data.readers.records import record_text
 from quantizer.data.readers.request import MAX_SAMPLES, Request, too_many
 from quantizer.data.samples import Sample, Samples
 from quantizer.data.tokenizers import Tokenizer
@@ -25,7 +24,6 @@ MAX_BYTES, MAX_TOKENS = 32 << 20, 1 << 23
 _CHUNK_CHARACTERS = 1 << 16
 #: Where an encoder takes any length. BERT and its kin have this many positions.
 _LONGEST = 512
-_TEXT_KEYS = ("text", "content", "sentence", "document")
 
 
 def read_folder(folder: Path, files: Sequence[Path], request: Request) -> Samples:
@@ -40,7 +38,7 @@ def read_folder(folder: Path, files: Sequence[Path], request: Request) -> Sample
         for number, line in enumerate(content.split("\n"), 1):
             if line.strip():
                 is_record = path.suffix.lower() == ".jsonl"
-                texts[f"{name}:{number}"] = _record_text(line, f"{path}, line {number}") if is_record else line.strip()
+                texts[f"{name}:{number}"] = record_text(line, f"{path}, line {number}") if is_record else line.strip()
     return read_texts(texts, request, str(files[0] if len(files) == 1 else folder))
 
 
@@ -97,22 +95,6 @@ def _content(path: Path) -> str:
     if "\0" in content:
         raise DataError(f"{path} is not UTF-8 text; save it as that (it holds zero bytes)")
     return content
-
-
-def _record_text(line: str, where: str) -> str:
-    """A record is a string, has one under a usual key, or is a chat. Failing those, all its strings count."""
-    try:
-        record: Any = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{where} is not JSON ({error}); a .jsonl file has one whole record on each line") from error
-    parts = [record]
-    if isinstance(record, dict):
-        turns = record["messages"] if isinstance(record.get("messages"), list) else []
-        parts = [record[key] for key in _TEXT_KEYS if isinstance(record.get(key), str)][:1]
-        parts = parts or [turn.get("content") for turn in turns if isinstance(turn, dict)] or list(record.values())
-    if not (strings := [part for part in parts if isinstance(part, str)]):
-        raise DataError(f'{where} holds no text; a record looks like {{"text": "..."}}')
-    return "\n".join(strings).encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
 
 
 def _chunks(text: str) -> Iterator[str]:

@@ -24,8 +24,8 @@ GROUPS = {
     "Device": "--target --runtime-version --input-type --output-type --allow-float",
     "Encoding": "--scheme --bits --granularity --block-size --rounding --rotation",
     "Which layers": "--skip --min-elements --recipe",
-    "Reading images and text": "--image-range --image-mean --image-std --image-fit --image-channels --labels "
-    "--tokenizer --preprocess",
+    "Reading images, sound and text": "--image-range --image-mean --image-std --image-fit --image-channels --labels "
+    "--sample-rate --tokenizer --preprocess",
     "Running": "--engine --threads --help",
 }
 _FLAG_COLUMNS = 28  # a longer flag gets a line to itself

@@ -40,7 +40,7 @@ def data_option(flag: str, text: str, *, required: bool = False) -> Callable[[Co
     def given(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> str | tuple[str, ...] | None:
         return values[0] if len(values) == 1 else values or None
 
-    text = text.replace("{kinds}", ".npz, .npy, .txt or .jsonl, or a folder of those, of images or of WAV; repeatable")
+    text = text.replace("{kinds}", ".npz, .npy, .txt or .jsonl, or a folder of those, images or sounds; repeatable")
     return click.option(
         flag, type=FILE, multiple=True, required=required, callback=given, metavar="[SIGNATURE=]PATH", help=text
     )
@@ -54,6 +54,7 @@ def reading_options(command: Command) -> Command:
     """How files become samples."""
     for flag, kind, metavar, text in (
         ("--tokenizer", FILE, "FILE", "A tokenizer.json or SentencePiece model, for text.  [default: the bundle's]"),
+        ("--sample-rate", int, "HZ", "The rate that the model takes, if its metadata has none. Sound is resampled."),
         ("--preprocess", FILE, "FILE.py:FUNCTION", "Your own function from a file's path to a sample."),
         ("--labels", FILE, "FILE", "Class names, one a line, in the model's order.  [default: the model's own]"),
         ("--image-channels", Words("rgb bgr"), None, "The order of the colours.  [default: rgb]"),

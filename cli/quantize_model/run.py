@@ -26,7 +26,7 @@ _EXAMPLES = (("The outputs for a folder of pictures", "run model.tflite --data p
 def command(model: str, data: str, output: str, **options: Any) -> None:
     """Run MODEL on every sample. OUT.npz gets one array for each output, with the samples along its first axis."""
     from quantize_model.destinations import destinations
-    from quantize_model.terminal import progress_bar, warn
+    from quantize_model.terminal import plain, progress_bar, warn
     from quantizer.api.run import run_to_file
 
     if output == "-":
@@ -39,3 +39,5 @@ def command(model: str, data: str, output: str, **options: Any) -> None:
     click.echo(f"Wrote {click.format_filename(output)}: {written.samples:,} sample{'s' * (written.samples != 1)}")
     for column in written.columns:
         click.echo(f"  {column.name}  {column.dtype}  {list(column.shape)}")
+    for note in written.notes:
+        click.echo(plain(note))

@@ -39,6 +39,7 @@ def compare(
     labels: Labels | None = None,
     preprocess: Preprocess | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
+    sample_rate: int | None = None,
     signature: str | None = None,
     output_name: str | Sequence[str] | None = None,
     stateful: bool = False,
@@ -60,7 +61,7 @@ def compare(
     engine = checked_engine(engine)
     options = SampleOptions(
         image_range, image_mean, image_std, signature, stateful, state, image_fit, image_channels, labels, preprocess,
-        tokenizer,
+        tokenizer, sample_rate,
     )  # fmt: skip
     judging = Judging.checked(output_name, metric, score_threshold)
     budget = Budget.checked(min_snr, None, None, judging.metric, min_metric, max_kl=max_kl)

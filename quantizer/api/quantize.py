@@ -55,6 +55,7 @@ def quantize(
     labels: Labels | None = None,
     preprocess: Preprocess | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
+    sample_rate: int | None = None,
     signature: str | None = None,
     output_name: str | Sequence[str] | None = None,
     stateful: bool = False,
@@ -103,7 +104,7 @@ def quantize(
 
     reading = SampleOptions(
         image_range, image_mean, image_std, signature, stateful, state, image_fit, image_channels, labels, preprocess,
-        tokenizer,
+        tokenizer, sample_rate,
     )  # fmt: skip
     generated = without_data(original, entry, reading, progress or silent)
     calibration = evaluation = None

@@ -61,6 +61,7 @@ class Written:
     samples: int
     columns: Sequence[Column]
     warnings: Sequence[str]
+    notes: Sequence[str]
 
 
 @recording()
@@ -97,4 +98,4 @@ def run_to_file(
         for column in columns:
             with archive.open(f"{column.name}.npy", "w", force_zip64=True) as member:
                 column.write(member)
-    return Written(len(samples), columns, samples.warnings)
+    return Written(len(samples), columns, samples.warnings, samples.notes)

@@ -43,6 +43,7 @@ _APPLIES_TO = {
     **dict.fromkeys(("image_fit", "image_channels"), "image files"),
     "preprocess": "files and folders",
     "tokenizer": "text",
+    "sample_rate": "sound files",
 }
 
 
@@ -142,7 +143,7 @@ def _read_folder(folder: Path, request: Request) -> Samples:
     strays = sorted(path for path in set(files) - set(chosen) if not is_side_file(path))
     if not chosen:
         found = f", only {_described(strays or files)}" if files else ""
-        raise DataError(f"{folder} holds no .npy, .npz, WAV, text or image files that can be read{found}")
+        raise DataError(f"{folder} holds no .npy, .npz, sound, text or image files that can be read{found}")
     samples = read(folder, chosen, request)
     return samples.with_warnings(f"passed over {_described(strays)}") if strays else samples
 

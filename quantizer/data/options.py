@@ -9,6 +9,7 @@ import numpy as np
 
 from quantizer.core.errors import OptionError
 from quantizer.numerics import Array
+from quantizer.recipe.rules import whole_number
 
 Data: TypeAlias = str | os.PathLike[str] | Array | Mapping[str, Any] | Iterable[Any] | Callable[[], Iterable[Any]]
 Labels: TypeAlias = str | os.PathLike[str] | Sequence[str]  # a file of class names, or the names
@@ -17,6 +18,7 @@ State: TypeAlias = str | Sequence[str] | Mapping[str, str]  # IN=OUT, several of
 
 IMAGE_FITS = ("stretch", "crop", "letterbox")
 IMAGE_CHANNELS = ("rgb", "bgr")
+_LOWEST_RATE = 100  # hertz; a smaller number, such as 16, is meant as kilohertz
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +36,7 @@ class SampleOptions:
     labels: Labels | None = None
     preprocess: Preprocess | None = None
     tokenizer: str | os.PathLike[str] | None = None
+    sample_rate: int | None = None  # of the sound that the model takes, in hertz
 
     def __post_init__(self) -> None:
         bounds, mean, std = (_numbers(name, getattr(self, f"image_{name}")) for name in ("range", "mean", "std"))
@@ -49,12 +52,24 @@ class SampleOptions:
         ):
             if value is not None and value not in words:
                 raise OptionError(f"--image-{name} is one of {', '.join(words)}, not {value!r}")
+        if self.sample_rate is not None:
+            object.__setattr__(self, "sample_rate", whole_number(self.sample_rate, "--sample-rate", _LOWEST_RATE))
         object.__setattr__(self, "state", state_names(self.state))
         object.__setattr__(self, "stateful", bool(self.stateful or self.state))
 
     @property
     def scales_pixels(self) -> bool:
         return any(value is not None for value in (self.image_range, self.image_mean, self.image_std))
+
+
+def model_rate(recorded: int | None, given: int | None) -> int | None:
+    """Return the sample rate that an input takes, from the model's metadata or `--sample-rate`, if either has it."""
+    if recorded and given and recorded != given:
+        raise OptionError(
+            f"--sample-rate is {given:,} Hz, but the model's metadata says that it takes {recorded:,} Hz; "
+            "leave the option out, since files of any rate are resampled"
+        )
+    return recorded or given
 
 
 def _numbers(name: str, value: float | Sequence[float] | None) -> Array:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from quantizer.core.errors import DataError
 from quantizer.core.runner import Call
 from quantizer.data import positions
 from quantizer.data.decoders.decoder import Decoder
@@ -49,6 +50,7 @@ class Samples:
     signature_of: Callable[[int], str | None] | None = None  # takes one of `indices`; None if all have the same
     decoder: Decoder | None = None  # what runs them, if they are windows of text
     tokenizer: Tokenizer | None = None  # of those windows, if it is known
+    assumed_rates: Mapping[str | None, int] = field(default_factory=dict)  # by signature, of sound not resampled
     _groups: list[Array] = field(default_factory=list)  # holds the result of `groups()` once it is known
 
     def __len__(self) -> int:
@@ -110,6 +112,19 @@ class Samples:
         return replace(self, warnings=tuple(dict.fromkeys((*self.warnings, *warnings))))
 
 
+def common_rates(parts: Iterable[Samples]) -> dict[str | None, int]:
+    """Return each signature's assumed sample rate, or raise DataError if two parts would feed it different ones."""
+    rates: dict[str | None, int] = {}
+    for part in parts:
+        for signature, rate in part.assumed_rates.items():
+            if rates.setdefault(signature, rate) != rate:
+                raise DataError(
+                    f"{part.source} has sound at {rate:,} Hz, and other samples at {rates[signature]:,} Hz; "
+                    "give --sample-rate with the one that the model takes"
+                )
+    return rates
+
+
 def joined(parts: Sequence[Samples], source: str | None = None) -> Samples:
     """One after another."""
     if len(parts) == 1 and source is None:
@@ -137,5 +152,6 @@ def joined(parts: Sequence[Samples], source: str | None = None) -> Samples:
         warnings=tuple(dict.fromkeys(warning for part in parts for warning in part.warnings)),
         notes=tuple(dict.fromkeys(note for part in parts for note in part.notes)),
         signature_of=signature_of,
+        assumed_rates=common_rates(parts),
         _groups=[],
     )

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from quantizer.data.duplicates import digest
-from quantizer.data.samples import Samples, joined
+from quantizer.data.samples import Samples, common_rates, joined
 from quantizer.data.windows import split_text
 
 _MANY_DUPLICATES = 0.25  # the share that is held out; real data sets have a few percent, which needs no warning
@@ -21,6 +21,7 @@ def calibration_and_evaluation(
     if any(each and each.decoder for each in (data, eval_data)):
         return split_text(data, eval_data)
     if data and eval_data:
+        common_rates((data, eval_data))
         data, eval_data = _without_repeats(data, eval_data, for_budget)
     data, eval_data = (with_duplicates_named(each) if each else None for each in (data, eval_data))
     if not data:

@@ -18,7 +18,7 @@ _KINDS = {
 }
 _PLACEHOLDERS = {
     "FLOAT": "FLOAT is the model that it was made from.",
-    "SAMPLES": "SAMPLES is 100 or more real inputs: an .npz, a folder of images or WAV, or text with --tokenizer.",
+    "SAMPLES": "SAMPLES is 100 or more real inputs: an .npz, a folder of images or sounds, or text with --tokenizer.",
     "TEXT.txt": "TEXT.txt is about 100 kB of the kind of text that it will meet.",
     "tokenizer.json": "tokenizer.json is its Hugging Face tokenizer, or else its SentencePiece model.",
 }

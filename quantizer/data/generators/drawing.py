@@ -18,7 +18,6 @@ from quantizer.data.samples import Sample, Samples
 from quantizer.data.spool import Spool
 from quantizer.numerics import Array
 
-_SAMPLE_RATE = 16_000
 _MOST_DRAWN = 8  # for one input; a larger batch repeats them
 
 
@@ -63,7 +62,7 @@ def _values(role: Role, roles: Sequence[Role], rng: Generator, pixels: PixelRang
         case "waveform":
             time = int(np.argmax(shape))
             loudest = 32767 if port.dtype.kind == "i" and not port.quantization else 1
-            return loudest * _tiled(shape, [time], lambda length: waveform(rng, length))
+            return loudest * _tiled(shape, [time], lambda length: waveform(rng, length, role.rate))
         case "spectrogram":
             axes = sorted(range(len(shape)), key=lambda axis: -shape[axis])[:2]
             return _tiled(shape, axes, lambda frames, bands: spectrogram(rng, frames, bands))
@@ -79,7 +78,7 @@ def _values(role: Role, roles: Sequence[Role], rng: Generator, pixels: PixelRang
             sequences = [each.port.shape for each in roles if len(each.port.shape) > 1]
             return np.full(shape, max(sequences[0][1:]) if sequences else 1)
         case "sample rate":
-            return np.full(shape, _SAMPLE_RATE)
+            return np.full(shape, role.rate)
         case "zeros":
             return np.zeros(shape)
         case "state":  # not zeros, which would hide the weights that multiply it

@@ -10,6 +10,8 @@ from quantizer.core.errors import DataError
 from quantizer.core.layers import Layer, readers_by_label
 from quantizer.core.metadata import InputMetadata, Metadata
 from quantizer.core.model import EntryPoint, Port
+from quantizer.data.generators.waveforms import USUAL_RATE, stretch
+from quantizer.data.options import model_rate
 from quantizer.numerics import transforms
 
 Kind = Literal[
@@ -51,6 +53,7 @@ class Role:
     kind: Kind
     channel_axis: int | None = None  # of a picture that has one
     vocabulary: int = 0
+    rate: int = USUAL_RATE  # of sound, in hertz
 
     @property
     def channels(self) -> int:
@@ -62,13 +65,34 @@ class Lengths:
     """What to give the axes that may have any length."""
 
     side: int
-    samples: int
+    samples: int  # at the usual rate
     sequence: int
 
 
-def find_roles(layers: Sequence[Layer], entry: EntryPoint, metadata: Metadata) -> list[Role]:
+def find_roles(layers: Sequence[Layer], entry: EntryPoint, metadata: Metadata, rate: int | None = None) -> list[Role]:
+    """Return the role of each input. `rate` is the sample rate that the user gave."""
     readers = readers_by_label(layers)
-    return [_role(port, _first_readers(port, readers), metadata.of(port)) for port in entry.inputs]
+    roles = [_role(port, _first_readers(port, readers), metadata.of(port)) for port in entry.inputs]
+    rates = {port: known for port in entry.inputs if (known := model_rate(metadata.of(port).sample_rate, rate))}
+    # A rate is often stated for the whole model, and says nothing of a threshold or an embedding beside the sound.
+    longest = max((_time_length(role.port) for role in roles if role.kind != "state"), default=0)
+    for at, role in enumerate(roles):
+        port = role.port
+        can_be_sound = role.kind in ("noise", "uniform") and (_is_real(port) or port.dtype == "int16")
+        kind: Kind = "waveform" if can_be_sound and port in rates and _time_length(port) == longest > 0 else role.kind
+        roles[at] = replace(role, kind=kind, rate=rates.get(port) or max(rates.values(), default=USUAL_RATE))
+    return roles
+
+
+def _time_length(port: Port) -> float:
+    """Return the length of the axis that could be a waveform's time: infinite if it is free, and 0 if there is none."""
+    lengths = [math.inf if axis in _free_axes(port) else n for axis, n in enumerate(port.shape)]
+    long = [n for n in lengths if n > 2]  # an axis of 2 is stereo
+    return max(long) if len(long) == 1 or _SHORTEST_WAVEFORM <= max(long, default=0) < math.inf else 0
+
+
+def _is_real(port: Port) -> bool:
+    return port.dtype.kind == "f" or port.quantization is not None
 
 
 def first_sized_by(role: Role, readers: Mapping[str, list[Layer]]) -> Layer | None:
@@ -88,7 +112,8 @@ def first_sized_by(role: Role, readers: Mapping[str, list[Layer]]) -> Layer | No
 
 def sized(role: Role, lengths: Lengths) -> Role:
     port = role.port
-    length = {"picture": lengths.side, "waveform": lengths.samples}.get(role.kind, lengths.sequence)
+    samples = round(lengths.samples * stretch(role.rate))
+    length = {"picture": lengths.side, "waveform": samples}.get(role.kind, lengths.sequence)
     if role.kind == "state":  # an attention cache starts empty, and a recurrent state's free axis is its batch
         length = 0 if len(port.shape) >= 4 else 1
     free = _free_axes(port)
@@ -110,7 +135,7 @@ def _role(port: Port, reached: Sequence[Layer], stated: InputMetadata) -> Role:
         raise DataError(f"input {port.name!r} takes text, which cannot be made up; give samples with --data")
     words = set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", port.name).lower()))
     tables = [x.weights[0].channels for x in reached if x.weights and _operator(x) in _LOOKUPS]
-    is_real = port.dtype.kind == "f" or port.quantization is not None
+    is_real = _is_real(port)
     if not is_real and (named := next((kind for names, kind in _INTEGERS if words & names), None)):
         return Role(port, named)
     if tables and len(port.shape) <= 3:
@@ -123,7 +148,7 @@ def _role(port: Port, reached: Sequence[Layer], stated: InputMetadata) -> Role:
     if is_real and "mask" in words:
         return Role(port, "causal mask" if len(port.shape) == 4 and not picture and not port.quantization else "mask")
     long_axes = [n for axis, n in enumerate(port.shape) if n > 1 or axis in _free_axes(port)]
-    if (is_real or port.dtype == "int16") and (stated.sample_rate or _is_waveform(port, long_axes, words, reached)):
+    if (is_real or port.dtype == "int16") and long_axes and _is_waveform(port, long_axes, words, reached):
         return Role(port, "waveform")
     if is_real and len(long_axes) == 2 and (words & _SPECTROGRAM or (picture and _is_oblong_and_grey(picture))):
         return Role(port, "spectrogram" if len(port.shape) == 4 or words & _SPECTROGRAM else "noise")

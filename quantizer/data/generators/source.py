@@ -88,7 +88,7 @@ def find_source(
 ) -> Source:
     """`try_out` runs the float model, in place of `runner`. If nothing that is tried runs, its error is raised."""
     metadata = read_metadata(model)
-    roles = find_roles(model.layers, entry, metadata)
+    roles = find_roles(model.layers, entry, metadata, options.sample_rate)
     _refuse_unbounded(roles, model.layers)
     source = _first_that_runs(roles, entry.signature, try_out or runner.run)
     runner.reset()

@@ -5,22 +5,36 @@ from numpy.random import Generator
 
 from quantizer.numerics import Array
 
+USUAL_RATE = 16_000  # hertz, of most models that take sound
 _VOICES, _HARMONICS = 3, 8
 #: Pitches in radians a sample: 80 Hz to 2 kHz at 16 kHz.
 _LOWEST, _HIGHEST = 0.03, 0.8
-_SYLLABLE = 2500  # samples between changes of pitch and loudness
+_SYLLABLE = 2500  # samples at 16 kHz between changes of pitch and loudness
+#: One sound in eight has a hiss about as loud as its tones, like rain or an "s". Otherwise, weights that are calibrated
+#: on these sounds push their error into the high bands, which tones leave empty.
+_RARE_HISS, _LOUD_HISS = -2 - 1.5 / 8, 0.3
 
 
-def waveform(rng: Generator, length: int) -> Array:
-    """Gliding harmonic tones that swell and fade over 40 dB, above a faint hiss. From -1 to 1."""
-    knots = np.linspace(0, length, length // _SYLLABLE + 2)
+def stretch(rate: int) -> float:
+    """Return how many samples at this rate last as long as one at the usual rate.
+
+    It stops at 8 kHz, below which the highest pitch would not fit, and at 192 kHz, which bounds a second's size.
+    """
+    return min(max(rate, 8000), 192_000) / USUAL_RATE
+
+
+def waveform(rng: Generator, length: int, rate: int = USUAL_RATE) -> Array:
+    """Gliding harmonic tones that swell and fade over 40 dB, above a hiss. From -1 to 1."""
+    knots = np.linspace(0, length, length // round(_SYLLABLE * stretch(rate)) + 2)
 
     def wandering(values: Array) -> Array:
         return np.interp(np.arange(length), knots, values)
 
-    sound = 10 ** rng.uniform(-3.5, -2) * rng.standard_normal(length)
+    hiss = rng.uniform(-3.5, -2)
+    sound = (_LOUD_HISS if hiss > _RARE_HISS else 10**hiss) * rng.standard_normal(length)
     for _ in range(_VOICES):
         pitch = _LOWEST * (_HIGHEST / _LOWEST) ** rng.random() * wandering(rng.uniform(0.9, 1.1, len(knots)))
+        pitch /= stretch(rate)
         phase, loudness = np.cumsum(pitch), 10 ** wandering(rng.uniform(-2, 0, len(knots)))
         orders = np.arange(1, min(_HARMONICS, np.pi / pitch.max(initial=1e-9)))  # below half the sampling rate
         for order, level in zip(orders, orders ** -rng.uniform(1, 3), strict=True):

@@ -1,10 +1,9 @@
-"""A folder of WAV files as samples for a model that takes a waveform."""
+"""A folder of sound files as samples for a model that takes a waveform."""
 
 import math
-import warnings
-from collections import Counter
+import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +11,19 @@ import numpy as np
 from quantizer.core.errors import DataError
 from quantizer.core.model import Port
 from quantizer.data.feeds import shape_text
+from quantizer.data.generators.waveforms import USUAL_RATE
 from quantizer.data.layouts import fixed_sizes
+from quantizer.data.options import model_rate
 from quantizer.data.readers.class_folders import labelled_by_folder
 from quantizer.data.readers.request import MAX_SAMPLES, Request, too_many
 from quantizer.data.samples import Sample, Samples
 from quantizer.numerics import Array
 
-SUFFIXES = (".wav", ".wave")
+SUFFIXES = (".wav", ".wave", ".flac", ".mp3", ".ogg", ".oga", ".opus")
 _USUAL_RATES = (8000, 11025, 16000, 22050, 24000, 32000, 44100, 48000)
+#: The resampler's memory grows with both rates and with its result, and a damaged header can give any rate.
+_HIGHEST_RATE, _MOST_FRAMES = 1_000_000, 1 << 28
+_FILTER_FRAMES = 16  # at the lower rate; the resampler's filter looks 10 ahead
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +31,9 @@ class _Clip:
     path: Path
     rate: int
     length: int
+
+    def length_at(self, rate: int) -> int:
+        return -(-self.length * rate // self.rate)
 
     def __str__(self) -> str:
         return f"{str(self.path)!r} ({self.length:,} samples at {self.rate:,} Hz)"
@@ -44,26 +51,36 @@ def read_folder(folder: Path, files: Sequence[Path], request: Request) -> Sample
     """A sample for each file. For a stream, each file is cut into as many steps as it fills."""
     port = request.only_input(f"{folder} holds audio")
     layout = _layout(port, folder)
-    clips = [_Clip(path, rate, len(waveform)) for path in files for rate, waveform in [_read(path)]]
-    _check_rates(clips, request.metadata.of(port).sample_rate)
+    clips = [_Clip(path, rate, len(sound)) for path in files for sound, rate in [_read(path, "int16")]]
     step = layout.length if request.options.stateful else None
-    counts = [max(clip.length // step, 1) if step else 1 for clip in clips]
+    request.used.add("sample_rate")
+    known = model_rate(request.metadata.of(port).sample_rate, request.options.sample_rate)
+    rate = known or _rate_of_files(clips, None if step else layout.length)
+    counts = [max(clip.length_at(rate) // step, 1) if step else 1 for clip in clips]
     if sum(counts) > MAX_SAMPLES:
         raise too_many(str(folder))
-    pieces = [(clip.path, n * (step or 0)) for clip, count in zip(clips, counts, strict=True) for n in range(count)]
+    pieces = [(clip, n * (step or 0)) for clip, count in zip(clips, counts, strict=True) for n in range(count)]
 
     def read(indices: Sequence[int]) -> Iterator[Sample]:
         opened = None
-        for path, start in (pieces[index] for index in indices):
-            if path != opened:
-                opened, waveform = path, _read(path)[1]
+        for clip, start in (pieces[index] for index in indices):
+            if clip is not opened:
+                opened, waveform = clip, _resampled(clip, rate, None if step else layout.length)
             values = _fitted(waveform[start:], layout, port)
-            name = path.relative_to(folder).as_posix() + (f"#{start // step}" if step else "")
-            yield request.sample({port: values}, None, name, repr(str(path)))
+            name = clip.path.relative_to(folder).as_posix() + (f"#{start // step}" if step else "")
+            yield request.sample({port: values}, None, name, repr(str(clip.path)))
 
-    misfits = [] if step else _length_warnings(clips, layout.length, port, request.metadata.of(port).sample_rate)
-    samples = request.samples(str(folder), len(pieces), read, misfits)
-    return labelled_by_folder(samples, folder, [path for path, _ in pieces], request)
+    warnings = []
+    if layout.length and not step and (wrong := [clip for clip in clips if clip.length_at(rate) != layout.length]):
+        warnings.append(
+            f"input {port.name!r} takes {layout.length:,} samples, unlike {len(wrong)} of {len(clips)} file(s), "
+            f"such as {wrong[0]}. They were cut or padded with silence to {layout.length / rate:.3g} s"
+        )
+    samples = request.samples(str(folder), len(pieces), read, warnings)
+    if not known:
+        note = f"Sound was fed at the files' own {rate:,} Hz. If the model takes another rate, give --sample-rate."
+        samples = replace(samples, notes=(note,), assumed_rates={request.entry.signature: rate})
+    return labelled_by_folder(samples, folder, [clip.path for clip, _ in pieces], request)
 
 
 def _layout(port: Port, folder: Path) -> _Layout:
@@ -80,50 +97,54 @@ def _layout(port: Port, folder: Path) -> _Layout:
     return _Layout(times[0], len(axes), axes[0] == 2, tuple(size if size in (1, 2) else -1 for size in sizes))
 
 
-def _read(path: Path) -> tuple[int, Array]:
-    """The rate, and (time, channels) as they are stored."""
-    from scipy.io import wavfile
+def _read(path: Path, dtype: str, frames: int = -1) -> tuple[Array, int]:
+    """Return a file's sound as (time, channels), and its rate."""
+    import soundfile
 
     try:
-        with warnings.catch_warnings(action="ignore"):  # of chunks that hold no sound, such as an editor's tags
-            rate, waveform = wavfile.read(path)
-    except Exception as error:  # SciPy has no one error for damage
-        raise DataError(f"cannot read {str(path)!r}: {error}; save it as PCM or float WAV, or remove it") from error
-    if not waveform.size or not rate:
+        name = path if os.name == "nt" else os.fsencode(path)  # soundfile refuses a name that is not valid Unicode
+        sound, rate = soundfile.read(name, frames, dtype=dtype, always_2d=True)
+    except (soundfile.SoundFileError, ValueError, MemoryError) as error:  # a damaged header can give any length
+        cause = str(getattr(error, "error_string", error)).rstrip(".")
+        raise DataError(f"cannot read {str(path)!r}: {cause}; remove or replace it") from error
+    if not sound.size:
         raise DataError(f"{str(path)!r} holds no sound; remove or replace it")
-    return rate, waveform.reshape(len(waveform), -1)
+    return sound, rate
 
 
-def _check_rates(clips: Sequence[_Clip], recorded: int | None) -> None:
-    wanted = recorded or Counter(clip.rate for clip in clips).most_common(1)[0][0]
-    if wrong := [clip for clip in clips if clip.rate != wanted]:
-        reason = "the model's metadata says" if recorded else "the others have"
-        raise DataError(
-            f"{len(wrong)} file(s) have the wrong rate, such as {wrong[0]}: {reason} {wanted:,} Hz; resample them"
-        )
+def _rate_of_files(clips: Sequence[_Clip], length: int | None) -> int:
+    """Return the rate to feed a model whose own is unknown, unless the files themselves put it in doubt."""
+    first = clips[0]
+    if other := next((clip for clip in clips if clip.rate != first.rate), None):
+        raise DataError(f"{first} and {other} differ in rate; give --sample-rate with the one that the model takes")
+    # A clip at the usual rate that is twice too long is far likelier than a model that takes half that rate.
+    if length and first.rate != USUAL_RATE and all(clip.length != length for clip in clips):
+        for rate in set(_USUAL_RATES) - {first.rate}:
+            if math.isclose(first.length_at(rate), length, rel_tol=1e-3):
+                raise DataError(
+                    f"the model takes {length:,} samples, which {first} would be at {rate:,} Hz; "
+                    f"give --sample-rate {rate} if it takes that rate, or else --sample-rate {first.rate}"
+                )
+    return first.rate
 
 
-def _length_warnings(clips: Sequence[_Clip], length: int | None, port: Port, recorded: int | None) -> list[str]:
-    wrong = [clip for clip in clips if clip.length != length]
-    if length is None or not wrong:
-        return []
-    found = (
-        f"input {port.name!r} takes {length:,} samples, unlike {len(wrong)} of {len(clips)} file(s), such as {wrong[0]}"
-    )
-    if recorded is None and len(wrong) == len(clips):
-        rate = length * wrong[0].rate / wrong[0].length
-        if usual := next((each for each in _USUAL_RATES if math.isclose(rate, each, rel_tol=1e-3)), None):
-            raise DataError(f"{found}. At {usual:,} Hz that would fit: resample the files, or else cut or pad them")
-        return [f"{found}. They were cut or padded with silence; check that the model takes {wrong[0].rate:,} Hz"]
-    return [f"{found}. They were cut or padded with silence"]
+def _resampled(clip: _Clip, rate: int, length: int | None) -> Array:
+    """Return the sound at `rate`, from -1 to 1. With a `length`, little more than that is decoded."""
+    frames = clip.length if length is None else (length + _FILTER_FRAMES) * clip.rate // rate + _FILTER_FRAMES
+    sound = _read(clip.path, "float64", frames)[0]
+    if clip.rate == rate:
+        return sound
+    if max(clip.rate, rate) > _HIGHEST_RATE or sound.size * rate > _MOST_FRAMES * clip.rate:
+        limit = f"{_HIGHEST_RATE:,} Hz or {_MOST_FRAMES:,} samples"
+        raise DataError(f"resampling {clip} to {rate:,} Hz is over the limit of {limit}")
+    from scipy.signal import resample_poly
+
+    return np.asarray(resample_poly(sound, rate, clip.rate))
 
 
-def _fitted(stored: Array, layout: _Layout, port: Port) -> Array:
-    """From -1 to 1, or over the whole range of an input that takes 8- or 16-bit PCM."""
-    values = stored[: layout.length].astype(np.float64)
-    if stored.dtype.kind in "iu":  # SciPy aligns 24 bits to the top of 32, and only 8 bits are unsigned
-        half = 2.0 ** (8 * stored.dtype.itemsize - 1)
-        values = values / half - (stored.dtype.kind == "u")
+def _fitted(sound: Array, layout: _Layout, port: Port) -> Array:
+    """Return the sound in the input's shape, and over its whole range if it takes 8- or 16-bit PCM."""
+    values = sound[: layout.length]
     if values.shape[1] != layout.channels:
         values = values.mean(axis=1, keepdims=True).repeat(layout.channels, axis=1)
     values = np.pad(values, ((0, (layout.length or len(values)) - len(values)), (0, 0)))

@@ -15,6 +15,8 @@ from pathlib import Path
 
 import corpus
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # for the peers and scorers that are started
+
 HERE = Path(__file__).resolve().parent
 PEER = ("litert-quantizer==0.11.0", "ai-edge-litert==2.3.0")
 _BUILDERS = {

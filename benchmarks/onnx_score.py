@@ -4,12 +4,15 @@ python benchmarks/onnx_score.py SAMPLES_DIR FLOAT QUANTIZED...
 """
 
 import json
+import os
 import statistics
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime
 
 ROUNDS = 15

@@ -5,7 +5,10 @@
 Each figure comes from a chain of equal layers, so that the conversions at its ends count for little.
 """
 
+import os
 import time
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
 import onnxruntime

@@ -1,6 +1,7 @@
 """Make a trained model small, and prove what that cost. docs/api.md describes what is listed here."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from quantizer.core.errors import DataError, ModelError, OptionError, OutputError, QuantizerError
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
     from quantizer.core.plan import LayerPlan
     from quantizer.report.findings import LayerReport, OutputReport
     from quantizer.report.report import Report
+
+# ONNX Runtime sends telemetry unless this is set before it is imported. Child processes inherit it.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = [
     "BudgetError",

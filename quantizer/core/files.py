@@ -65,8 +65,13 @@ class _Draft:
         self.file: BinaryIO
         if self.is_stream:
             self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        elif self._nameless is None:
+            from quantizer.core.children import removed_if_killed
+
+            cleanup.enter_context(removed_if_killed(self.hidden))
+            self.file = self.hidden.open("x+b")
         else:
-            self.file = self.hidden.open("x+b") if self._nameless is None else os.fdopen(self._nameless, "r+b")
+            self.file = os.fdopen(self._nameless, "r+b")
         cleanup.callback(self._discard)
 
     def send(self) -> None:

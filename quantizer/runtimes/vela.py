@@ -2,14 +2,11 @@
 
 import csv
 import importlib.util
-import os
-import subprocess
-import sys
-import tempfile
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from quantizer.core.children import run_python, scratch_folder
 from quantizer.core.errors import ModelError
 from tflite_schema.graph import printable
 from tflite_schema.reader import read_model
@@ -21,6 +18,7 @@ ARGUMENTS = (
     *("--system-config", "Ethos_U55_High_End_Embedded", "--memory-mode", "Shared_Sram"),
 )
 SECONDS = 120  # a model of 1 MB takes under one
+_CHILD = "import sys; from ethosu.vela.vela import main; sys.exit(main(request))"
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,23 +34,17 @@ def is_installed() -> bool:
 
 
 def compile_model(model: bytes) -> Compiled:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        try:
+    try:
+        with scratch_folder() as folder:
             (folder / "model.tflite").write_bytes(model)
-            ended = subprocess.run(
-                [sys.executable, "-P", "-m", "ethosu.vela", "model.tflite", "--output-dir", ".", *ARGUMENTS],
-                cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=SECONDS,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            )  # fmt: skip
-            if ended.returncode:
-                last = printable((ended.stderr.strip() or ended.stdout.strip()).rpartition("\n")[2])
-                raise ModelError("it crashed" if ended.returncode < 0 else last)
+            status, printed = run_python(_CHILD, ["model.tflite", "--output-dir", ".", *ARGUMENTS], SECONDS, folder)
+            if status:
+                raise ModelError("it crashed" if status < 0 else printable(printed.strip().rpartition("\n")[2]))
             return read_results(folder)
-        except subprocess.TimeoutExpired as error:
-            raise ModelError(f"it took more than {SECONDS} seconds") from error
-        except (OSError, KeyError, ValueError) as error:
-            raise ModelError(f"it gave no results ({error})") from error
+    except TimeoutError as error:
+        raise ModelError(str(error)) from error
+    except (OSError, KeyError, ValueError) as error:
+        raise ModelError(f"it gave no results ({error})") from error
 
 
 def read_results(folder: Path) -> Compiled:

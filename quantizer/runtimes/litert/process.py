@@ -4,13 +4,13 @@ import importlib.util
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO, Any, BinaryIO, cast
 
+from quantizer.core.children import start_python
 from quantizer.core.errors import ModelError, OptionError
 from quantizer.numerics import Array
 from quantizer.runtimes.litert import worker
@@ -31,14 +31,7 @@ class Process:
         try:
             self._log = tempfile.TemporaryFile()  # noqa: SIM115
             # A fresh interpreter that runs one file: multiprocessing would import the caller's script again.
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", worker.__file__],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=self._log,
-                pipesize=_PIPE_BYTES,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
-            )
+            self._child = start_python(worker.__file__, stdout=subprocess.PIPE, stderr=self._log, pipesize=_PIPE_BYTES)
         except OSError as error:
             raise ModelError(f"cannot start a process for LiteRT: {error}") from error
         self.close = weakref.finalize(self, _end, self._child, self._log)

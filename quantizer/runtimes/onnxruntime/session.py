@@ -1,11 +1,10 @@
 """ONNX Runtime, with its errors as this library's."""
 
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
+from quantizer.core.children import scratch_folder
 from quantizer.core.errors import ModelError, OptionError
 from quantizer.core.files import replacing
 from quantizer.formats.onnx.file import writer
@@ -26,6 +25,20 @@ def runtime() -> Any:
     return onnxruntime
 
 
+@contextmanager
+def loadable(stored: Stored) -> Iterator[bytes | str]:
+    """Give a model as ONNX Runtime takes it: its bytes, or if it is large, the path of a temporary copy."""
+    chunks = writer.inline(stored)
+    if writer.length(chunks) <= _IN_MEMORY_BYTES:
+        yield writer.joined(chunks)
+        return
+    with scratch_folder() as folder:
+        for name, part in zip(("model.onnx", "data"), writer.external(stored, "data"), strict=True):
+            with replacing(folder / name) as file:
+                writer.write(part, file)
+        yield str(folder / "model.onnx")
+
+
 class OnnxSession:
     def __init__(self, stored: Stored, name: str, threads: int | None, is_piece: bool = False) -> None:
         """A piece is a part of a model. There may be hundreds, so they hold neither threads nor spare memory."""
@@ -37,20 +50,8 @@ class OnnxSession:
         options.add_session_config_entry("session.force_spinning_stop", "1")  # other sessions run in between
         self._quiet = ort.RunOptions()
         self._quiet.log_severity_level = _FATAL
-
-        def load(source: bytes | str) -> Any:
-            with self._failing("load"):
-                return ort.InferenceSession(source, options, ["CPUExecutionProvider"], enable_fallback=False)
-
-        chunks = writer.inline(stored)
-        if writer.length(chunks) <= _IN_MEMORY_BYTES:
-            self._session = load(writer.joined(chunks))
-        else:
-            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-                for file_name, part in zip(("model.onnx", "data"), writer.external(stored, "data"), strict=True):
-                    with replacing(Path(folder, file_name)) as file:
-                        writer.write(part, file)
-                self._session = load(str(Path(folder, "model.onnx")))
+        with loadable(stored) as source, self._failing("load"):
+            self._session = ort.InferenceSession(source, options, ["CPUExecutionProvider"], enable_fallback=False)
 
     def run(self, outputs: Sequence[str], feeds: Mapping[str, Array]) -> list[Any]:
         with self._failing("run"):

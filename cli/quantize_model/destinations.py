@@ -54,7 +54,7 @@ def destinations(*paths: str | None) -> Destinations:
     until_done = click.get_current_context().with_resource
     until_done(ledger.active())
     until_done(explaining_bus_errors(lambda: _cause(ledger)))
-    until_done(redirect_stdout(out))
+    until_done(redirect_stdout(err if "-" in given else out))  # so that no stray print gets into the JSON
     until_done(redirect_stderr(err))
     return found
 

@@ -6,6 +6,8 @@ from contextvars import copy_context
 from functools import cache
 from typing import Any, TypeVar
 
+from quantizer.numerics.shared import SharedChange
+
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
@@ -16,7 +18,7 @@ def in_lanes(function: Callable[[Item], Outcome], items: Sequence[Item], lanes: 
     if min(lanes, len(items)) < 2:
         return list(map(function, items))
     pool = ThreadPoolExecutor(lanes)
-    with _libraries().limit(limits=1, user_api="blas"):
+    with _one_blas_thread:
         try:
             # The caller's context holds NumPy's error state, among others.
             futures = [pool.submit(copy_context().run, function, item) for item in items]
@@ -36,3 +38,6 @@ def _libraries() -> Any:
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController()
+
+
+_one_blas_thread = SharedChange(lambda: _libraries().limit(limits=1, user_api="blas"))

@@ -1,4 +1,7 @@
+import os
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +34,6 @@ def short(path):
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
     for name, text in {"ant/1.csv": "1,2,3", "bee/1.csv": "4,5,6", "README.md": "notes", "mine.py": SCRIPT}.items():
         Path("data", name).parent.mkdir(parents=True, exist_ok=True)
         Path("data", name).write_text(text)
@@ -72,3 +74,46 @@ def test_a_function_may_give_labels_and_skip_files():
 def test_a_failure_names_the_cause(preprocess, error, message):
     with pytest.raises(error, match=message):
         load("data", MODEL, preprocess=preprocess)
+
+
+@pytest.mark.parametrize("edited", ["script.py", "near.py", "package/__init__.py", "package/part.py", "bare/part.py"])
+def test_an_edit_that_keeps_the_size_and_the_time_is_seen(edited, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    sources = dict.fromkeys(("near.py", "package/__init__.py", "package/part.py", "bare/part.py"), "N = 1")
+    sources["script.py"] = """N = 1
+import near, package.part
+def load(path):
+    import bare.part
+    return [[N + near.N + package.N + package.part.N + bare.part.N] * 3]"""
+    path = list(sys.path)
+    for number in "12":
+        for name, text in sources.items():
+            (file := Path("code", name)).parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(text.replace("1", number) if name == edited else text)
+            os.utime(file, (1e9, 1e9))
+        assert (stacked(load("data", MODEL, preprocess="code/script.py:load")) == 4 + int(number)).all()
+    assert sys.path == path and not list(Path("code").rglob("__pycache__"))
+
+
+def test_two_threads_leave_standard_output_as_it_was_and_others_keep_it_meanwhile(capsys):
+    inside, leave, before = [threading.Event() for _ in "ab"], [threading.Event() for _ in "ab"], sys.stdout
+
+    def work(at):
+        def function(path):
+            inside[at].set()
+            assert leave[at].wait(30)
+            print("theirs")
+            return np.ones(3)
+
+        return load("data/ant/1.csv", MODEL, preprocess=function)
+
+    with ThreadPoolExecutor(2) as pool:
+        jobs = []
+        for at in range(2):
+            jobs.append(pool.submit(work, at))
+            assert inside[at].wait(30)
+        print("mine")
+        for at in range(2):  # the first to come is the first to go
+            leave[at].set()
+            jobs[at].result()
+    assert sys.stdout is before and capsys.readouterr() == ("mine\n", "theirs\n" * 2)

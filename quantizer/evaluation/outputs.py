@@ -8,6 +8,7 @@ import numpy as np
 
 from quantizer.core.errors import ModelError, OptionError
 from quantizer.core.model import EntryPoint, Model
+from quantizer.core.quoting import quoted
 from quantizer.data.decoders.decoder import Decoder
 from quantizer.data.decoders.driving import verify
 from quantizer.data.running import run_samples
@@ -156,7 +157,7 @@ def _tasks(
         if len(names) > 1 and not judging.output_names:
             raise OptionError(
                 f"--metric {kind.name} needs an output that holds {kind.needs}, and could take any of "
-                f"{', '.join(names)}; choose with --output-name"
+                f"{', '.join(map(quoted, names))}; choose with --output-name"
             )
     wholes = {output for output, part, *_ in found if not part}
     for output, part, profile, fit in found:

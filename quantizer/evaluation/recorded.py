@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from quantizer.core.model import Model
+from quantizer.core.quoting import state_options
 from quantizer.data.samples import Samples
 from quantizer.evaluation.state import state_pairs
 from quantizer.formats.opening import entry_point
@@ -33,7 +34,7 @@ def as_recorded(samples: Samples, model: Model, runtime: Runtime) -> Samples:
             moving |= {given for given in pairs if not np.array_equal(step.feeds[given], following.feeds[given])}
     if moving.isdisjoint(pairs):  # a state that never changes, such as zeros, shows nothing
         return samples
-    options = " ".join(f"--state {given}={made}" for given, made in pairs.items())
+    options = state_options(pairs.items())
     note = f"The samples follow on from each other, so they were run as one stream, as with {options}."
     return replace(samples, stateful=True, state=pairs, notes=(*samples.notes, note))
 

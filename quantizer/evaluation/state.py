@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from quantizer.core.model import EntryPoint, Model, Port
+from quantizer.core.quoting import state_options
 from quantizer.data.samples import Samples
 from quantizer.evaluation.profile import squeezed
 from quantizer.formats.opening import entry_point
@@ -33,7 +34,7 @@ def unmeasured_state(model: Model, executor: Executor, samples: Samples) -> Rema
     for signature, own in samples.by_signature().items():
         pairs = [(a, b) for a, b in state_pairs(entry_point(model, signature)) if a not in samples.state]
         if pairs:
-            options = " ".join(f"--state {a}={b}" for a, b in pairs[:_SHOWN]) + " ..." * (len(pairs) > _SHOWN)
+            options = state_options(pairs[:_SHOWN]) + " ..." * (len(pairs) > _SHOWN)
             warnings.append(
                 f"output '{pairs[0][1]}' seems to be state that goes back into input '{pairs[0][0]}', but single steps "
                 f"were measured, and error can grow over a stream. Give the samples in order, with {options}"

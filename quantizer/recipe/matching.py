@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from quantizer.core.errors import OptionError
 from quantizer.core.layers import Layer
+from quantizer.core.quoting import quoted
 from quantizer.recipe.rules import Rule
 
 _OPERATOR_PREFIX = "op:"
@@ -69,13 +70,18 @@ class _Index:
         if pattern.lower().startswith(_OPERATOR_PREFIX):
             return "the model has " + ", ".join(sorted({f"op:{layer.operator}" for layer in self._layers}))
         if pattern.upper() in self._operators:
-            return f"did you mean 'op:{pattern.upper()}'?"
+            return f"did you mean {_offered(f'op:{pattern.upper()}')}?"
         word = pattern.strip("*.^$ ").lower()[:_COMPARED_LENGTH]
         layers = sorted(self._layers, key=lambda layer: not layer.weights)
         names = {layer.name.lower()[:_COMPARED_LENGTH]: layer.name for layer in layers}
         near = [name for name in names if word and word in name][:3] or difflib.get_close_matches(word, names, 3, 0.4)
-        listed = ", ".join(repr(names[name]) for name in near)
+        listed = ", ".join(_offered(names[name]) for name in near)
         return f"did you mean {listed}?" if near else "`quantize-model inspect` lists the names"
+
+
+def _offered(name: str) -> str:
+    """Return the name in quotes that a shell reads as text, which Python's own are not."""
+    return f"'{name}'" if quoted(name) == name else quoted(name)
 
 
 def _scope(layer: Layer, prefix: str = "") -> str:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from quantizer.core.quoting import quoted
 from quantizer.formats.tflite.passes.integer import lstm
 from quantizer.formats.tflite.passes.integer.graph import Graph, integer_facts, is_activation
 from quantizer.formats.tflite.passes.integer.masks import Masks, stray_mask_readers
@@ -118,7 +119,7 @@ def _carriers(graph: Graph, join: Operator) -> tuple[list[Operator], str]:
                 if reader in found or reader not in graph.widths:
                     continue
                 if facts_for(reader.code).weights and reader.code != Op.GATHER:
-                    return [], f"to avoid that, --skip it and '{reader.outputs[0].label}', or give a budget"
+                    return [], f"to avoid that, --skip it and {quoted(reader.outputs[0].label)}, or give a budget"
                 found[reader] = None
                 if reader.code not in _SEPARATING and integer_facts(reader).rule != "fixed":
                     pending.append(reader)

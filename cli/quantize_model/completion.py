@@ -1,5 +1,6 @@
 """Shell completion, on click's. It runs at every Tab, so no command's module may import the library until it runs."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from click.shell_completion import (
     ZshComplete,
     add_completion_class,
     get_completion_class,
+    shell_complete,
 )
 
 
@@ -54,6 +56,11 @@ def script(command: click.Command, shell: str, variable: str) -> str:
     kind = get_completion_class(shell)
     assert kind
     return kind(command, {}, "quantize-model", variable).source()
+
+
+def complete(command: click.Command, variable: str) -> bool:
+    """Answer the request that a shell left in the environment variable, and return whether it was understood."""
+    return shell_complete(command, {}, "quantize-model", variable, os.environ[variable]) == 0
 
 
 def with_files(commands: Sequence[CompletionItem], incomplete: str) -> list[CompletionItem]:

@@ -8,6 +8,7 @@ import click
 
 from quantize_model.help import GroupedCommand
 from quantize_model.options import FILE, data_option, file_option, metric_options, sample_options
+from quantize_model.process import Missed
 
 _COLOURS = {"good": "green", "fair": "yellow", "poor": "red", "unknown": "yellow"}
 _EXAMPLES = (
@@ -72,4 +73,4 @@ def command(
     for warning in (*report.warnings, *generated):
         warn(warning)
     if report.passed is False:
-        raise SystemExit(1)
+        raise Missed

@@ -5,6 +5,8 @@ import importlib
 import io
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +14,7 @@ import click
 
 import quantizer
 from quantize_model.help import EXAMPLES, write_examples
-from quantize_model.process import BAD_INPUT, BROKEN_PIPE, INTERRUPTED, MISSED
+from quantize_model.process import BAD_INPUT, BROKEN_PIPE, INTERRUPTED, MISSED, Missed
 from quantizer.core.errors import QuantizerError
 from quantizer.report.shell import COMMANDS
 from quantizer.version import __version__
@@ -55,23 +57,38 @@ class Commands(click.Group):
         assert default
         return own + default.shell_complete(click.Context(default, help_option_names=[]), incomplete)
 
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except QuantizerError as error:
-            status, message = MISSED if isinstance(error, quantizer.BudgetError) else BAD_INPUT, str(error)
-        except MemoryError:
-            status, message = BAD_INPUT, "there is not enough memory for this model"
-        except KeyboardInterrupt:
-            status, message = INTERRUPTED, "interrupted"
-        except BrokenPipeError:  # click would exit 1, which here means a missed budget
-            ctx.exit(BROKEN_PIPE)
-        except OSError as error:  # such as standard output on a full disk
-            status, message = BAD_INPUT, str(error)
-        from quantize_model.terminal import plain  # it brings NumPy, which --version does without
+    def make_context(self, *arguments: Any, **settings: Any) -> click.Context:
+        with _reporting_errors():
+            return super().make_context(*arguments, **settings)
 
+    def invoke(self, ctx: click.Context) -> Any:
+        with _reporting_errors():
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _reporting_errors() -> Iterator[None]:
+    """Give each foreseen error its message and status before click can exit 1, which here means a missed budget."""
+    try:
+        yield
+        return
+    except QuantizerError as error:
+        status, message = MISSED if isinstance(error, quantizer.BudgetError) else BAD_INPUT, str(error)
+    except MemoryError:
+        status, message = BAD_INPUT, "there is not enough memory for this model"
+    except KeyboardInterrupt:
+        status, message = INTERRUPTED, "interrupted"
+    except BrokenPipeError:
+        sys.exit(BROKEN_PIPE)
+    except OSError as error:  # such as standard output on a full disk
+        status, message = BAD_INPUT, str(error)
+    except EOFError as error:  # click would take it for Ctrl-D, and drop the traceback
+        raise RuntimeError("a file ended early") from error
+    from quantize_model.terminal import plain  # it brings NumPy, which --version does without
+
+    with suppress(OSError):  # standard error may be closed
         click.echo(f"error: {plain(message)}", err=True)
-        ctx.exit(status)
+    raise Missed() if status == MISSED else SystemExit(status)
 
 
 def _print_completion(ctx: click.Context, param: click.Parameter, shell: str | None) -> None:
@@ -109,9 +126,11 @@ def main() -> None:
     gc.set_threshold(200_000, 50, 100)
     if isinstance(sys.stdout, io.TextIOWrapper):  # None if it is closed
         sys.stdout.reconfigure(errors="backslashreplace")
-    if _COMPLETING in os.environ:
-        importlib.import_module("quantize_model.completion")  # which registers itself with click
+    if os.environ.get(_COMPLETING):
+        from quantize_model.completion import complete
+
+        sys.exit(0 if complete(cli, _COMPLETING) else BAD_INPUT)
     try:
-        cli(prog_name="quantize-model", complete_var=_COMPLETING)
+        cli(prog_name="quantize-model")
     finally:
         gc.freeze()

@@ -1,4 +1,4 @@
-"""Ending with a message and a status, never a traceback, when signals arrive or the standard streams fail."""
+"""Ending with a message and the right status when signals arrive, the standard streams fail, or a bug shows."""
 
 import os
 import signal
@@ -9,10 +9,19 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 
 MISSED, BAD_INPUT = 1, 2
+BUG = 70  # EX_SOFTWARE, in sysexits.h
 INTERRUPTED, BROKEN_PIPE = 130, 141  # what a shell reports for SIGINT and SIGPIPE
+_PASSED_ON = (None, 0, BAD_INPUT, INTERRUPTED, BROKEN_PIPE)
 _SHOW_CURSOR = "\x1b[?25h"  # a progress bar hides it
 #: A wrapper such as `timeout` passes a signal on to a process that already has it, so one Ctrl-C can arrive twice.
 _ECHO_SECONDS = 0.1
+
+
+class Missed(SystemExit):
+    """Ends the command for a missed budget. It is the only way to status 1, which Python and click use for errors."""
+
+    def __init__(self) -> None:
+        super().__init__(MISSED)
 
 
 def abort(status: int, message: str = "") -> None:
@@ -66,6 +75,18 @@ def guarded() -> Iterator[None]:
         abort(BROKEN_PIPE)
     except OSError as error:  # such as standard output on a full disk
         abort(BAD_INPUT, str(error))
+    except BaseException as error:
+        if isinstance(error, Missed) or (isinstance(error, SystemExit) and error.code in _PASSED_ON):
+            raise
+        abort(BUG, _bug_report())
+
+
+def _bug_report() -> str:
+    import traceback
+
+    # It may quote a model's names, and the modules that escape those may be what failed to load.
+    trace = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in traceback.format_exc())
+    return f"this is a bug in quantize-model, or its installation is damaged. Please report it, with:\n{trace}"
 
 
 @contextmanager

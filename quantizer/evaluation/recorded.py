@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from quantizer.core.model import Model
+from quantizer.core.quoting import state_options
 from quantizer.data.samples import Samples
 from quantizer.evaluation.state import is_named_like_state, state_pairs, steps_through_variables
 from quantizer.formats.opening import entry_point
@@ -48,7 +49,7 @@ def as_recorded(samples: Samples, model: Model, runtime: Runtime) -> Samples:
 
 
 def _as_stream(samples: Samples, pairs: dict[str, str], cause: str) -> Samples:
-    options = " ".join(f"--state {given}={made}" for given, made in pairs.items()) or "--stateful"
+    options = state_options(pairs.items()) or "--stateful"
     note = f"{cause}, so the samples were run as one stream, as with {options}."
     return replace(samples, stateful=True, state=pairs, notes=(*samples.notes, note))
 

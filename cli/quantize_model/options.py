@@ -61,7 +61,7 @@ def reading_options(command: Command) -> Command:
         ("--image-fit", Words("stretch crop letterbox"), None, "How images get the input's shape.  [default: stretch]"),
         ("--image-std", Numbers(), "S[,S,S]", "Then divide by this, for all channels or for each."),
         ("--image-mean", Numbers(), "M[,M,M]", "Then subtract this, for all channels or for each."),
-        ("--image-range", Numbers(), "LOW,HIGH", "The values of black and white.  [default: the metadata's, or 0,1]"),
+        ("--image-range", Numbers(), "LOW,HIGH", "The values of black and white.  [default: found from the model]"),
     ):
         command = click.option(flag, type=kind, metavar=metavar, help=text)(command)
     return command

@@ -65,7 +65,7 @@ _END_TYPES = Words("float32 int8 uint8 int16")
 @click.option(
     "--runtime-version",
     metavar="VERSION",
-    help="Use only what this runtime has, such as litert-2.1 or TensorFlow Lite's 2.14.",
+    help="Use only what this runtime has, such as litert-2.1, TensorFlow Lite's 2.14 or ONNX Runtime's 1.22.",
 )
 @click.option("--input-type", type=_END_TYPES, help="For full-integer models.  [default: float32; integer for ethos-u]")
 @click.option(

@@ -14,6 +14,7 @@ _UNEVEN_DB = 10.0
 _CANCELLING_BIAS = 8.0
 #: A column this far below the largest was pruned or has decayed, since no two units differ by so much.
 _DEAD = 1e-7
+_FEWEST_ROWS = 8  # with fewer, some columns are tiny by chance, so the smallest quarter do not count as smaller
 _FLOAT16_FINEST = 2.0**-18  # the smallest magnitude that float16 still rounds as finely as int8 rounds a row
 
 
@@ -22,7 +23,9 @@ def column_sizes(values: Array, input_axis: int) -> Array:
     others = tuple(axis for axis in range(values.ndim) if axis != input_axis)
     with np.errstate(all="ignore"):
         sizes: Array = np.sqrt(np.square(values, dtype=np.float32).mean(others, np.float64))
-    return np.extract(sizes > _DEAD * sizes.max(initial=0), sizes)
+    sizes = np.extract(sizes > _DEAD * sizes.max(initial=0), sizes)
+    is_by_chance = sizes.size and values.size < _FEWEST_ROWS * values.shape[input_axis]
+    return sizes.clip(np.quantile(sizes, 0.25)) if is_by_chance else sizes
 
 
 def are_uneven(sizes: Array) -> bool:

@@ -156,7 +156,8 @@ def _as_stored(plan: Plan, layer: Layer, use: Use) -> tuple[object, int, str | N
     if qparams := inputs.qparams.get(use.position):
         return qparams, weight.size * qparams.bits // 8 + 4, "nearest"
     encoded = inputs.weights.get(use.position) or plan.weights[weight]
-    # The scales of blocks are float16.
-    scales = 0 if encoded.scales is None else encoded.scales.size * (2 if encoded.scales.ndim == 2 else 4)
+    encoding = plan.choices[layer].encoding
+    is_float16 = encoding.granularity == "block" or plan.target.truncates_scales(layer, encoding)
+    scales = 0 if encoded.scales is None else encoded.scales.size * (2 if is_float16 else 4)
     size = inputs.sparse.get(use.position, len(encoded.data)) + scales
     return encoded, size, encoded.rounding

@@ -80,8 +80,8 @@ def test_one_budget_covers_the_whole_file_and_the_samples_of_every_model():
 
 def test_synthetic_makes_every_model_full_integer_with_float_ends(tmp_path):
     sound = pictures.network(-1, 1)
-    source = task({"dense.tflite": perceptron(), "sound.tflite": sound})
-    result = quantizer.quantize(source, scheme="int8", synthetic=True)
+    source = task({"other.tflite": pictures.network(-1, 1, outlier=2), "sound.tflite": sound})
+    result = quantizer.quantize(source, scheme="int8", synthetic=True, image_range=(-1, 1))
     assert {layer.encoding.scheme for layer in result.plan if layer.name.endswith(("second", "last"))} == {"int8"}
     for model in models(result):
         graph = read_model(model).subgraphs[0]

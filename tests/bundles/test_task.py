@@ -16,7 +16,7 @@ from quantizer.formats.opening import open_model
 from support import litert
 from support.bundles import files_in, task
 from support.metadata import classifier, metadata_bytes, picture
-from support.networks import perceptron
+from support.networks import perceptron, vectors
 
 SMALL = perceptron(("only",))
 LABELLED = classifier(classes=8, metadata=metadata_bytes(picture(0, 255)), labels=list("abcdefgh"))
@@ -131,7 +131,7 @@ def test_damage_and_excess_are_named(content, message):
 )
 def test_what_its_runtime_could_not_load_is_refused(options, message):
     with pytest.raises(quantizer.OptionError, match=message):
-        quantizer.quantize(BUNDLE, synthetic=True, **options)
+        quantizer.quantize(BUNDLE, data=vectors(4), **options)
 
 
 def test_the_commands_take_a_bundle_and_the_output_keeps_its_suffix(tmp_path, monkeypatch):

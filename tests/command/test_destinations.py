@@ -153,7 +153,8 @@ def test_a_failed_write_of_the_model_leaves_every_other_output_as_it_was():
     for name in ("plan.json", "page.html", "model.h"):
         Path(name).write_text("precious")
     before = everything()
-    result = run("model.tflite -o /dev/full --json plan.json --html page.html --c-array model.h --save-recipe new.toml")
+    others = "--json plan.json --html page.html --c-array model.h --save-recipe new.toml"
+    result = run(f"model.tflite --target litert -o /dev/full {others}")
     assert (result.exit_code, everything()) == (2, before)
     assert "cannot write /dev/full: No space left" in result.stderr
 

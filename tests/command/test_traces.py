@@ -100,7 +100,8 @@ def test_a_signal_during_compilation_leaves_no_folder_and_no_child(name, kill):
         Path(package, "__init__.py").touch()
     Path("ethosu/vela/vela.py").write_text("import time\ndef main(_):\n    open('begun', 'w')\n    time.sleep(100)")
     code = f"import os, sys; os.environ['PYTHONDONTWRITEBYTECODE'] = sys.dont_write_bytecode = '1'; {START}"
-    arguments = ["model.tflite", "--target", "ethos-u", "--synthetic"]
+    np.save("samples.npy", vectors(4))
+    arguments = ["model.tflite", "--target", "ethos-u", "--data", "samples.npy"]
     assert_leaves_nothing(code, arguments, lambda: list(Path("scratch").glob("*/begun")), name, getattr(os, kill))
 
 

@@ -77,7 +77,12 @@ def test_dense_layers_stay_on_xnnpack_in_both_schemes():
         (table(columns=66), {}, "int4 hybrid", "divides by 4"),
         (table(Op.GATHER), {}, "int4 weight-only", "no int2 GATHER"),
         (dense(), {"runtime_version": "litert-2.0"}, "int4 hybrid", "int2 needs runtime"),
-        (dense(), {"target": "micro", "synthetic": True}, "int8, int4 weights, per tensor", "TFLite Micro"),
+        (
+            dense(),
+            {"target": "micro", "data": np.ones((1, 3, 64), "f4")},
+            "int8, int4 weights, per tensor",
+            "TFLite Micro",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -26,7 +26,7 @@ _u16 = struct.Struct("<H").unpack_from
 _TableReader = tuple[struct.Struct, tuple[str, ...], tuple[tuple[str, int, Callable[[int, Record], Any]], ...]]
 
 
-class Decoder:
+class TableDecoder:
     """Reads one file. Vectors of numbers are views of it, and one that is stored once is returned as one object."""
 
     def __init__(self, buffer: Any) -> None:

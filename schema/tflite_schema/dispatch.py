@@ -5,7 +5,7 @@ import struct
 import numpy as np
 from numpy.typing import NDArray
 
-from tflite_schema.decoder import Decoder
+from tflite_schema.decoder import TableDecoder
 from tflite_schema.graph import Bytecode, FormatError, UnknownFormat
 
 CUSTOM_CODE = "DISPATCH_OP"
@@ -21,7 +21,7 @@ def alignment_of(offset: int) -> int:
     return min(offset & -offset or _LARGEST_PAGE, _LARGEST_PAGE)
 
 
-def read_bytecode(options: NDArray[np.uint8], decoder: Decoder) -> Bytecode | None:
+def read_bytecode(options: NDArray[np.uint8], decoder: TableDecoder) -> Bytecode | None:
     """Return the bytecode that a DISPATCH_OP's options point at, or None if the file holds none for it."""
     from flatbuffers import flexbuffers  # slow to import, and few models need it
 

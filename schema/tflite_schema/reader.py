@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tflite_schema import control_edges, dispatch
-from tflite_schema.decoder import Decoder
+from tflite_schema.decoder import TableDecoder
 from tflite_schema.encoder import IDENTIFIER
 from tflite_schema.external import ExternalBuffers, OpenGroup
 from tflite_schema.graph import (
@@ -45,7 +45,7 @@ def read_model(buffer: Any, open_group: OpenGroup | None = None, namespace: str 
     """
     if not is_tflite(bytes(buffer[:8])):
         raise FormatError("it is not a .tflite model")
-    decoder = Decoder(buffer)
+    decoder = TableDecoder(buffer)
     root = decoder.root()
     if root["version"] > SCHEMA_VERSION:
         raise UnknownFormat(f"its format version is {root['version']}, and the newest known is {SCHEMA_VERSION}")
@@ -79,14 +79,14 @@ def _items(items: Sequence[T], indices: Sequence[int], what: str = "tensor") -> 
     return [_item(items, index, what) for index in indices]
 
 
-def _buffer(record: Record, decoder: Decoder) -> Data:
+def _buffer(record: Record, decoder: TableDecoder) -> Data:
     # An offset of 1 is the converter's placeholder for an empty buffer.
     data: Data = decoder.span(record["offset"], record["size"]) if record["offset"] > 1 else record["data"]
     return data if data is not None and len(data) else None
 
 
 def _subgraph(
-    record: Record, buffers: list[Data], external: ExternalBuffers, codes: list[Record], decoder: Decoder
+    record: Record, buffers: list[Data], external: ExternalBuffers, codes: list[Record], decoder: TableDecoder
 ) -> Subgraph:
     tensors = [_tensor(tensor, buffers, external) for tensor in record.pop("tensors", ())]
     for tensor in tensors:
@@ -133,7 +133,7 @@ def _attach_quantization(tensor: Tensor, tensors: list[Tensor]) -> None:
         tensor.blocks = Blocks(_item(tensors, details["scales"], "tensor"), zero_points, details["block_size"], details)
 
 
-def _operator(record: Record, tensors: list[Tensor], codes: list[Record], decoder: Decoder) -> Operator:
+def _operator(record: Record, tensors: list[Tensor], codes: list[Record], decoder: TableDecoder) -> Operator:
     code = _item(codes, record.get("opcode_index", 0), "operator code")
     custom_options = record.pop("custom_options", None)
     offset, size = record.pop("large_custom_options_offset", 0), record.pop("large_custom_options_size", 0)

@@ -10,7 +10,7 @@ from quantizer.data.loading import load_samples
 from quantizer.data.options import SampleOptions
 from quantizer.formats.opening import open_model
 from quantizer.formats.rescaling.edits import edits_for, rescaled_like
-from quantizer.formats.rescaling.gates import Readers, find_gates, saturating_inputs
+from quantizer.formats.rescaling.gates import FlowReaders, find_gates, saturating_inputs
 from quantizer.formats.rescaling.record import Rescaling
 from quantizer.formats.tflite.flow import READS_NO_VALUES
 from quantizer.numerics.channels import ChannelObserver, Rounded, best_factors
@@ -52,7 +52,7 @@ def test_random_networks_keep_their_outputs_on_other_samples(kind):
 @pytest.mark.parametrize("kind", FORMATS)
 @pytest.mark.parametrize("spelling", GATED)
 def test_every_spelling_of_a_gate_is_found_with_the_point_below_which_it_gives_zero(kind, spelling):
-    (gate,) = find_gates(Readers(open_model(inverted_residual(kind(), spelling)).flow()))
+    (gate,) = find_gates(FlowReaders(open_model(inverted_residual(kind(), spelling)).flow()))
     assert gate.floor == pytest.approx({"silu": -6.3, "quick gelu": -3.3}.get(spelling, -3), abs=0.1)
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from support import corpus, litert
 from support.builder import Builder
 from tflite_schema import control_edges
-from tflite_schema.decoder import Decoder
+from tflite_schema.decoder import TableDecoder
 from tflite_schema.encoder import Contents, Encoder
 from tflite_schema.enums import Op
 from tflite_schema.reader import read_model
@@ -102,7 +102,7 @@ def test_any_records_survive_a_pass_through_the_bindings(model):
     seen = bindings.ModelT.InitFromPackedBuf(encode(model))
     builder = flatbuffers.Builder(0)
     builder.Finish(seen.Pack(builder), b"TFL3")
-    again = encode(Decoder(bytes(builder.Output())).root())
+    again = encode(TableDecoder(bytes(builder.Output())).root())
     assert plain(bindings.ModelT.InitFromPackedBuf(again)) == plain(seen)
 
 

@@ -27,7 +27,7 @@ from quantizer.formats.onnx.file.stored import Blob, Stored
 from quantizer.formats.onnx.graph import ModelGraph, Value
 from quantizer.formats.onnx.layers import INT8, Layers, Place
 from quantizer.formats.onnx.operators import WEIGHTS
-from quantizer.formats.onnx.passes import qdq, rewriting
+from quantizer.formats.onnx.passes import lowering, qdq
 from quantizer.formats.onnx.passes.float import inlining
 from quantizer.formats.onnx.passes.float.opset import NAME as UPGRADE
 from quantizer.formats.onnx.passes.float.opset import upgraded
@@ -230,7 +230,7 @@ class OnnxModel:
         return trained_ranges(self._layers)
 
     def decide(self, plan: Plan, distributions: Mapping[str, Distribution]) -> Plan:
-        plan = rewriting.decide(self._layers.places, with_stored_codes(plan, lowest=-128), distributions)
+        plan = lowering.decide(self._layers.places, with_stored_codes(plan, lowest=-128), distributions)
         if any(plan.changed()) and self.stored.proto.functions:
             plan = plan.with_steps(Step(inlining.NAME))
         opset = max((needed_opset(encoding) for layer, encoding in plan.changed() if layer.weights), default=0)
@@ -244,7 +244,7 @@ class OnnxModel:
         if found is None:
             raise ModelError(f"{self.name} cannot be upgraded to opset {opset}; use --scheme weight-only")
         # The graph that was found is already inlined and upgraded.
-        stored, warnings = rewriting.rewrite(*found, replace(plan, passes=tuple(s for s in plan.passes if s.layer)))
+        stored, warnings = lowering.rewrite(*found, replace(plan, passes=tuple(s for s in plan.passes if s.layer)))
         notes = []
         if opset:
             notes.append(f"upgraded from opset {self.graph.opset} to {opset}, which its integer operators need")

@@ -30,7 +30,7 @@ class Gate:
         return self.first.inputs[0]
 
 
-class Readers:
+class FlowReaders:
     def __init__(self, flow: Flow) -> None:
         self.flow, self._readers = flow, defaultdict[str, list[Operation]](list)
         self.producers = {operation.output: operation for operation in flow.operations}
@@ -67,7 +67,7 @@ def _is_multiple(operation: Operation) -> bool:
     return operation.kind == "scales" and operation.function is not None and not np.isfinite(operation.clamp).any()
 
 
-def find_gates(readers: Readers) -> Iterator[Gate]:
+def find_gates(readers: FlowReaders) -> Iterator[Gate]:
     for first in readers.flow.operations:
         if first.kind == "hard swish":
             yield Gate(first, first, first.inputs[0], -3.0 if readers.only(first.inputs[0]) else -np.inf)
@@ -75,7 +75,7 @@ def find_gates(readers: Readers) -> Iterator[Gate]:
             yield gate
 
 
-def _gate(readers: Readers, first: Operation) -> Gate | None:
+def _gate(readers: FlowReaders, first: Operation) -> Gate | None:
     source, chain = first.inputs[0], readers.chain(first)
     product = readers.only(chain[-1].output)
     if product is None or product.kind != "multiplies" or all(map(_is_multiple, chain)):
@@ -94,7 +94,7 @@ def _gate(readers: Readers, first: Operation) -> Gate | None:
 
 def saturating_inputs(flow: Flow) -> dict[str, tuple[float, float]]:
     """The tensors that only a function such as a hard sigmoid reads, each with the values that it tells apart."""
-    readers, found = Readers(flow), {}
+    readers, found = FlowReaders(flow), {}
     for label in flow.shapes:
         chain = readers.chain(readers.only(label))
         if any(operation.kind == "curve" for operation in chain):

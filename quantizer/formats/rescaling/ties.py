@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from quantizer.core.flow import UNBOUNDED, Flow, Operation
-from quantizer.formats.rescaling.gates import Gate, Readers, find_gates
+from quantizer.formats.rescaling.gates import FlowReaders, Gate, find_gates
 from quantizer.numerics import Array
 
 
@@ -25,7 +25,7 @@ class Ties:
     """Numbers the factors: `factors[label]` has the number of each of that tensor's channels."""
 
     def __init__(self, flow: Flow, opens_gates: bool = True) -> None:
-        self.flow, self.readers = flow, Readers(flow)
+        self.flow, self.readers = flow, FlowReaders(flow)
         #: By the operation that reads a copy without the factors.
         self.gates: dict[Operation, Gate] = {g.first: g for g in find_gates(self.readers)} if opens_gates else {}
         self._values = {gate.product: gate.value for gate in self.gates.values()}

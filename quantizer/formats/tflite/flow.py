@@ -9,8 +9,8 @@ from quantizer.core.flow import UNBOUNDED, Flow, Kind, Linear, Operation
 from quantizer.core.layers import Layer
 from quantizer.formats.rescaling.operations import arithmetic, clamping, starts_of
 from quantizer.formats.tflite.constants import Constant
-from quantizer.formats.tflite.layers import Node, bias_of
-from quantizer.formats.tflite.passes.integer.graph import READS_NO_VALUES, is_activation
+from quantizer.formats.tflite.layers import Place, bias_of
+from quantizer.formats.tflite.passes.integer.subgraph import READS_NO_VALUES, is_activation
 from quantizer.numerics import Array, curves
 from tflite_schema.enums import Activation, Op, Padding
 from tflite_schema.graph import Model, Operator, Tensor
@@ -44,12 +44,12 @@ _LINEAR = (Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.TRANSPOSE_CONV, Op.FULLY_CONNECT
 _ARITHMETIC = (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MAXIMUM, Op.MINIMUM)
 
 
-def describe_flow(model: Model, nodes: Mapping[Layer, Node], constants: Constants) -> Flow:
+def describe_flow(model: Model, places: Mapping[Layer, Place], constants: Constants) -> Flow:
     operations, shapes = [], dict[str, tuple[int, ...]]()
     pinned = {tensor.label for graph in model.subgraphs for tensor in graph.outputs}
     pinned.update(tensor.label for signature in model.signatures for _, tensor in signature.outputs)
-    for layer, node in nodes.items():
-        operator = node.operator
+    for layer, place in places.items():
+        operator = place.operator
         sources = [tensor for tensor in operator.inputs if tensor and is_activation(tensor, constants)]
         ends = [*sources, *operator.outputs]
         clamp, found = _FUSED.get(operator.option("fused_activation_function")), []
@@ -57,7 +57,7 @@ def describe_flow(model: Model, nodes: Mapping[Layer, Node], constants: Constant
             plain = Operation(layer, "curve", tuple(tensor.label for tensor in sources), layer.outputs[0], clamp)
             if operator.code in _SPLITS:
                 found = _split(plain, operator)
-            elif len(operator.outputs) == 1 and (operation := _described(plain, node, constants)):
+            elif len(operator.outputs) == 1 and (operation := _described(plain, place, constants)):
                 found = [operation]
         if found:
             operations += found
@@ -72,8 +72,8 @@ def _has_channels(tensor: Tensor, constants: Constants) -> bool:
     return is_activation(tensor, constants) and is_fixed and not tensor.is_variable
 
 
-def _described(plain: Operation, node: Node, constants: Constants) -> Operation | None:
-    operator, code = node.operator, node.operator.code
+def _described(plain: Operation, place: Place, constants: Constants) -> Operation | None:
+    operator, code = place.operator, place.operator.code
     if code in _ARITHMETIC and len(operator.inputs) == 2:
         is_first = operator.inputs[0] in constants
         constant = _values(operator.inputs[0 if is_first else 1], constants)
@@ -83,7 +83,7 @@ def _described(plain: Operation, node: Node, constants: Constants) -> Operation 
     if len(plain.inputs) > 1:
         return None
     if code in _LINEAR:
-        linear = None if plain.layer.fixed else _linear(node, constants)
+        linear = None if plain.layer.fixed else _linear(place, constants)
         return replace(plain, kind="linear", linear=linear) if linear else None
     source = operator.input(0)
     if source is None or source in constants:
@@ -147,11 +147,11 @@ def _concatenation(plain: Operation, operator: Operator) -> Operation | None:
     return replace(plain, kind="joins", starts=starts_of(widths)) if is_along_channels else None
 
 
-def _linear(node: Node, constants: Constants) -> Linear | None:
-    operator, facts = node.operator, node.facts
-    if facts is None or facts.bias is None or len(node.uses) != 1 or len(node.uses[0].weight.uses) > 1:
+def _linear(place: Place, constants: Constants) -> Linear | None:
+    operator, facts = place.operator, place.facts
+    if facts is None or facts.bias is None or len(place.uses) != 1 or len(place.uses[0].weight.uses) > 1:
         return None
-    (use,), source, stored = node.uses, operator.input(facts.activation), bias_of(node, constants)
+    (use,), source, stored = place.uses, operator.input(facts.activation), bias_of(place, constants)
     if source is None or source in constants or (stored is None and operator.input(facts.bias)):
         return None
     channels, input_axis = use.shape[use.channel_axis], 0 if operator.code == Op.DEPTHWISE_CONV_2D else -1
@@ -164,6 +164,6 @@ def _linear(node: Node, constants: Constants) -> Linear | None:
         return Linear(use.constant.values, 0, -1, bias=stored.values if stored else None, pads=True)
     bias = (lambda: stored.values().reshape(-1)) if stored else lambda: np.zeros(channels)
     is_sequence = operator.code == Op.FULLY_CONNECTED and source.size > source.shape[-1]
-    is_inner = operator.outputs[0] not in node.graph.outputs and not operator.option("fused_activation_function")
+    is_inner = operator.outputs[0] not in place.graph.outputs and not operator.option("fused_activation_function")
     open_ends = is_sequence, is_sequence and is_inner
     return Linear(use.constant.values, use.channel_axis, input_axis, groups, bias, is_windowed, open_ends)

@@ -35,7 +35,7 @@ _STAND_IN, _GENERATED = re.compile(r"(result|linear):\d+"), re.compile(r"[a-z0-9
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class Place:
     """Where a layer lies in the graph."""
 
     graph: Subgraph
@@ -46,7 +46,7 @@ class Node:
 
 def find_layers(
     model: Model, constants: Mapping[Tensor, Constant], declared: Mapping[str, CustomOperator]
-) -> dict[Layer, Node]:
+) -> dict[Layer, Place]:
     uses = find_uses(model, constants, declared)
     tails = {operator: _gather_tail(found[0], constants) for operator, found in uses.items()}
     rotations = find_rotations(model, constants)
@@ -57,10 +57,10 @@ def find_layers(
         for operator in graph.operators:
             if operator not in absorbed and not (operator.outputs and operator.outputs[0] in constants):
                 custom = declared.get(operator.kind)
-                node = Node(graph, operator, weight_facts(operator.code, custom), uses.get(operator, []))
-                layer = _layer(node, tails.get(operator, []), rotations, constants)
+                place = Place(graph, operator, weight_facts(operator.code, custom), uses.get(operator, []))
+                layer = _layer(place, tails.get(operator, []), rotations, constants)
                 layer.name = layer.name if layer.outputs else model.qualified(layer.name)
-                layer.declared, layers[layer] = custom, node
+                layer.declared, layers[layer] = custom, place
     _share_zero_points([weight for layer in layers if not layer.fixed for weight in layer.weights])
     _restore_names(model, layers)
     _shorten_names(list(layers))
@@ -75,32 +75,32 @@ def _share_zero_points(weights: list[Weight]) -> None:
 
 
 def _layer(
-    node: Node, tail: list[Operator], rotations: Mapping[Tensor, Rotation], constants: Mapping[Tensor, Constant]
+    place: Place, tail: list[Operator], rotations: Mapping[Tensor, Rotation], constants: Mapping[Tensor, Constant]
 ) -> Layer:
-    operator = node.operator
+    operator = place.operator
     results = (tail[-1] if tail else operator).outputs
     outputs = tuple([tensor.label for tensor in results])
     inputs = tuple([x.label for x in operator.inputs if x is not None and x not in constants and not x.is_variable])
     layer = Layer(outputs[0] if outputs else operator.kind, operator.kind, inputs, outputs, aliases=outputs)
-    layer.node, layer.uses = operator, node.uses
+    layer.node, layer.uses = operator, place.uses
     if operator.code in _SIZES:
         layer.sized_by = tuple([tensor.label for at in _SIZES[operator.code] if (tensor := operator.input(at))])
     if results and results[0].quantization:
         layer.encoding = _INTEGER_SCHEMES.get(results[0].type, UNCHANGED)
-    if node.uses:
-        layer.weights = tuple(dict.fromkeys([use.weight for use in node.uses]))
+    if place.uses:
+        layer.weights = tuple(dict.fromkeys([use.weight for use in place.uses]))
         layer.aliases += tuple([weight.name for weight in layer.weights])
-        layer.encoding = _encoding(node.uses[0], layer.encoding)
-        layer.fixed = _why_fixed(node)
-        layer.has_bias = bool(node.facts and node.facts.bias and operator.input(node.facts.bias))
-        layer.bias = partial(_biases, node, constants)
+        layer.encoding = _encoding(place.uses[0], layer.encoding)
+        layer.fixed = _why_fixed(place)
+        layer.has_bias = bool(place.facts and place.facts.bias and operator.input(place.facts.bias))
+        layer.bias = partial(_biases, place, constants)
         layer.is_depthwise = operator.code == Op.DEPTHWISE_CONV_2D
-        layer.operand = None if layer.fixed else _operand(node, constants)
-        layer.looks_up_rows = not layer.fixed and node.uses[0].is_direct and looks_up_rows(operator)
+        layer.operand = None if layer.fixed else _operand(place, constants)
+        layer.looks_up_rows = not layer.fixed and place.uses[0].is_direct and looks_up_rows(operator)
         _take_in_basis(layer, results[0] if results else None, rotations, constants)
     if len(tail) == 3:
         layer.encoding = Encoding("weight-only", layer.encoding.bits)
-        _apply_row_scales(node.uses[0], constants[tail[1].inputs[0] or results[0]])
+        _apply_row_scales(place.uses[0], constants[tail[1].inputs[0] or results[0]])
     return layer
 
 
@@ -121,44 +121,44 @@ def _encoding(use: Use, by_output: Encoding) -> Encoding:
     return Encoding(scheme, BITS.get(root.type, 8), granularity, block_size)
 
 
-def _why_fixed(node: Node) -> str:
-    operator, facts = node.operator, node.facts
-    if reason := next((use.weight.fixed for use in node.uses if use.weight.fixed), ""):
+def _why_fixed(place: Place) -> str:
+    operator, facts = place.operator, place.facts
+    if reason := next((use.weight.fixed for use in place.uses if use.weight.fixed), ""):
         return reason
     if facts is None and operator.code == Op.CUSTOM:
         return "a custom operator, whose weights a recipe can declare"
     if facts is None:
         return "no quantized form for this operator"
-    if not operator.outputs or any(x.type != TensorType.FLOAT32 for x in [*operator.outputs, node.uses[0].tensor]):
+    if not operator.outputs or any(x.type != TensorType.FLOAT32 for x in [*operator.outputs, place.uses[0].tensor]):
         return "does not compute in float32"
     rank = len(facts.kernel_axes) + 2 if facts.kernel_axes else 2 if operator.code == Op.FULLY_CONNECTED else None
-    is_unusual = rank not in (None, len(node.uses[0].tensor.shape)) or operator.input(facts.activation) is None
+    is_unusual = rank not in (None, len(place.uses[0].tensor.shape)) or operator.input(facts.activation) is None
     if is_unusual or operator.option("weights_format") or operator.option("kernel_type"):
         return "an unusual form of the operator"
     return ""
 
 
-def _operand(node: Node, constants: Mapping[Tensor, Constant]) -> Operand | None:
-    use, facts = node.uses[0], node.facts
-    if facts is None or len(node.uses) > 1 or not use.is_direct or node.operator.input(facts.activation) in constants:
+def _operand(place: Place, constants: Mapping[Tensor, Constant]) -> Operand | None:
+    use, facts = place.uses[0], place.facts
+    if facts is None or len(place.uses) > 1 or not use.is_direct or place.operator.input(facts.activation) in constants:
         return None
-    corrects_bias = len(use.weight.uses) == 1 and bias_of(node, constants) is not None
-    return find_operand(node.operator, facts, use.tensor.shape, corrects_bias)
+    corrects_bias = len(use.weight.uses) == 1 and bias_of(place, constants) is not None
+    return find_operand(place.operator, facts, use.tensor.shape, corrects_bias)
 
 
-def bias_of(node: Node, constants: Mapping[Tensor, Constant]) -> Constant | None:
+def bias_of(place: Place, constants: Mapping[Tensor, Constant]) -> Constant | None:
     """The layer's bias, if it is a float constant with a value for each channel."""
-    bias = None if node.facts is None or node.facts.bias is None else node.operator.input(node.facts.bias)
-    if bias is None or bias not in constants or bias.type != TensorType.FLOAT32 or not node.uses:
+    bias = None if place.facts is None or place.facts.bias is None else place.operator.input(place.facts.bias)
+    if bias is None or bias not in constants or bias.type != TensorType.FLOAT32 or not place.uses:
         return None
-    constant, use = constants[bias], node.uses[0]
+    constant, use = constants[bias], place.uses[0]
     is_plain = constant.root.data is not None and not constant.is_fake_quantized
     return constant if is_plain and bias.size == use.tensor.shape[use.channel_axis] else None
 
 
-def _biases(node: Node, constants: Mapping[Tensor, Constant]) -> Array:
+def _biases(place: Place, constants: Mapping[Tensor, Constant]) -> Array:
     """Return the values of all its constant float vectors, of which a recurrent layer has one for each gate."""
-    floats = [x for x in node.operator.inputs if x and x in constants and x.type == TensorType.FLOAT32]
+    floats = [x for x in place.operator.inputs if x and x in constants and x.type == TensorType.FLOAT32]
     vectors = [constants[x] for x in floats if len(x.shape) == 1 and constants[x].root.data is not None]
     return np.concatenate([np.zeros(0), *(each.values() for each in vectors)])
 
@@ -209,13 +209,13 @@ def _apply_row_scales(use: Use, scales: Constant) -> None:
         weight.stored_bytes += 4 * len(weight.scales)
 
 
-def _restore_names(model: Model, layers: Mapping[Layer, Node]) -> None:
+def _restore_names(model: Model, layers: Mapping[Layer, Place]) -> None:
     """Where a rewrite moved a layer's output tensor to an operator added after it, the layer keeps that name."""
-    by_operator = {node.operator: layer for layer, node in layers.items()}
-    for layer, node in layers.items():
-        if node.operator.code in _ADDED_AFTER or not _STAND_IN.fullmatch(model.unqualified(layer.name)):
+    by_operator = {place.operator: layer for layer, place in layers.items()}
+    for layer, place in layers.items():
+        if place.operator.code in _ADDED_AFTER or not _STAND_IN.fullmatch(model.unqualified(layer.name)):
             continue
-        last = node.operator
+        last = place.operator
         for _ in range(2):
             reader = _only_reader(last) if last.outputs and _GENERATED.fullmatch(last.outputs[0].name) else None
             last = reader if reader and reader.code in _ADDED_AFTER else last

@@ -22,7 +22,7 @@ from quantizer.formats.float_passes import FloatPass, Schedule, basis_steps
 from quantizer.formats.rescaling import RECORD
 from quantizer.formats.tflite.constants import Constant, find_constants
 from quantizer.formats.tflite.float_cost import float_cost_notes
-from quantizer.formats.tflite.layers import Node, find_layers
+from quantizer.formats.tflite.layers import Place, find_layers
 from quantizer.formats.tflite.passes.draft import Draft
 from quantizer.formats.tflite.passes.float import (
     batch_axis,
@@ -120,16 +120,16 @@ class TfliteModel:
         return find_constants(self.graph)
 
     @cached_property
-    def nodes(self) -> dict[Layer, Node]:
+    def places(self) -> dict[Layer, Place]:
         with reading(self.name):
-            nodes = find_layers(self.graph, self.constants, self._declared)
-        for layer in nodes if self._names else ():
+            places = find_layers(self.graph, self.constants, self._declared)
+        for layer in places if self._names else ():
             layer.name = self._names.get(layer.node, layer.name)
-        return nodes
+        return places
 
     @cached_property
     def layers(self) -> list[Layer]:
-        return list(self.nodes)
+        return list(self.places)
 
     @cached_property
     def entry_points(self) -> list[EntryPoint]:
@@ -193,7 +193,7 @@ class TfliteModel:
         target = target.of_member(self.graph.namespace)
         assert isinstance(target, LiteRT)
         if wanted.is_full_integer:
-            return self._choose_integer(self.nodes[layer], layer, wanted, target)
+            return self._choose_integer(self.places[layer], layer, wanted, target)
         return target.choose(layer, wanted)
 
     def work(self, layer: Layer) -> Work:
@@ -210,7 +210,7 @@ class TfliteModel:
         return Pace(time, tuple(names))
 
     def activations(self) -> Collection[str]:
-        from quantizer.formats.tflite.passes.integer.deciding import activation_labels
+        from quantizer.formats.tflite.passes.integer.lowering import activation_labels
 
         return activation_labels(self.graph, self.constants)
 
@@ -223,13 +223,13 @@ class TfliteModel:
         from quantizer.formats.tflite.flow import describe_flow
 
         with reading(self.name):
-            return describe_flow(self.graph, self.nodes, self.constants)
+            return describe_flow(self.graph, self.places, self.constants)
 
     def rescaled(self, edits: "Edits") -> Rewritten:
         from quantizer.formats.tflite.passes import rescaling
 
         draft = Draft(self.graph, self.constants)
-        rescaling.apply(draft, self.nodes, edits)
+        rescaling.apply(draft, self.places, edits)
         return Rewritten(self._edited(draft), tuple(draft.warnings))
 
     @property
@@ -246,11 +246,11 @@ class TfliteModel:
     def decide(self, plan: Plan, distributions: Mapping[str, Distribution]) -> Plan:
         plan = replace(plan, target=plan.target.of_member(self.graph.namespace))
         if plan.is_integer:
-            from quantizer.formats.tflite.passes.integer.deciding import decide
+            from quantizer.formats.tflite.passes.integer.lowering import decide
 
             plan = with_stored_codes(plan, lowest=-127)  # Arm's kernels overflow on -128 times -128
             with reading(self.name):
-                plan = decide(self.graph, self.nodes, self.constants, plan, distributions)
+                plan = decide(self.graph, self.places, self.constants, plan, distributions)
         # Reshaping comes first, so that smoothing's MUL stays right before its layer.
         finders = (
             subsample.find,
@@ -282,16 +282,16 @@ class TfliteModel:
         return Rewritten(result, (*draft.warnings, *ports[0], *warnings), (*ports[1], *notes), arena)
 
     def _run_passes(self, draft: Draft, plan: Plan) -> None:
-        schedule, weights = Schedule(_FLOAT_PASSES, plan, draft, self.nodes), WeightsPass(draft, plan)
+        schedule, weights = Schedule(_FLOAT_PASSES, plan, draft, self.places), WeightsPass(draft, plan)
         for layer, encoding in plan.changed():
             if layer.weights and not encoding.is_full_integer:
-                weights.apply(layer, self.nodes[layer], encoding)
+                weights.apply(layer, self.places[layer], encoding)
                 if not plan.is_integer:
                     schedule.apply(layer)
         if plan.is_integer:
             from quantizer.formats.tflite.passes.integer.emit import Emitter
 
-            integer = {self.nodes[layer].operator: (layer, self.nodes[layer]) for layer in plan.integer}
+            integer = {self.places[layer].operator: (layer, self.places[layer]) for layer in plan.integer}
             for subgraph in self.graph.subgraphs:
                 Emitter(draft, subgraph, plan).run(integer, schedule)
             for layer, _ in plan.changed():  # a float layer has only now been given its input in float

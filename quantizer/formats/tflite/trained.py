@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from quantizer.core.layers import Layer
 from quantizer.formats.tflite.constants import Constant
-from quantizer.formats.tflite.passes.integer.graph import is_activation
 from quantizer.formats.tflite.passes.integer.qparams import stored_qparams
+from quantizer.formats.tflite.passes.integer.subgraph import is_activation
 from quantizer.formats.trained import Link, spread_ranges
 from quantizer.numerics.ranges import Distribution, QParams
 from quantizer.targets.tflite.operators import facts_for

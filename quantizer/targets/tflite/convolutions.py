@@ -20,7 +20,7 @@ _STEP_BYTES = 170
 
 
 @dataclass(frozen=True, slots=True)
-class Axis:
+class SpatialAxis:
     """The height or the width. Once padded it is cut into blocks as long as the stride, and patches start at those."""
 
     taps: int
@@ -32,8 +32,8 @@ class Axis:
 @dataclass(frozen=True, slots=True)
 class Patches:
     stride: int
-    rows: Axis
-    columns: Axis
+    rows: SpatialAxis
+    columns: SpatialAxis
 
     @property
     def are_blocks(self) -> bool:
@@ -79,10 +79,10 @@ def find_patches(operator: Operator, bits: int) -> Patches | None:
     return patches if patches.added_bytes < weights.size * (8 - bits) // 8 else None
 
 
-def _axis(size: int, taps: int, dilation: int, stride: int, is_same: bool) -> Axis:
+def _axis(size: int, taps: int, dilation: int, stride: int, is_same: bool) -> SpatialAxis:
     span = (taps - 1) * dilation + 1
     count = -(-size // stride) if is_same else (size - span) // stride + 1
     before = max((count - 1) * stride + span - size, 0) // 2
     shifts = range(0, (span - 1) // stride + 1, dilation)
     blocks = max(count + shifts[-1], -(-(before + size) // stride))
-    return Axis(taps, (before, blocks * stride - before - size), shifts, blocks - count)
+    return SpatialAxis(taps, (before, blocks * stride - before - size), shifts, blocks - count)

@@ -9,7 +9,7 @@ from quantizer.formats.float_passes import Schedule
 from quantizer.formats.onnx.file.protos import MICROSOFT, Type
 from quantizer.formats.onnx.operators import BIAS
 from quantizer.formats.onnx.passes.draft import Draft, Edit
-from quantizer.formats.onnx.passes.storage import MIDDLE, Plain, Rows
+from quantizer.formats.onnx.passes.storage import MIDDLE, PackedRows, Plain
 from quantizer.formats.onnx.weights.coded import INT8_ACTIVATIONS
 from quantizer.formats.onnx.weights.sites import Use
 from quantizer.targets.onnxruntime import BYTE_MAX_SINCE, OnnxRuntime, is_dense
@@ -51,7 +51,7 @@ class Products:
             result = after.add("Add", result, edit.before.add("Mul", offsets, sums))
         self._finish(edit, use, result, bias)
 
-    def in_blocks(self, edit: Edit, use: Use, weight: Rows, is_hybrid: bool) -> None:
+    def in_blocks(self, edit: Edit, use: Use, weight: PackedRows, is_hybrid: bool) -> None:
         bias = _bias(edit)
         edit.become(
             "MatMulNBits",
@@ -67,7 +67,7 @@ class Products:
         )
         self._finish(edit, use, edit.divert(), bias)
 
-    def in_parts(self, edit: Edit, use: Use, weight: Plain | Rows) -> None:
+    def in_parts(self, edit: Edit, use: Use, weight: Plain | PackedRows) -> None:
         """Write a float product as several, each with few enough output channels that its weights are folded."""
         bias, x, channels = _bias(edit), self._activations(edit, use), use.shape[use.channel_axis]
         step = max(self._target.max_folded_bytes // (4 * use.columns), 1)

@@ -1,6 +1,6 @@
 """How an encoded weight is stored, and the standard operators that make it real again.
 
-`Plain` keeps the weight's own layout. `Rows` is MatMulNBits' layout, for packed codes and for blocks.
+`Plain` keeps the weight's own layout. `PackedRows` is MatMulNBits' layout, for packed codes and for blocks.
 """
 
 import functools
@@ -78,7 +78,7 @@ class Plain:
         return True
 
 
-class Rows:
+class PackedRows:
     """Unsigned codes as (channels, blocks, bytes), each row of the matrix view padded to whole blocks."""
 
     def __init__(self, draft: Draft, encoded: Encoded, has_kernel: bool) -> None:

@@ -9,7 +9,7 @@ from quantizer.formats.onnx.layers import Place
 from quantizer.formats.onnx.operators import BIAS
 from quantizer.formats.onnx.passes.draft import Draft
 from quantizer.formats.onnx.passes.products import Products
-from quantizer.formats.onnx.passes.storage import Plain, Rows
+from quantizer.formats.onnx.passes.storage import PackedRows, Plain
 from quantizer.formats.onnx.weights.constants import Constants
 from quantizer.formats.onnx.weights.sites import Site
 from quantizer.numerics.rotation import PLAIN
@@ -28,18 +28,18 @@ class WeightsPass:
         uses = {new: (x, old) for x, _ in plan.changed() for old, new in zip(x.uses, places[x].uses, strict=True)}
         self._originals = {new.weight: old.weight for new, (_, old) in uses.items()}
         self.encoded = {site: plan.weights[weight] for site, weight in self._originals.items()}
-        self._stored: dict[Site, Plain | Rows] = {}
+        self._stored: dict[Site, Plain | PackedRows] = {}
         self._products = Products(draft, schedule, {use: layer for use, (layer, _) in uses.items()}, plan.target)
 
     def is_unsigned(self, site: Site) -> bool:
         return self._originals[site] in self._plan.unsigned
 
-    def stored(self, site: Site) -> Plain | Rows:
+    def stored(self, site: Site) -> Plain | PackedRows:
         if site not in self._stored:
             encoded, uses = self.encoded[site], [use for use in site.uses if use in self._encodings]
             if encoded.scales is not None and (encoded.codec.per_byte > 1 or encoded.scales.ndim == 2):
                 has_kernel = any(takes_blocks(use, self._encodings[use]) for use in uses)
-                self._stored[site] = Rows(self._draft, encoded, has_kernel)
+                self._stored[site] = PackedRows(self._draft, encoded, has_kernel)
             else:
                 self._stored[site] = Plain(self._draft, encoded, self.is_unsigned(site))
         return self._stored[site]
@@ -55,7 +55,7 @@ class WeightsPass:
                 and (bias := place.corrected_bias(weight.encoded)) is not None
             ):
                 edit.core.input[BIAS] = self._draft.floats(bias, place.bias.type)
-            if isinstance(weight, Rows) and len(place.uses) == 1 and takes_blocks(use, encoding):
+            if isinstance(weight, PackedRows) and len(place.uses) == 1 and takes_blocks(use, encoding):
                 self._products.in_blocks(edit, use, weight, encoding.scheme == "hybrid")
             elif isinstance(weight, Plain) and encoding.scheme == "hybrid":
                 self._products.in_integers(edit, use, weight)

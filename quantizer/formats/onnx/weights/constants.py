@@ -24,7 +24,7 @@ UNPACKED = {
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Source:
+class ConstantSource:
     """A tensor as it is stored or decoded, before any Transpose or Cast."""
 
     value: Value
@@ -41,12 +41,12 @@ class Source:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Constant:
-    source: Source
+    source: ConstantSource
     order: tuple[int, ...]  # the source's axes, as this value has them
     type: int
 
     @classmethod
-    def of(cls, source: Source) -> "Constant":
+    def of(cls, source: ConstantSource) -> "Constant":
         return cls(source, tuple(range(len(source.shape))), source.type)
 
     @property
@@ -103,7 +103,7 @@ def _stored(model: ModelGraph, value: Value) -> Constant | None:
     load = partial(model.stored.values, tensor)
     if not tensor.external_data:
         load()  # a wrong length is found now, not halfway through the work
-    return Constant.of(Source(value, value, tuple(tensor.dims), tensor.data_type, load, size, bits))
+    return Constant.of(ConstantSource(value, value, tuple(tensor.dims), tensor.data_type, load, size, bits))
 
 
 def _is_lookup(node: Node, operands: Operands) -> bool:
@@ -145,7 +145,9 @@ def derive(node: Node, operands: Operands) -> Constant | None:
         return None
 
 
-def _made(node: Node, x: Constant, shape: Sequence[int], load: Callable[[], Array], *parts: Constant | None) -> Source:
+def _made(
+    node: Node, x: Constant, shape: Sequence[int], load: Callable[[], Array], *parts: Constant | None
+) -> ConstantSource:
     size = x.source.stored_bytes + sum(part.source.stored_bytes for part in parts if part)
     return replace(
         x.source, value=node.outputs[0], shape=tuple(shape), load=load, stored_bytes=size, steps=x.source.steps + 1

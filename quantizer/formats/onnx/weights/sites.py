@@ -12,7 +12,7 @@ from quantizer.formats.onnx.file.protos import FLOATS, Damaged, Type
 from quantizer.formats.onnx.graph import ModelGraph, Node
 from quantizer.formats.onnx.operators import WEIGHTS
 from quantizer.formats.onnx.weights.coded import Coded
-from quantizer.formats.onnx.weights.constants import Constant, Constants, Source
+from quantizer.formats.onnx.weights.constants import Constant, Constants, ConstantSource
 from quantizer.numerics import Array
 from quantizer.targets.onnxruntime import CONVOLUTIONS
 from tflite_schema.pages import release
@@ -43,7 +43,7 @@ class Site(Weight):
     """A weight and the tensors that store it. It keeps their layout, so that it streams from the file."""
 
     uses: list[Use] = field(repr=False)
-    copies: dict[Source, Order]  # each tensor that holds it, with the weight's axes as that tensor has them
+    copies: dict[ConstantSource, Order]  # each tensor that holds it, with the weight's axes as that tensor has them
 
 
 def find_uses(model: ModelGraph, constants: Constants, coded: Mapping[Node, Coded]) -> dict[Node, list[Use]]:
@@ -96,7 +96,7 @@ def _uses(node: Node, constants: Constants, coded: Mapping[Node, Coded]) -> Iter
                 yield Use.of(node, position, constant, channels)
 
 
-def _site(source: Source, uses: list[Use]) -> Site:
+def _site(source: ConstantSource, uses: list[Use]) -> Site:
     # A product's channels matter more than a table's rows, which cost nothing to decode along any axis.
     first = uses[0] if source.bits else min(uses, key=lambda use: use.node.operator == "Gather")
     order = first.constant.order
@@ -107,7 +107,7 @@ def _site(source: Source, uses: list[Use]) -> Site:
     return Site(*weight, uses=[], copies={})
 
 
-def _fingerprint(source: Source) -> object:
+def _fingerprint(source: ConstantSource) -> object:
     """Equal for copies, and for a matrix and its transpose: exporters store a tied output layer that way."""
     if source.bits or not source.is_replaceable or source.type not in (Type.FLOAT, Type.FLOAT16):
         return source
@@ -117,7 +117,7 @@ def _fingerprint(source: Source) -> object:
     return source.type, diagonal.tobytes(), tuple(sorted(source.shape))
 
 
-def _order_as_copy(source: Source, weight: Weight) -> Order | None:
+def _order_as_copy(source: ConstantSource, weight: Weight) -> Order | None:
     ours, theirs = source.load(), weight.load()
     if ours.shape == theirs.shape and _equal(ours.reshape(len(ours), -1), theirs.reshape(len(ours), -1)):
         return tuple(range(ours.ndim))

@@ -62,16 +62,16 @@ class Draft:
         self._successors[old].append(new)
         return new
 
-    def put_before(self, place: Operator | Subgraph, operator: Operator) -> None:
+    def put_before(self, anchor: Operator | Subgraph, operator: Operator) -> None:
         """Before an operator, or at the start of a subgraph."""
-        self._before[place].append(operator)
+        self._before[anchor].append(operator)
 
-    def put_after(self, place: Operator, operator: Operator) -> None:
-        self._after[place].append(operator)
+    def put_after(self, anchor: Operator, operator: Operator) -> None:
+        self._after[anchor].append(operator)
 
-    def last_of(self, place: Operator) -> Operator:
+    def last_of(self, anchor: Operator) -> Operator:
         """The operator, or the last that was put after it."""
-        return self._after.get(place, [place])[-1]
+        return self._after.get(anchor, [anchor])[-1]
 
     def remove(self, originals: Iterable[Operator]) -> None:
         self._removed.update(map(self.twin, originals))

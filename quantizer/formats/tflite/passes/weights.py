@@ -7,7 +7,7 @@ import numpy as np
 from quantizer.core.encoding import FLOAT16, Encoding
 from quantizer.core.layers import Layer
 from quantizer.core.plan import Plan
-from quantizer.formats.tflite.layers import Node, bias_of
+from quantizer.formats.tflite.layers import Place, bias_of
 from quantizer.formats.tflite.passes.draft import Draft
 from quantizer.formats.tflite.sites import Site, Use
 from quantizer.numerics import Array
@@ -53,10 +53,10 @@ class WeightsPass:
         self._restored: set[Site] = set()
         self._dequantized: dict[Tensor, Tensor] = {}
 
-    def apply(self, layer: Layer, node: Node, encoding: Encoding) -> None:
+    def apply(self, layer: Layer, place: Place, encoding: Encoding) -> None:
         draft, runtime = self._draft, self._plan.target.runtime_version
-        operator = draft.twin(node.operator)
-        for use in node.uses:
+        operator = draft.twin(place.operator)
+        for use in place.uses:
             if not use.weight.is_folded:
                 self._restore_roots(use.weight)
             if rules.gathers_rows(layer, encoding, runtime):
@@ -65,9 +65,9 @@ class WeightsPass:
                 operator.inputs[use.position] = self._hybrid_weights(use)
             elif use.weight.is_folded:
                 operator.inputs[use.position] = self._dequantized_for(use)
-        self._fix_bias(layer, node, encoding)
+        self._fix_bias(layer, place, encoding)
         if encoding.scheme == "hybrid":
-            self._make_hybrid(node, encoding)
+            self._make_hybrid(place, encoding)
 
     def _encoded(self, use: Use) -> Encoded:
         return self._plan.weights[use.weight]
@@ -136,38 +136,38 @@ class WeightsPass:
             return self._with_scales(use, scales)
         return self._stored_for(use)
 
-    def _make_hybrid(self, node: Node, encoding: Encoding) -> None:
-        operator = self._draft.twin(node.operator)
+    def _make_hybrid(self, place: Place, encoding: Encoding) -> None:
+        operator = self._draft.twin(place.operator)
         if table := _OPTIONS_WITH_FLAG.get(operator.code):
             options = Record(table) if operator.options is None else operator.options
             if options.table == table:
                 operator.options = options.replace(**{_FLAG: encoding.granularity != "tensor"})
         operator.version = max(operator.version, versions.hybrid_version(operator, encoding))
 
-    def _fix_bias(self, layer: Layer, node: Node, encoding: Encoding) -> None:
+    def _fix_bias(self, layer: Layer, place: Place, encoding: Encoding) -> None:
         """Correct the bias, and beside integer weights make it a stored float32.
 
         XNNPACK takes no other for a hybrid layer, nor in ai-edge-litert 1.2 for a weight-only one.
         """
-        if node.facts is None or node.facts.bias is None:
+        if place.facts is None or place.facts.bias is None:
             return
-        operator, use = self._draft.twin(node.operator), node.uses[0]
-        bias, shift = bias_of(node, self._draft.constants), self._encoded(use).bias_shift
+        operator, use = self._draft.twin(place.operator), place.uses[0]
+        bias, shift = bias_of(place, self._draft.constants), self._encoded(use).bias_shift
         is_hybrid = encoding.scheme == "hybrid"
         if bias is not None and encoding == FLOAT16 and rules.halves_bias(layer) and _fits_float16(bias.values()):
-            halved = self._draft.constant(node.graph, "bias", bias.values().astype(np.float16).reshape(-1))
-            tensor = self._draft.like(node.graph, halved, "float")
+            halved = self._draft.constant(place.graph, "bias", bias.values().astype(np.float16).reshape(-1))
+            tensor = self._draft.like(place.graph, halved, "float")
             self._draft.put_before(operator, dequantize(halved, tensor))
         elif bias is not None and (shift is not None or (encoding.has_integer_weights and bias.steps)):
             values = bias.values().astype(np.float32).reshape(-1) + (np.float32(0) if shift is None else shift)
             name = bias.root.name if len(bias.root.consumers) == 1 else self._draft.name("bias")
             tensor = self._draft.succeed(self._draft.twin(bias.root), Tensor.constant(name, values))
-        elif is_hybrid and node.facts.needs_bias and operator.input(node.facts.bias) is None:
+        elif is_hybrid and place.facts.needs_bias and operator.input(place.facts.bias) is None:
             zeros = np.zeros(use.tensor.shape[use.channel_axis], np.float32)
-            tensor = self._draft.constant(node.graph, "bias", zeros)
+            tensor = self._draft.constant(place.graph, "bias", zeros)
         else:
             return
-        operator.inputs[node.facts.bias : node.facts.bias + 1] = [tensor]
+        operator.inputs[place.facts.bias : place.facts.bias + 1] = [tensor]
 
     def _gather_rows(self, use: Use) -> None:
         """Gather codes and dequantize them. With a scale for each row, gather those as well and multiply."""

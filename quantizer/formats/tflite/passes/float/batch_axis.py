@@ -9,7 +9,7 @@ import numpy as np
 
 from quantizer.core.layers import Layer
 from quantizer.core.plan import Plan, Step
-from quantizer.formats.tflite.layers import Node
+from quantizer.formats.tflite.layers import Place
 from quantizer.formats.tflite.passes.draft import Draft
 from quantizer.targets.gpu import Gpu
 from quantizer.targets.tflite import gpu_faults
@@ -28,17 +28,17 @@ def find(plan: Plan, layers: Iterable[Layer]) -> Iterator[Step]:
             yield Step(NAME, layer)
 
 
-def apply(draft: Draft, node: Node, step: Step) -> None:
+def apply(draft: Draft, place: Place, step: Step) -> None:
     def batched(matrix: Tensor) -> Tensor:
         tensor = Tensor(draft.name("batch"), (1, *matrix.shape), matrix.type, quantization=matrix.quantization)
-        return draft.twin(node.graph).add(tensor)
+        return draft.twin(place.graph).add(tensor)
 
     def reshape(source: Tensor, result: Tensor) -> Operator:
-        shape = draft.constant(node.graph, "shape", np.array(result.shape, np.int32))
+        shape = draft.constant(place.graph, "shape", np.array(result.shape, np.int32))
         return Operator(Op.RESHAPE, [source, shape], [result])
 
-    operator = draft.twin(node.operator)
-    position = next(at for at, x in enumerate(node.operator.inputs) if x and not gpu_faults.is_stored(x))
+    operator = draft.twin(place.operator)
+    position = next(at for at, x in enumerate(place.operator.inputs) if x and not gpu_faults.is_stored(x))
     source, result = operator.inputs[position], operator.outputs[0]
     assert source is not None
     operator.inputs[position] = operand = batched(source)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from quantizer.core.plan import Plan, Step
-from quantizer.formats.tflite.layers import Node
+from quantizer.formats.tflite.layers import Place
 from quantizer.formats.tflite.passes.draft import Draft
 from quantizer.targets.litert import LiteRT
 from quantizer.targets.tflite import versions, xnnpack
@@ -26,11 +26,11 @@ def find(plan: Plan) -> Iterator[Step]:
             yield Step(NAME, layer)
 
 
-def apply(draft: Draft, node: Node, step: Step) -> None:
-    operator = draft.twin(node.operator)
+def apply(draft: Draft, place: Place, step: Step) -> None:
+    operator = draft.twin(place.operator)
     qparams = operator.outputs[0].quantization
     assert qparams is not None
-    zero = draft.constant(node.graph, "zero", qparams.zero_point.astype(np.int8).reshape(()))
+    zero = draft.constant(place.graph, "zero", qparams.zero_point.astype(np.int8).reshape(()))
     zero.quantization = qparams
     operator.options = Record("AddOptions", fused_activation_function=xnnpack.CLAMPS[operator.code])
     operator.code, operator.inputs = Op.ADD, [operator.inputs[0], zero]

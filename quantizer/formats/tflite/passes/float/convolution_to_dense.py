@@ -10,11 +10,11 @@ from dataclasses import replace
 import numpy as np
 
 from quantizer.core.plan import Plan, Step
-from quantizer.formats.tflite.layers import Node
+from quantizer.formats.tflite.layers import Place
 from quantizer.formats.tflite.passes.draft import Draft
 from quantizer.targets.litert import LiteRT
 from quantizer.targets.tflite import versions
-from quantizer.targets.tflite.convolutions import Axis, Patches
+from quantizer.targets.tflite.convolutions import Patches, SpatialAxis
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Operator, Tensor
 from tflite_schema.tables import Record
@@ -30,14 +30,14 @@ def find(plan: Plan) -> Iterator[Step]:
             yield Step(NAME, layer, (patches, encoding))
 
 
-def apply(draft: Draft, node: Node, step: Step) -> None:
-    operator, (patches, encoding) = draft.twin(node.operator), step.value
+def apply(draft: Draft, place: Place, step: Step) -> None:
+    operator, (patches, encoding) = draft.twin(place.operator), step.value
     image, filters = operator.inputs[:2]
     assert image is not None and filters is not None
     matrix = replace(
         filters, shape=(filters.shape[0], filters.size // filters.shape[0]), shape_signature=None, label=""
     )
-    operator.inputs[:2] = _Cutter(draft, node).patches(image, patches), draft.twin(node.graph).add(matrix)
+    operator.inputs[:2] = _Cutter(draft, place).patches(image, patches), draft.twin(place.graph).add(matrix)
     operator.code, operator.options = (
         Op.FULLY_CONNECTED,
         Record(
@@ -56,8 +56,8 @@ def apply(draft: Draft, node: Node, step: Step) -> None:
 class _Cutter:
     """Adds operators before a layer. They only move values, so each result has its source's type and scale."""
 
-    def __init__(self, draft: Draft, node: Node) -> None:
-        self._draft, self._node = draft, node
+    def __init__(self, draft: Draft, place: Place) -> None:
+        self._draft, self._place = draft, place
 
     def patches(self, image: Tensor, patches: Patches) -> Tensor:
         """Rows of a patch are joined first and then stacked, which takes fewer slices than one for each tap."""
@@ -78,7 +78,7 @@ class _Cutter:
         shifted = [(phases[tap % stride], rows.shifts[tap // stride]) for tap in range(rows.taps)]
         return self._join([self._slice(each, _HEIGHT, shift, rows.spare, slice(None)) for each, shift in shifted])
 
-    def _padded(self, image: Tensor, rows: Axis, columns: Axis) -> Tensor:
+    def _padded(self, image: Tensor, rows: SpatialAxis, columns: SpatialAxis) -> Tensor:
         padding = ((0, 0), rows.padding, columns.padding, (0, 0))
         shape = [size + sum(sides) for size, sides in zip(image.shape, padding, strict=True)]
         return self._add(Op.PAD, [image, self._indices(padding)], shape, None) if any(map(any, padding)) else image
@@ -106,13 +106,13 @@ class _Cutter:
         return self._add(Op.CONCATENATION, pieces, shape, options) if len(pieces) > 1 else pieces[0]
 
     def _indices(self, values: Sequence[object]) -> Tensor:
-        return self._draft.shared_constant(self._node.graph, "at", np.array(values, np.int32))
+        return self._draft.shared_constant(self._place.graph, "at", np.array(values, np.int32))
 
     def _add(self, code: int, inputs: list[Tensor], shape: Sequence[int], options: Record | None) -> Tensor:
-        source, result = inputs[0], self._draft.like(self._node.graph, inputs[0], "cut")
+        source, result = inputs[0], self._draft.like(self._place.graph, inputs[0], "cut")
         result.shape, result.type, result.quantization = tuple(shape), source.type, source.quantization
         result.shape_signature = source.shape_signature and (source.shape_signature[0], *shape[1:])
         operator = Operator(code, list(inputs), [result], options)
         operator.version = versions.integer_version(operator, 8) if source.type == TensorType.INT8 else 1
-        self._draft.put_before(self._draft.twin(self._node.operator), operator)
+        self._draft.put_before(self._draft.twin(self._place.operator), operator)
         return result

@@ -34,7 +34,7 @@ def _is_refused(code: int, encoding: Encoding) -> bool:
     return encoding.scheme == "float16" or (encoding.scheme == "hybrid" and code in _CHECK_THEIR_TYPES)
 
 
-def apply(draft: Draft, nodes: object, step: Step) -> None:
+def apply(draft: Draft, places: object, step: Step) -> None:
     """Add the guard, or take it out of a file that is quantized again for TFLite Micro."""
     graph = draft.model.subgraphs[0]
     graph.tensors = [tensor for tensor in graph.tensors if tensor.name != _MESSAGE]

@@ -6,7 +6,7 @@ import numpy as np
 
 from quantizer.core.layers import Layer
 from quantizer.core.plan import Plan, Step
-from quantizer.formats.tflite.layers import Node
+from quantizer.formats.tflite.layers import Place
 from quantizer.formats.tflite.passes.draft import Draft
 from tflite_schema.enums import TensorType
 from tflite_schema.graph import Tensor
@@ -19,14 +19,14 @@ def find(plan: Plan) -> Iterator[Step]:
         yield Step(NAME)
 
 
-def apply(draft: Draft, nodes: Mapping[Layer, Node], step: Step) -> None:
+def apply(draft: Draft, places: Mapping[Layer, Place], step: Step) -> None:
     """Float16, sparse and hybrid constants are replaced wherever no other pass has replaced them."""
     constants = draft.constants
     stored: dict[Tensor, Tensor] = {}
-    for layer, node in nodes.items():
-        twin = draft.twin(node.operator)
-        hybrid = [use.tensor for use in node.uses if layer.encoding.scheme == "hybrid"]
-        for position, tensor in enumerate(node.operator.inputs):
+    for layer, place in places.items():
+        twin = draft.twin(place.operator)
+        hybrid = [use.tensor for use in place.uses if layer.encoding.scheme == "hybrid"]
+        for position, tensor in enumerate(place.operator.inputs):
             if tensor is None or tensor not in constants or twin.inputs[position] is not draft.twin(tensor):
                 continue
             constant = constants[tensor]

@@ -5,7 +5,7 @@ import numpy as np
 from quantizer.core.plan import Step
 from quantizer.formats.float_passes import ROTATION
 from quantizer.formats.tflite.bases import LOOKED_UP
-from quantizer.formats.tflite.layers import Node
+from quantizer.formats.tflite.layers import Place
 from quantizer.formats.tflite.passes.draft import Draft
 from quantizer.numerics.rotation import hadamard
 from tflite_schema.enums import Op
@@ -15,33 +15,33 @@ from tflite_schema.tables import Record
 NAME = ROTATION
 
 
-def apply(draft: Draft, node: Node, step: Step) -> None:
-    operator, group = draft.twin(node.operator), step.value
+def apply(draft: Draft, place: Place, step: Step) -> None:
+    operator, group = draft.twin(place.operator), step.value
     if step.layer and step.layer.looks_up_rows:
         last = draft.last_of(operator)
         result = last.outputs[0]
-        last.outputs[0] = rows = draft.like(node.graph, result, LOOKED_UP)
-        for added in _rotating(draft, node, rows, result, group):
+        last.outputs[0] = rows = draft.like(place.graph, result, LOOKED_UP)
+        for added in _rotating(draft, place, rows, result, group):
             draft.put_after(operator, added)
         return
     source = operator.inputs[0]
     assert source is not None
     if (source, group) not in draft.derived:
-        draft.derived[source, group] = result = draft.like(node.graph, source, "turned")
-        for added in _rotating(draft, node, source, result, group):
+        draft.derived[source, group] = result = draft.like(place.graph, source, "turned")
+        for added in _rotating(draft, place, source, result, group):
             draft.put_before(operator, added)
     operator.inputs[0] = draft.derived[source, group]
 
 
-def _rotating(draft: Draft, node: Node, source: Tensor, result: Tensor, group: int) -> list[Operator]:
+def _rotating(draft: Draft, place: Place, source: Tensor, result: Tensor, group: int) -> list[Operator]:
     is_dynamic = -1 in (source.shape_signature or ())
-    before, after = (draft.like(node.graph, source, "group") for _ in range(2))
+    before, after = (draft.like(place.graph, source, "group") for _ in range(2))
     for tensor in (before, after):
         tensor.shape, tensor.shape_signature = (source.size // group, group), (-1, group) if is_dynamic else None
     # A model whose shapes are all fixed is still often given a larger batch.
     whole = source.shape_signature if is_dynamic else (-1, *source.shape[1:])
-    cut, joined = (draft.shared_constant(node.graph, "shape", np.array(x, np.int32)) for x in ((-1, group), whole))
-    matrix = draft.shared_constant(node.graph, NAME, hadamard(group))
+    cut, joined = (draft.shared_constant(place.graph, "shape", np.array(x, np.int32)) for x in ((-1, group), whole))
+    matrix = draft.shared_constant(place.graph, NAME, hadamard(group))
     return [
         Operator(Op.RESHAPE, [source, cut], [before]),
         Operator(Op.FULLY_CONNECTED, [before, matrix, None], [after], Record("FullyConnectedOptions")),

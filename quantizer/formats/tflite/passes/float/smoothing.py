@@ -2,7 +2,7 @@
 
 from quantizer.core.plan import Step
 from quantizer.formats.float_passes import SMOOTHING
-from quantizer.formats.tflite.layers import Node
+from quantizer.formats.tflite.layers import Place
 from quantizer.formats.tflite.passes.draft import Draft
 from tflite_schema.enums import Op
 from tflite_schema.graph import Operator
@@ -11,12 +11,12 @@ from tflite_schema.tables import Record
 NAME = SMOOTHING
 
 
-def apply(draft: Draft, node: Node, step: Step) -> None:
-    operator = draft.twin(node.operator)
+def apply(draft: Draft, place: Place, step: Step) -> None:
+    operator = draft.twin(place.operator)
     source = operator.inputs[0]
     assert source is not None
     if (key := (source, step.value.tobytes())) not in draft.derived:
-        factors = draft.constant(node.graph, NAME, step.value)
-        draft.derived[key] = smooth = draft.like(node.graph, source, "smooth")
+        factors = draft.constant(place.graph, NAME, step.value)
+        draft.derived[key] = smooth = draft.like(place.graph, source, "smooth")
         draft.put_before(operator, Operator(Op.MUL, [source, factors], [smooth], Record("MulOptions")))
     operator.inputs[0] = draft.derived[key]

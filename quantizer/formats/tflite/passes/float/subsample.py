@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from quantizer.core.plan import Plan, Step
-from quantizer.formats.tflite.layers import Node
+from quantizer.formats.tflite.layers import Place
 from quantizer.formats.tflite.passes.draft import Draft
 from quantizer.formats.tflite.passes.weights import symmetric
 from quantizer.targets.litert import LiteRT
@@ -28,18 +28,18 @@ def find(plan: Plan) -> Iterator[Step]:
             yield Step(NAME, layer)
 
 
-def apply(draft: Draft, node: Node, step: Step) -> None:
-    operator = draft.twin(node.operator)
+def apply(draft: Draft, place: Place, step: Step) -> None:
+    operator = draft.twin(place.operator)
     source, options = operator.inputs[0], operator.options
     assert source is not None and options is not None
-    channels, picked = source.shape[3], draft.like(node.graph, operator.outputs[0], NAME)
+    channels, picked = source.shape[3], draft.like(place.graph, operator.outputs[0], NAME)
     picked.shape = (*picked.shape[:3], channels)
     picked.shape_signature = picked.shape_signature and (*picked.shape_signature[:3], channels)
     picked.type, picked.quantization = source.type, source.quantization
 
     weight_type, bias_type = (np.int8, np.int32) if source.quantization else (np.float32, np.float32)
-    ones = draft.constant(node.graph, "ones", np.ones((1, 1, 1, channels), weight_type))
-    zeros = draft.constant(node.graph, "bias", np.zeros(channels, bias_type))
+    ones = draft.constant(place.graph, "ones", np.ones((1, 1, 1, channels), weight_type))
+    zeros = draft.constant(place.graph, "bias", np.zeros(channels, bias_type))
     strides = {name: options[name] for name in ("stride_h", "stride_w")}
     window = Record("DepthwiseConv2DOptions", padding=Padding.VALID, depth_multiplier=1, **strides)
     subsampling = Operator(Op.DEPTHWISE_CONV_2D, [source, ones, zeros], [picked], window)

@@ -6,7 +6,7 @@ The built-in blockwise kernel does, and so does CMSIS-NN's integer TRANSPOSE_CON
 from collections.abc import Iterator
 
 from quantizer.core.plan import Plan, Step
-from quantizer.formats.tflite.layers import Node
+from quantizer.formats.tflite.layers import Place
 from quantizer.formats.tflite.passes.draft import Draft
 from quantizer.targets.micro import Micro
 from quantizer.targets.tflite import cmsis, versions
@@ -27,12 +27,12 @@ def find(plan: Plan) -> Iterator[Step]:
                 yield Step(NAME, layer, result.bits)
 
 
-def apply(draft: Draft, node: Node, step: Step) -> None:
-    operator = draft.twin(node.operator)
+def apply(draft: Draft, place: Place, step: Step) -> None:
+    operator = draft.twin(place.operator)
     code, result = FUSED_ACTIVATIONS[operator.option("fused_activation_function")], operator.outputs[0]
     assert code is not None and operator.options is not None
     operator.options = operator.options.replace(fused_activation_function=0)
-    operator.outputs[0] = linear = draft.like(node.graph, result, "linear")
+    operator.outputs[0] = linear = draft.like(place.graph, result, "linear")
     clamp = Operator(code, [linear], [result])
     if width := step.value:
         linear.type, linear.quantization = result.type, result.quantization

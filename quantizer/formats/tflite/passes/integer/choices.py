@@ -6,9 +6,9 @@ from functools import cached_property
 from quantizer.core.encoding import UNCHANGED, Choice, Encoding
 from quantizer.core.layers import Layer
 from quantizer.formats.tflite.constants import Constant
-from quantizer.formats.tflite.layers import Node, bias_of
+from quantizer.formats.tflite.layers import Place, bias_of
 from quantizer.formats.tflite.passes.integer import lstm, svdf
-from quantizer.formats.tflite.passes.integer.graph import READS_NO_VALUES, size_arithmetic
+from quantizer.formats.tflite.passes.integer.subgraph import READS_NO_VALUES, size_arithmetic
 from quantizer.targets.litert import LiteRT
 from quantizer.targets.tflite.operators import facts_for
 from tflite_schema.enums import Op, TensorType
@@ -27,8 +27,8 @@ class Chooser:
     def _sizes(self) -> set[Operator]:
         return size_arithmetic(self._model, self._constants)
 
-    def __call__(self, node: Node, layer: Layer, wanted: Encoding, target: LiteRT) -> Choice:
-        operator = node.operator
+    def __call__(self, place: Place, layer: Layer, wanted: Encoding, target: LiteRT) -> Choice:
+        operator = place.operator
         ends = [tensor for tensor in (*operator.inputs, *operator.outputs) if tensor is not None]
         if operator.code in (Op.QUANTIZE, Op.DEQUANTIZE) or operator.code in READS_NO_VALUES:
             return Choice(UNCHANGED)
@@ -36,11 +36,11 @@ class Chooser:
             return Choice(UNCHANGED, "already quantized")
         if not any(tensor.type == TensorType.FLOAT32 for tensor in ends):
             return Choice(UNCHANGED)
-        reason = self._obstacle(node, layer)
+        reason = self._obstacle(place, layer)
         return target.in_float(layer, wanted, reason) if reason else target.choose(layer, wanted)
 
-    def _obstacle(self, node: Node, layer: Layer) -> str:
-        operator, facts = node.operator, facts_for(node.operator.code)
+    def _obstacle(self, place: Place, layer: Layer) -> str:
+        operator, facts = place.operator, facts_for(place.operator.code)
         if facts.integer is None:
             return "a custom operator" if operator.code == Op.CUSTOM else "no integer kernel"
         if operator in self._sizes:
@@ -54,14 +54,14 @@ class Chooser:
         ):
             return _NO_FORM[1]
         if operator.code in lstm.CODES:
-            return lstm.obstacle(node, self._constants)
+            return lstm.obstacle(place, self._constants)
         if operator.code == Op.SVDF:
             return svdf.obstacle(operator, self._constants)
         if any(tensor is not None and tensor.is_variable for tensor in (*operator.inputs, *operator.outputs)):
             return "uses a variable tensor"
         if facts.weights and facts.weights.bias is not None:
-            if not node.uses:
+            if not place.uses:
                 return "its weights are not constant"
-            if operator.input(facts.weights.bias) is not None and bias_of(node, self._constants) is None:
+            if operator.input(facts.weights.bias) is not None and bias_of(place, self._constants) is None:
                 return "its bias is not a constant"
         return ""

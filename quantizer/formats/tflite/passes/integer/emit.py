@@ -1,17 +1,17 @@
-"""Changing one subgraph's operators to their integer forms."""
+"""Rewrites one subgraph's operators to compute in integers, as the plan says."""
 
 from collections.abc import Mapping
 
 from quantizer.core.layers import Layer
 from quantizer.core.plan import Plan
 from quantizer.formats.float_passes import Schedule
-from quantizer.formats.tflite.layers import Node
+from quantizer.formats.tflite.layers import Place
 from quantizer.formats.tflite.passes.draft import Draft
-from quantizer.formats.tflite.passes.integer.forms import Forms
-from quantizer.formats.tflite.passes.integer.graph import READS_NO_VALUES, integer_facts
+from quantizer.formats.tflite.passes.integer.conversions import Conversions
 from quantizer.formats.tflite.passes.integer.masks import softened_values
 from quantizer.formats.tflite.passes.integer.operands import Operands
 from quantizer.formats.tflite.passes.integer.qparams import stored_qparams
+from quantizer.formats.tflite.passes.integer.subgraph import READS_NO_VALUES, integer_facts
 from quantizer.targets.tflite import versions
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Operator, Subgraph, Tensor
@@ -23,34 +23,34 @@ _SHIFTING_OPTIONS: dict[int, str] = {Op.ADD: "AddOptions", Op.SUB: "SubOptions"}
 class Emitter:
     def __init__(self, draft: Draft, subgraph: Subgraph, plan: Plan) -> None:
         self._draft, self._subgraph, self._plan = draft, subgraph, plan
-        self._forms = Forms(draft, subgraph, plan)
-        self._operands = Operands(draft, subgraph, self._forms.operators)
+        self._conversions = Conversions(draft, subgraph, plan)
+        self._operands = Operands(draft, subgraph, self._conversions.operators)
 
-    def run(self, integer: Mapping[Operator, tuple[Layer, Node]], schedule: Schedule) -> None:
-        plan, forms = self._plan, self._forms
+    def run(self, integer: Mapping[Operator, tuple[Layer, Place]], schedule: Schedule) -> None:
+        plan, conversions = self._plan, self._conversions
         for tensor in self._subgraph.inputs:
             if tensor.label in plan.activations:
-                forms.write(tensor, plan.activations[tensor.label], plan.target.input_type == "uint8")
+                conversions.write(tensor, plan.activations[tensor.label], plan.target.input_type == "uint8")
         for operator in self._subgraph.operators:
             if operator in integer:
                 self._make_integer(*integer[operator])
                 schedule.apply(integer[operator][0])
             else:
                 self._keep(operator)
-            forms.operators.append(self._draft.twin(operator))
+            conversions.operators.append(self._draft.twin(operator))
         self._write_outputs()
-        self._draft.twin(self._subgraph).operators = forms.operators
+        self._draft.twin(self._subgraph).operators = conversions.operators
 
     def _keep(self, operator: Operator) -> None:
-        twin, forms = self._draft.twin(operator), self._forms
+        twin, conversions = self._draft.twin(operator), self._conversions
         takes_any_form = operator.code in READS_NO_VALUES or operator.code == Op.QUANTIZE
         for position, tensor in enumerate(operator.inputs):
             if tensor is None or tensor in self._draft.constants or tensor.is_variable:
                 continue
             if takes_any_form or tensor.type != TensorType.FLOAT32:
-                twin.inputs[position] = forms.written(tensor)
+                twin.inputs[position] = conversions.written(tensor)
             else:
-                twin.inputs[position] = forms.read(tensor, None)
+                twin.inputs[position] = conversions.read(tensor, None)
         if operator.code == Op.QUANTIZE and operator.outputs and (source := twin.input(0)):
             result = operator.outputs[0]
             if (
@@ -58,14 +58,14 @@ class Emitter:
                 and stored_qparams(source) == stored_qparams(result)
                 and result not in self._subgraph.outputs
             ):
-                forms.alias(result, source)  # nothing reads its own result now, so it is pruned
+                conversions.alias(result, source)  # nothing reads its own result now, so it is pruned
             elif source.type == TensorType.INT16 and result.type == TensorType.UINT8 and operator.inputs[0]:
-                twin.inputs[0] = forms.read(operator.inputs[0], None)
+                twin.inputs[0] = conversions.read(operator.inputs[0], None)
 
-    def _make_integer(self, layer: Layer, node: Node) -> None:
-        draft, plan, operator = self._draft, self._plan, node.operator
+    def _make_integer(self, layer: Layer, place: Place) -> None:
+        draft, plan, operator = self._draft, self._plan, place.operator
         twin, inputs, encoding = draft.twin(operator), plan.integer[layer], plan.choices[layer].encoding
-        stored = self._operands.stored(node, inputs, plan.activations[operator.outputs[0].label]) if node.uses else {}
+        stored = self._operands.stored(place, inputs, plan.activations[operator.outputs[0].label]) if place.uses else {}
         twin.inputs += [None] * (max(stored, default=0) + 1 - len(twin.inputs))
         for position in range(len(twin.inputs)):
             tensor, qparams = operator.input(position), inputs.qparams.get(position)
@@ -75,10 +75,10 @@ class Emitter:
                 values = softened_values(draft.constants[tensor], inputs.mask_depth)
                 twin.inputs[position] = self._operands.constant(tensor, values, qparams)
             elif tensor and qparams:
-                twin.inputs[position] = self._forms.read(tensor, qparams)
+                twin.inputs[position] = self._conversions.read(tensor, qparams)
         for tensor in operator.outputs:
             if tensor.label in plan.activations:
-                self._forms.write(tensor, plan.activations[tensor.label])
+                self._conversions.write(tensor, plan.activations[tensor.label])
         width, bits = versions.width_of(encoding), min((encoded.bits for encoded in inputs.weights.values()), default=8)
         twin.version = versions.integer_version(twin, width, bits)
         self._adjust(operator, twin, width)
@@ -93,7 +93,7 @@ class Emitter:
         elif twin.code == Op.DIV and operator.inputs[1] not in self._draft.constants and (divisor := twin.inputs[1]):
             # The kernel stops the whole run on a divisor that rounds to zero, so it is kept to one step or more.
             step, version = stored_qparams(divisor), integer_facts(Operator(Op.MAXIMUM, [], [])).version(width)
-            twin.inputs[1] = self._forms.bound(divisor, Op.MAXIMUM, step.scale if step else 0, version)
+            twin.inputs[1] = self._conversions.bound(divisor, Op.MAXIMUM, step.scale if step else 0, version)
 
     def _write_outputs(self) -> None:
         """An output's name stays with the output, whichever tensor that now is."""
@@ -115,6 +115,10 @@ class Emitter:
         if tensor.type != TensorType.FLOAT32:
             return self._draft.twin(tensor)
         if (qparams := self._plan.outputs.get(tensor.label)) is None:
-            return self._forms.read(tensor, None)
-        port = self._forms.read(tensor, qparams)
-        return self._forms.convert(port, qparams, unsigned=True) if self._plan.target.output_type == "uint8" else port
+            return self._conversions.read(tensor, None)
+        port = self._conversions.read(tensor, qparams)
+        return (
+            self._conversions.convert(port, qparams, unsigned=True)
+            if self._plan.target.output_type == "uint8"
+            else port
+        )

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 
 from quantizer.formats.tflite.constants import Constant
-from quantizer.formats.tflite.layers import Node
-from quantizer.formats.tflite.passes.integer.graph import Graph
+from quantizer.formats.tflite.layers import Place
+from quantizer.formats.tflite.passes.integer.subgraph import IntegerSubgraph
 from quantizer.formats.tflite.passes.integer.weights import Sum
 from quantizer.numerics.ranges import QParams
 from tflite_schema.enums import Activation, Op
@@ -22,8 +22,8 @@ _CELL_POWERS = (-15, -9)  # the scales at which the kernel's tanh is right
 _CELL_HEADROOM = 1.25
 
 
-def obstacle(node: Node, constants: Mapping[Tensor, Constant]) -> str:
-    operator = node.operator
+def obstacle(place: Place, constants: Mapping[Tensor, Constant]) -> str:
+    operator = place.operator
     states = [operator.input(STATE), operator.input(CELL)]
     if operator.option("fused_activation_function") != Activation.TANH:
         return "the integer LSTM has no activation but tanh"
@@ -37,17 +37,17 @@ def obstacle(node: Node, constants: Mapping[Tensor, Constant]) -> str:
     return "" if is_own else "its state is shared"
 
 
-def _cell_peak(graph: Graph, operator: Operator) -> float:
+def _cell_peak(graph: IntegerSubgraph, operator: Operator) -> float:
     cell = operator.inputs[CELL]
     assert cell is not None
     return graph.seen(cell).peak
 
 
-def objection(graph: Graph, operator: Operator) -> str:
+def objection(graph: IntegerSubgraph, operator: Operator) -> str:
     return "its cell state outgrows int16" if _cell_peak(graph, operator) > 2.0 ** (15 + _CELL_POWERS[1]) else ""
 
 
-def output_qparams(graph: Graph, operator: Operator) -> QParams:
+def output_qparams(graph: IntegerSubgraph, operator: Operator) -> QParams:
     """Every step's output is fed back, so all of them have to fit, whichever the next layer reads."""
     return graph.seen(operator.outputs[0]).qparams()
 
@@ -63,6 +63,6 @@ def sums(operator: Operator, source: QParams, result: QParams) -> dict[int, tupl
     return {matrix: (at, bias, total) for matrix, (at, total) in found.items() if (bias := operator.input(at))}
 
 
-def cell_qparams(graph: Graph, operator: Operator) -> QParams:
+def cell_qparams(graph: IntegerSubgraph, operator: Operator) -> QParams:
     peak = max(_cell_peak(graph, operator), 1) * _CELL_HEADROOM
     return QParams(2.0 ** min(max(math.ceil(math.log2(peak)) - 15, _CELL_POWERS[0]), _CELL_POWERS[1]), 0, 16)

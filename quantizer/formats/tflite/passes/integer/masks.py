@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from quantizer.formats.tflite.constants import Constant
-from quantizer.formats.tflite.passes.integer.graph import Graph
+from quantizer.formats.tflite.passes.integer.subgraph import IntegerSubgraph
 from quantizer.numerics import Array
 from quantizer.numerics.ranges import MASK_LEVEL, Distribution
 from tflite_schema.enums import Op
@@ -32,7 +32,7 @@ def softened_values(constant: Constant, depth: float | None) -> Array:
     return values if depth is None else np.where(np.abs(values) >= -MASK_LEVEL, np.copysign(depth, values), values)
 
 
-def find_masks(graph: Graph) -> Masks:
+def find_masks(graph: IntegerSubgraph) -> Masks:
     masks = Masks()
     softmaxes = [operator for operator in graph.subgraph.operators if operator.code == Op.SOFTMAX]
     carriers = _carriers(graph) if softmaxes else set()
@@ -58,7 +58,7 @@ def find_masks(graph: Graph) -> Masks:
     return masks
 
 
-def stray_mask_readers(graph: Graph, masks: Masks) -> list[Operator]:
+def stray_mask_readers(graph: IntegerSubgraph, masks: Masks) -> list[Operator]:
     """The integer operators that meet a mask which neither a SOFTMAX nor a choice of the largest values ends."""
 
     def is_masked(tensor: Tensor) -> bool:
@@ -76,7 +76,7 @@ def stray_mask_readers(graph: Graph, masks: Masks) -> list[Operator]:
     return stray
 
 
-def _carriers(graph: Graph) -> set[Tensor]:
+def _carriers(graph: IntegerSubgraph) -> set[Tensor]:
     """The tensors that hold a mask, or would if a sample had anything to leave out."""
     found = {tensor for tensor in graph.subgraph.inputs if _shows_mask(graph, tensor)}
     for operator in graph.subgraph.operators:
@@ -89,19 +89,19 @@ def _carriers(graph: Graph) -> set[Tensor]:
     return found
 
 
-def _brings_mask(graph: Graph, operator: Operator, result: Distribution) -> bool:
+def _brings_mask(graph: IntegerSubgraph, operator: Operator, result: Distribution) -> bool:
     if operator.code == Op.DIV or (operator.code == Op.MUL and _ordinary(result).peak > _TINY):
         return False  # a large factor on ordinary values
     return any(_holds_mask(graph.constants[tensor].values()) for tensor in _stored(graph, operator))
 
 
-def _stored(graph: Graph, operator: Operator) -> list[Tensor]:
+def _stored(graph: IntegerSubgraph, operator: Operator) -> list[Tensor]:
     tables = (Op.GATHER, Op.EMBEDDING_LOOKUP)
     constants = [] if operator.code in tables else graph.real_constants(operator)
     return [tensor for tensor in constants if graph.constants[tensor].root.data is not None]
 
 
-def _shows_mask(graph: Graph, tensor: Tensor) -> bool:
+def _shows_mask(graph: IntegerSubgraph, tensor: Tensor) -> bool:
     return tensor.label in graph.distributions and graph.seen(tensor).is_masked
 
 
@@ -110,7 +110,7 @@ def _holds_mask(values: Array) -> bool:
     return bool((sizes >= -MASK_LEVEL).any() and not ((sizes < -MASK_LEVEL) & (sizes > -MASK_LEVEL / 5)).any())
 
 
-def _factor(graph: Graph, operator: Operator) -> float:
+def _factor(graph: IntegerSubgraph, operator: Operator) -> float:
     """What the operator multiplies a mask by, at the least."""
     constants = _stored(graph, operator) if operator.code in (Op.MUL, Op.DIV) else []
     sizes = np.abs(graph.constants[constants[0]].values()) if constants else np.ones(1)

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from quantizer.core.plan import IntegerInputs
-from quantizer.formats.tflite.layers import Node
+from quantizer.formats.tflite.layers import Place
 from quantizer.formats.tflite.passes.draft import Draft
 from quantizer.formats.tflite.passes.integer import lstm, svdf
-from quantizer.formats.tflite.passes.integer.forms import set_qparams
+from quantizer.formats.tflite.passes.integer.conversions import set_qparams
 from quantizer.formats.tflite.passes.integer.weights import (
     Sum,
     bias_values,
@@ -40,29 +40,29 @@ class Operands:
             self._constants[tensor, qparams] = self._in_place_of(tensor, coded)
         return self._constants[tensor, qparams]
 
-    def stored(self, node: Node, inputs: IntegerInputs, result: QParams) -> dict[int, Tensor]:
+    def stored(self, place: Place, inputs: IntegerInputs, result: QParams) -> dict[int, Tensor]:
         """By position: the layer's weights, biases and states."""
-        use = node.uses[0]
-        assert node.facts is not None
-        if node.operator.code in lstm.CODES:
-            return self._recurrent(node, inputs, result)
-        if node.operator.code == Op.SVDF:
-            return self._svdf(node, inputs)
+        use = place.uses[0]
+        assert place.facts is not None
+        if place.operator.code in lstm.CODES:
+            return self._recurrent(place, inputs, result)
+        if place.operator.code == Op.SVDF:
+            return self._svdf(place, inputs)
         if use.position in inputs.qparams:
             return {use.position: self.constant(use.tensor, use.constant.values(), inputs.qparams[use.position])}
         encoded, found = inputs.weights[use.position], {use.position: self._weight(use, inputs)}
-        values = bias_values(self._draft.constants, node, encoded, result.bits)
-        if node.facts.bias is not None and values is not None:
-            total = Sum(result.bits, inputs.qparams[node.facts.activation].scale, result.scale)
-            found[node.facts.bias] = self._in_place_of(
-                node.operator.input(node.facts.bias), total.bias(values, encoded)
+        values = bias_values(self._draft.constants, place, encoded, result.bits)
+        if place.facts.bias is not None and values is not None:
+            total = Sum(result.bits, inputs.qparams[place.facts.activation].scale, result.scale)
+            found[place.facts.bias] = self._in_place_of(
+                place.operator.input(place.facts.bias), total.bias(values, encoded)
             )
         return found
 
-    def _recurrent(self, node: Node, inputs: IntegerInputs, result: QParams) -> dict[int, Tensor]:
-        operator, found = node.operator, {}
+    def _recurrent(self, place: Place, inputs: IntegerInputs, result: QParams) -> dict[int, Tensor]:
+        operator, found = place.operator, {}
         sums = lstm.sums(operator, inputs.qparams[0], result)
-        for use in node.uses:
+        for use in place.uses:
             if use.position in sums:
                 (position, bias, total), encoded = sums[use.position], inputs.weights[use.position]
                 found[position] = self._in_place_of(bias, total.bias(self._finite(bias), encoded))
@@ -79,8 +79,8 @@ class Operands:
         ]
         return found
 
-    def _svdf(self, node: Node, inputs: IntegerInputs) -> dict[int, Tensor]:
-        operator, (features, times) = node.operator, node.uses
+    def _svdf(self, place: Place, inputs: IntegerInputs) -> dict[int, Tensor]:
+        operator, (features, times) = place.operator, place.uses
         memory, qparams = inputs.qparams[svdf.STATE], inputs.qparams[svdf.TIME_WEIGHTS]
         weights, offsets = svdf.real_values(self._draft.constants, operator)
         step = memory.scale * qparams.scale

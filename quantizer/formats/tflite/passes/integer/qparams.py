@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quantizer.formats.tflite.passes.integer import lstm, svdf
-from quantizer.formats.tflite.passes.integer.graph import Graph, integer_facts
 from quantizer.formats.tflite.passes.integer.masks import Masks, softened_values
+from quantizer.formats.tflite.passes.integer.subgraph import IntegerSubgraph, integer_facts
 from quantizer.numerics import Array
 from quantizer.numerics.ranges import Distribution, QParams
 from quantizer.targets.tflite.operators import facts_for
@@ -93,7 +93,7 @@ class ActivationParams:
 
     def __init__(
         self,
-        graph: Graph,
+        graph: IntegerSubgraph,
         masks: Masks,
         tables: dict[Operator, float],
         steps: dict[Operator, float],

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Container, Sequence
 
-from quantizer.formats.tflite.passes.integer.graph import Graph
+from quantizer.formats.tflite.passes.integer.subgraph import IntegerSubgraph
 from quantizer.targets.tflite import xnnpack
 from tflite_schema.enums import Op
 from tflite_schema.graph import Operator, Tensor
@@ -10,7 +10,7 @@ from tflite_schema.graph import Operator, Tensor
 _NORMALIZING = (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MEAN, Op.SUM, Op.SQUARE, Op.SQUARED_DIFFERENCE)
 
 
-def faster_in_float(graph: Graph) -> dict[Operator, str]:
+def faster_in_float(graph: IntegerSubgraph) -> dict[Operator, str]:
     """With the reason for each."""
     narrow = [o for o in graph.integer_operators() if graph.width(o) == 8 and o not in graph.means]
     found = {o: "XNNPACK takes it only in float" for o in narrow if xnnpack.takes_only_in_float(o, graph.constants)}
@@ -25,7 +25,9 @@ def faster_in_float(graph: Graph) -> dict[Operator, str]:
     return found
 
 
-def _around_normalizations(graph: Graph, narrow: Sequence[Operator], spared: Collection[Operator]) -> list[Operator]:
+def _around_normalizations(
+    graph: IntegerSubgraph, narrow: Sequence[Operator], spared: Collection[Operator]
+) -> list[Operator]:
     """The arithmetic that is joined to a float square root, up to the next layers with weights.
 
     It would otherwise be converted to and fro several times, and 8 bits hold neither a variance nor the outliers of a
@@ -43,7 +45,7 @@ def _around_normalizations(graph: Graph, narrow: Sequence[Operator], spared: Col
     return [operator for operator in found if operator not in spared]
 
 
-def _made_in_float(graph: Graph, spared: Container[Operator]) -> set[Tensor]:
+def _made_in_float(graph: IntegerSubgraph, spared: Container[Operator]) -> set[Tensor]:
     """The results of those operators, and what is only moved from them."""
     found: set[Tensor] = set()
     for operator in graph.subgraph.operators:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from quantizer.formats.tflite.constants import Constant
-from quantizer.formats.tflite.passes.integer.graph import Graph
+from quantizer.formats.tflite.passes.integer.subgraph import IntegerSubgraph
 from quantizer.formats.tflite.passes.integer.weights import finite_values
 from quantizer.numerics import Array
 from quantizer.numerics.ranges import QParams
@@ -25,7 +25,7 @@ def obstacle(operator: Operator, constants: Mapping[Tensor, Constant]) -> str:
     return "" if state and state.is_variable and state.consumers == [operator] else "its state is shared"
 
 
-def output_qparams(graph: Graph, operator: Operator) -> QParams:
+def output_qparams(graph: IntegerSubgraph, operator: Operator) -> QParams:
     """The kernel does not apply its RELU, so the lowest code has to stand for zero."""
     return QParams.spanning(0, graph.seen(operator.outputs[0]).qparams().high)
 
@@ -38,7 +38,7 @@ def real_values(constants: Mapping[Tensor, Constant], operator: Operator) -> tup
     return finite_values(constants, times).reshape(times.shape), offsets
 
 
-def input_qparams(graph: Graph, operator: Operator) -> dict[int, QParams]:
+def input_qparams(graph: IntegerSubgraph, operator: Operator) -> dict[int, QParams]:
     """For the memory and the time weights."""
     (weights, bias), state = real_values(graph.constants, operator), operator.inputs[STATE]
     assert state is not None

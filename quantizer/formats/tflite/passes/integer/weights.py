@@ -8,7 +8,7 @@ import numpy as np
 from quantizer.core.encoding import Encoding
 from quantizer.core.errors import ModelError
 from quantizer.formats.tflite.constants import Constant
-from quantizer.formats.tflite.layers import Node
+from quantizer.formats.tflite.layers import Place
 from quantizer.formats.tflite.passes.weights import TYPES, symmetric
 from quantizer.formats.tflite.sites import Use
 from quantizer.numerics import Array
@@ -80,12 +80,12 @@ def finite_values(constants: Mapping[Tensor, Constant], tensor: Tensor) -> Array
     return values
 
 
-def bias_values(constants: Mapping[Tensor, Constant], node: Node, encoded: Encoded, width: int) -> Array | None:
+def bias_values(constants: Mapping[Tensor, Constant], place: Place, encoded: Encoded, width: int) -> Array | None:
     """With the correction that rounding asks for. Zeros where the layer has no bias and its kernel needs one."""
-    facts, use = node.facts, node.uses[0]
+    facts, use = place.facts, place.uses[0]
     if facts is None or facts.bias is None:
         return None
-    bias = node.operator.input(facts.bias)
+    bias = place.operator.input(facts.bias)
     if bias is None and not facts.needs_bias and width == 8:
         return None
     values = finite_values(constants, bias) if bias else np.zeros(use.shape[use.channel_axis])

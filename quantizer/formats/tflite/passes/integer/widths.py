@@ -6,9 +6,9 @@ import numpy as np
 
 from quantizer.core.quoting import quoted
 from quantizer.formats.tflite.passes.integer import lstm
-from quantizer.formats.tflite.passes.integer.graph import Graph, integer_facts, is_activation
 from quantizer.formats.tflite.passes.integer.masks import Masks, stray_mask_readers
 from quantizer.formats.tflite.passes.integer.speed import faster_in_float
+from quantizer.formats.tflite.passes.integer.subgraph import IntegerSubgraph, integer_facts, is_activation
 from quantizer.numerics.ranges import Distribution, QParams
 from quantizer.targets.tflite.operators import FLOAT, facts_for
 from tflite_schema.enums import Op
@@ -28,12 +28,12 @@ class Overrulings:
     reasons: dict[Operator, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
-    def keep_float(self, graph: Graph, operator: Operator, reason: str) -> None:
+    def keep_float(self, graph: IntegerSubgraph, operator: Operator, reason: str) -> None:
         if graph.widths.pop(operator, None):
             self.reasons[operator] = reason
 
 
-def settle_widths(graph: Graph, masks: Masks, overrulings: Overrulings) -> None:
+def settle_widths(graph: IntegerSubgraph, masks: Masks, overrulings: Overrulings) -> None:
     for operator in graph.integer_operators():
         if reason := _objection(graph, operator):
             overrulings.keep_float(graph, operator, reason)
@@ -53,7 +53,7 @@ def settle_widths(graph: Graph, masks: Masks, overrulings: Overrulings) -> None:
     _follow_neighbours(graph, overrulings)
 
 
-def _objection(graph: Graph, operator: Operator) -> str:
+def _objection(graph: IntegerSubgraph, operator: Operator) -> str:
     tensors = [t for t in (*operator.inputs, *operator.outputs) if t and is_activation(t, graph.constants)]
     if any(tensor.label not in graph.distributions for tensor in tensors):
         return "no sample reaches it"
@@ -66,7 +66,7 @@ def _objection(graph: Graph, operator: Operator) -> str:
     return ""
 
 
-def _stays_off_zero(graph: Graph, divisor: Tensor | None, width: int) -> bool:
+def _stays_off_zero(graph: IntegerSubgraph, divisor: Tensor | None, width: int) -> bool:
     assert divisor is not None
     if divisor in graph.constants:
         seen = Distribution.of(np.abs(graph.constants[divisor].values()))
@@ -75,7 +75,7 @@ def _stays_off_zero(graph: Graph, divisor: Tensor | None, width: int) -> bool:
     return seen.low > 2 * QParams.spanning(-seen.peak * (divisor in graph.constants), seen.peak, width, width > 8).scale
 
 
-def _flattens_output(graph: Graph, operator: Operator) -> bool:
+def _flattens_output(graph: IntegerSubgraph, operator: Operator) -> bool:
     """Whether it is a last LOGISTIC whose results mostly lie within a few steps of zero, as those of rare events do."""
     fixed, result = integer_facts(operator).fixed, operator.outputs[0]
     if operator.code != Op.LOGISTIC or fixed is None or graph.width(operator) != 8:
@@ -84,7 +84,7 @@ def _flattens_output(graph: Graph, operator: Operator) -> bool:
     return is_last and graph.seen(result).error(fixed) > _OUTPUT_NOISE * graph.seen(result).energy
 
 
-def _spare_flattened_input(graph: Graph, join: Operator, overrulings: Overrulings) -> None:
+def _spare_flattened_input(graph: IntegerSubgraph, join: Operator, overrulings: Overrulings) -> None:
     width, whole = graph.width(join), graph.seen(join.outputs[0])
     shared = whole.qparams(width, width > 8)
 
@@ -108,7 +108,7 @@ def _spare_flattened_input(graph: Graph, join: Operator, overrulings: Overruling
         overrulings.keep_float(graph, operator, "one scale would flatten part of a concatenation")
 
 
-def _carriers(graph: Graph, join: Operator) -> tuple[list[Operator], str]:
+def _carriers(graph: IntegerSubgraph, join: Operator) -> tuple[list[Operator], str]:
     """The operators that hold the joined values together, or why leaving them float would not help."""
     found, pending = {join: None}, [join]
     while pending:
@@ -126,7 +126,7 @@ def _carriers(graph: Graph, join: Operator) -> tuple[list[Operator], str]:
     return list(found), ""
 
 
-def _gains_as_mean(graph: Graph, pool: Operator) -> bool:
+def _gains_as_mean(graph: IntegerSubgraph, pool: Operator) -> bool:
     """Averages over a whole image are far smaller than its peaks, and only MEAN can give them a scale of their own.
     It is also the only int8 form that XNNPACK takes."""
     if pool.code != Op.AVERAGE_POOL_2D or graph.width(pool) != 8 or pool.option("fused_activation_function"):
@@ -139,7 +139,7 @@ def _gains_as_mean(graph: Graph, pool: Operator) -> bool:
     return is_whole and (is_finer or graph.target.has_xnnpack)
 
 
-def _follow_neighbours(graph: Graph, overrulings: Overrulings) -> None:
+def _follow_neighbours(graph: IntegerSubgraph, overrulings: Overrulings) -> None:
     """An operator that only moves values between two wider ones is widened too, which spares two conversions."""
     movers = [o for o in graph.integer_operators() if graph.shares_qparams(o) and graph.sources(o)]
     supplied: dict[Operator | None, int] = {None: _PORT if graph.input_width == FLOAT else graph.input_width}
@@ -162,7 +162,7 @@ def _follow_neighbours(graph: Graph, overrulings: Overrulings) -> None:
             overrulings.reasons[mover] = "only moves values between wider layers"
 
 
-def _has_int16(graph: Graph, mover: Operator) -> bool:
+def _has_int16(graph: IntegerSubgraph, mover: Operator) -> bool:
     if graph.target.release or mover.code == Op.AVERAGE_POOL_2D:
         return False
     return not graph.target.missing_kernel(graph.layers[mover], 16)

@@ -8,7 +8,7 @@ from quantizer.core.model import Preparing
 from quantizer.core.plan import AFFINE
 from quantizer.formats.folding import Affine, arithmetic
 from quantizer.formats.tflite.constants import Constant
-from quantizer.formats.tflite.layers import Node, bias_of
+from quantizer.formats.tflite.layers import Place, bias_of
 from quantizer.formats.tflite.passes.draft import Draft
 from quantizer.formats.tflite.passes.prepare.source import Source, outputs_of
 from quantizer.numerics import Array
@@ -27,24 +27,24 @@ _ACTIVATION = "fused_activation_function"
 
 @dataclass(frozen=True, slots=True)
 class _Fold:
-    node: Node
+    place: Place
     followers: list[Operator]
     affine: Affine  # of them all
 
 
 def apply(source: Source, preparing: Preparing) -> tuple[Draft, list[str]] | None:
     constants, outputs, folds = source.constants, outputs_of(source.graph), []
-    names = {node.operator: layer.name for layer, node in source.nodes.items() if layer.name not in preparing.kept}
-    for layer, node in source.nodes.items():
-        if node.operator.code in LAYERS and node.uses and not layer.fixed:
-            steps = dict(_followers(node, constants, names, outputs, preparing))
-            if steps and _can_change(node, constants):
-                folds.append(_Fold(node, list(steps), reduce(Affine.then, steps.values())))
+    names = {place.operator: layer.name for layer, place in source.places.items() if layer.name not in preparing.kept}
+    for layer, place in source.places.items():
+        if place.operator.code in LAYERS and place.uses and not layer.fixed:
+            steps = dict(_followers(place, constants, names, outputs, preparing))
+            if steps and _can_change(place, constants):
+                folds.append(_Fold(place, list(steps), reduce(Affine.then, steps.values())))
     if not folds:
         return None
     draft, scaling = Draft(source.graph, constants), [fold for fold in folds if fold.affine.scales]
     for fold, values in zip(scaling, preparing.set_aside(map(_scaled_weights, scaling)), strict=True):
-        use = fold.node.uses[0]
+        use = fold.place.uses[0]
         weights = Tensor.constant(use.constant.root.name, values)
         draft.twin(use.node).inputs[use.position] = draft.succeed(draft.twin(use.constant.root), weights)
     for fold in folds:
@@ -55,13 +55,13 @@ def apply(source: Source, preparing: Preparing) -> tuple[Draft, list[str]] | Non
 
 
 def _followers(
-    node: Node,
+    place: Place,
     constants: Mapping[Tensor, Constant],
     removable: Collection[Operator],
     outputs: Collection[Tensor],
     preparing: Preparing,
 ) -> Iterator[tuple[Operator, Affine]]:
-    last, use, seen = node.operator, node.uses[0], set()
+    last, use, seen = place.operator, place.uses[0], set()
     is_narrow = use.constant.root.type != TensorType.FLOAT32 and preparing.factors != "any"
     is_private = len(use.weight.uses) == 1 and use.weight.is_folded
     factors = preparing.factors if is_private and not is_narrow else "none"
@@ -76,11 +76,11 @@ def _followers(
             return
         if len(other.shape) > len(value.shape) or [x.type for x in reader.outputs] != [TensorType.FLOAT32]:
             return
-        may_activate = node.operator.code in _ACTIVATING and node.operator.options is not None
+        may_activate = place.operator.code in _ACTIVATING and place.operator.options is not None
         if activation and not (may_activate and activation in FUSED_ACTIVATIONS):
             return
         affine = arithmetic(reader.kind.lower(), constants[other].values(), is_left, channels, 0)
-        if affine is None or not affine.may_fold(factors) or (affine.shift.any() and _bias_position(node) is None):
+        if affine is None or not affine.may_fold(factors) or (affine.shift.any() and _bias_position(place) is None):
             return
         yield reader, affine
         seen.add(last := reader)
@@ -92,30 +92,30 @@ def _is_plain(tensor: Tensor, constants: Mapping[Tensor, Constant]) -> bool:
     return is_readable and tensor.type == TensorType.FLOAT32
 
 
-def _bias_position(node: Node) -> int | None:
-    return node.facts.bias if node.facts else None
+def _bias_position(place: Place) -> int | None:
+    return place.facts.bias if place.facts else None
 
 
-def _can_change(node: Node, constants: Mapping[Tensor, Constant]) -> bool:
-    position = _bias_position(node)
-    return position is None or node.operator.input(position) is None or bias_of(node, constants) is not None
+def _can_change(place: Place, constants: Mapping[Tensor, Constant]) -> bool:
+    position = _bias_position(place)
+    return position is None or place.operator.input(position) is None or bias_of(place, constants) is not None
 
 
 def _scaled_weights(fold: _Fold) -> Array:
-    use = fold.node.uses[0]
+    use = fold.place.uses[0]
     spread = [-1 if axis == use.channel_axis else 1 for axis in range(len(use.shape))]
     return fold.affine.weights(use.constant.values(), spread)
 
 
 def _join(draft: Draft, fold: _Fold) -> None:
     """The layer takes over the last follower's output and activation."""
-    node, last, use = fold.node, fold.followers[-1], fold.node.uses[0]
-    operator, old, position = draft.twin(node.operator), bias_of(node, draft.constants), _bias_position(node)
+    place, last, use = fold.place, fold.followers[-1], fold.place.uses[0]
+    operator, old, position = draft.twin(place.operator), bias_of(place, draft.constants), _bias_position(place)
     operator.outputs = [draft.twin(last.outputs[0])]
     if operator.options is not None and (activation := last.option(_ACTIVATION)):
         operator.options = operator.options.replace(**{_ACTIVATION: activation})
     if position is not None and (old or fold.affine.shift.any()):
         values = fold.affine.bias(old.values().reshape(-1) if old else None, use.shape[use.channel_axis])
-        operator.inputs[position:] = [draft.constant(node.graph, "folded", values)]
+        operator.inputs[position:] = [draft.constant(place.graph, "folded", values)]
         if operator.code == Op.TRANSPOSE_CONV:
             operator.version = max(operator.version, _TRANSPOSE_CONV_WITH_BIAS)

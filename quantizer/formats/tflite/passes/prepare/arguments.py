@@ -33,7 +33,7 @@ def apply(source: Source, preparing: Preparing) -> tuple[Draft, list[str]] | Non
     callees = {x: _callees(x, model) for x in model.operators() if x.code in CALLS}
     if not callees:
         return None
-    outputs, holder = outputs_of(model), {node.operator: node.graph for node in source.nodes.values()}
+    outputs, holder = outputs_of(model), {place.operator: place.graph for place in source.places.values()}
     moves = {x: found for x in callees if x in holder and (found := _movable(x, callees, constants, outputs))}
     # A subgraph that changes is not copied in the same application, so its own calls wait for the next.
     changing = {graph for call in moves for graph in callees[call]}
@@ -42,7 +42,7 @@ def apply(source: Source, preparing: Preparing) -> tuple[Draft, list[str]] | Non
         return None
     callers = Counter(graph for graphs in callees.values() for graph in graphs)
     callers.update([model.subgraphs[0], *(signature.subgraph for signature in model.signatures)])
-    draft, names = Draft(model, constants), {node.operator: layer.name for layer, node in source.nodes.items()}
+    draft, names = Draft(model, constants), {place.operator: layer.name for layer, place in source.places.items()}
     room, moved = MAX_OPERATORS - sum(len(graph.operators) for graph in model.subgraphs), []
     # The first caller comes last, so that it is the one that keeps the subgraph and its layers' names.
     for call, positions in reversed(moves.items()):

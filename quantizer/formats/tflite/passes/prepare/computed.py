@@ -9,7 +9,7 @@ from quantizer.core.errors import ModelError
 from quantizer.core.model import Preparing
 from quantizer.core.plan import COMPUTED_WEIGHTS
 from quantizer.formats.folding import Computation, computations
-from quantizer.formats.tflite.layers import Node
+from quantizer.formats.tflite.layers import Place
 from quantizer.formats.tflite.passes.draft import Draft
 from quantizer.formats.tflite.passes.prepare import affine
 from quantizer.formats.tflite.passes.prepare.arguments import CALLS
@@ -35,9 +35,9 @@ _FLOATS = (TensorType.FLOAT32, TensorType.FLOAT16, TensorType.BFLOAT16)
 
 def apply(source: Source, preparing: Preparing) -> tuple[Draft, list[str]] | None:
     known, readers = _computable(source), defaultdict(list)
-    for layer, node in source.nodes.items() if known else ():
-        if known.isdisjoint(node.operator.outputs):
-            for tensor in map(_before_conversions, _operands(node)):
+    for layer, place in source.places.items() if known else ():
+        if known.isdisjoint(place.operator.outputs):
+            for tensor in map(_before_conversions, _operands(place)):
                 if tensor in known and tensor.type == TensorType.FLOAT32:
                     readers[tensor].append(layer.name)
     if not readers:
@@ -71,9 +71,9 @@ def _computable(source: Source) -> set[Tensor]:
     return found
 
 
-def _operands(node: Node) -> list[Tensor]:
+def _operands(place: Place) -> list[Tensor]:
     """Where a constant would be a weight, a bias, or something to fold into them."""
-    operator, facts = node.operator, node.facts
+    operator, facts = place.operator, place.facts
     makers = (tensor.producer for tensor in operator.inputs if tensor)
     follows = operator.code in affine.ARITHMETIC and any(
         maker and maker.code in (*affine.LAYERS, *affine.ARITHMETIC) for maker in makers

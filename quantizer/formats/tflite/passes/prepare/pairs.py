@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from quantizer.core.model import Preparing
-from quantizer.formats.tflite.layers import Node
+from quantizer.formats.tflite.layers import Place
 from quantizer.formats.tflite.passes.draft import Draft
 from quantizer.formats.tflite.passes.prepare.source import Source, outputs_of
 from quantizer.formats.tflite.passes.prepare.trained import fake_quant_of, one_scale
@@ -21,15 +21,15 @@ def apply(source: Source, preparing: Preparing) -> tuple[Draft, list[str]] | Non
     if not preparing.is_integer:
         return None
     outputs = outputs_of(source.graph)
-    found = {layer: node for layer, node in source.nodes.items() if _is_other_form(node.operator, outputs)}
+    found = {layer: place for layer, place in source.places.items() if _is_other_form(place.operator, outputs)}
     if not found:
         return None
     draft = Draft(source.graph, source.constants)
-    for node in found.values():
-        if node.operator.code == Op.FAKE_QUANT and (fake := fake_quant_of(node.operator)):
-            _spell_out(draft, node, fake)
+    for place in found.values():
+        if place.operator.code == Op.FAKE_QUANT and (fake := fake_quant_of(place.operator)):
+            _spell_out(draft, place, fake)
         else:
-            _make_signed(draft, node.operator.outputs[0])
+            _make_signed(draft, place.operator.outputs[0])
     return draft, [layer.name for layer in found]
 
 
@@ -52,14 +52,14 @@ def _make_signed(draft: Draft, codes: Tensor) -> None:
         reader.version = versions.dequantize_version(twin)
 
 
-def _spell_out(draft: Draft, node: Node, fake: FakeQuant) -> None:
+def _spell_out(draft: Draft, place: Place, fake: FakeQuant) -> None:
     """Its lowest code becomes int8's, so a narrower range needs only a MINIMUM at its top."""
-    operator = draft.twin(node.operator)
-    values, codes = operator.inputs[0], draft.like(node.graph, operator.outputs[0], "int8")
+    operator = draft.twin(place.operator)
+    values, codes = operator.inputs[0], draft.like(place.graph, operator.outputs[0], "int8")
     codes.type, codes.quantization = TensorType.INT8, one_scale(fake.scale, fake.zero_point - fake.lowest - 128)
     if fake.highest - fake.lowest < 255:
-        bound = draft.constant(node.graph, "bound", np.asarray(fake.real(fake.highest)))
-        bounded = draft.like(node.graph, codes, "bounded")
+        bound = draft.constant(place.graph, "bound", np.asarray(fake.real(fake.highest)))
+        bounded = draft.like(place.graph, codes, "bounded")
         draft.put_before(operator, Operator(Op.MINIMUM, [values, bound], [bounded]))
         values = bounded
     draft.put_before(operator, Operator(Op.QUANTIZE, [values], [codes]))

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from quantizer.core.layers import Layer
 from quantizer.formats.tflite.constants import Constant
-from quantizer.formats.tflite.layers import Node
+from quantizer.formats.tflite.layers import Place
 from quantizer.formats.tflite.passes.draft import Draft
 from tflite_schema.graph import Model, Tensor
 
@@ -18,7 +18,7 @@ class Source(Protocol):
     def constants(self) -> Mapping[Tensor, Constant]: ...
 
     @property
-    def nodes(self) -> Mapping[Layer, Node]: ...
+    def places(self) -> Mapping[Layer, Place]: ...
 
 
 def outputs_of(model: Model) -> set[Tensor]:

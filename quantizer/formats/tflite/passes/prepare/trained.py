@@ -24,8 +24,8 @@ _CODES = (TensorType.INT8, TensorType.UINT8, TensorType.INT16, TensorType.INT4)
 
 def apply(source: Source, preparing: Preparing) -> tuple[Draft, list[str]] | None:
     constants, readers = source.constants, defaultdict(list)
-    for layer, node in source.nodes.items():
-        for constant in (constants[tensor] for tensor in node.operator.inputs if tensor and tensor in constants):
+    for layer, place in source.places.items():
+        for constant in (constants[tensor] for tensor in place.operator.inputs if tensor and tensor in constants):
             if constant.is_fake_quantized:
                 readers[next(step for step in constant.steps if step.code in FAKE_QUANTIZERS)].append(layer.name)
     if not readers:

@@ -19,7 +19,7 @@ def apply(source: Source, preparing: Preparing) -> tuple[Draft, list[str]] | Non
             handles[operator.option("container") or "", operator.option("shared_name") or ""].append(operator)
     if not handles:
         return None
-    names = {node.operator: layer.name for layer, node in source.nodes.items()}
+    names = {place.operator: layer.name for layer, place in source.places.items()}
     outputs, at_start, draft, changed = outputs_of(model), _initializing(model), Draft(model, source.constants), []
     for makers in handles.values():
         users = list(dict.fromkeys(user for maker in makers for user in maker.outputs[0].consumers))

@@ -23,7 +23,7 @@ def quantize(source: Tensor, result: Tensor) -> Operator:
     return Operator(Op.QUANTIZE, [source], [result], version=2 if TensorType.INT16 in (source.type, result.type) else 1)
 
 
-class Forms:
+class Conversions:
     """Takes tensors of the original graph and gives tensors of the draft. `operators` is the new run order."""
 
     def __init__(self, draft: Draft, subgraph: Subgraph, plan: Plan) -> None:

@@ -34,7 +34,7 @@ def size_arithmetic(model: Model, constants: Mapping[Tensor, Constant]) -> set[O
 
 
 @dataclass(slots=True, eq=False)
-class Graph:
+class IntegerSubgraph:
     """One subgraph of the original model."""
 
     subgraph: Subgraph

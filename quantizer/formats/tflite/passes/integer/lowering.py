@@ -7,12 +7,12 @@ from quantizer.core.encoding import UNCHANGED, Choice, Encoding
 from quantizer.core.layers import Layer
 from quantizer.core.plan import IntegerInputs, Plan, Step
 from quantizer.formats.tflite.constants import Constant
-from quantizer.formats.tflite.layers import Node
+from quantizer.formats.tflite.layers import Place
 from quantizer.formats.tflite.passes.float import pool_to_mean
 from quantizer.formats.tflite.passes.integer import lstm, svdf
-from quantizer.formats.tflite.passes.integer.graph import PORT_WIDTHS, Graph, integer_facts, is_activation
 from quantizer.formats.tflite.passes.integer.masks import find_masks
 from quantizer.formats.tflite.passes.integer.qparams import ActivationParams
+from quantizer.formats.tflite.passes.integer.subgraph import PORT_WIDTHS, IntegerSubgraph, integer_facts, is_activation
 from quantizer.formats.tflite.passes.integer.weights import (
     Sum,
     bias_values,
@@ -43,15 +43,15 @@ def activation_labels(model: Model, constants: Mapping[Tensor, Constant]) -> Col
 
 def decide(
     model: Model,
-    nodes: Mapping[Layer, Node],
+    places: Mapping[Layer, Place],
     constants: Mapping[Tensor, Constant],
     plan: Plan,
     distributions: Mapping[str, Distribution],
 ) -> Plan:
     target, overrulings, states = plan.target, Overrulings(), dict[tuple[str, int], QParams]()
     assert isinstance(target, LiteRT)
-    layers = {node.operator: layer for layer, node in nodes.items()}
-    wanted = {nodes[layer].operator: encoding for layer, encoding in plan.changed() if encoding.is_full_integer}
+    layers = {place.operator: layer for layer, place in places.items()}
+    wanted = {places[layer].operator: encoding for layer, encoding in plan.changed() if encoding.is_full_integer}
     entries = {model.subgraphs[0], *(signature.subgraph for signature in model.signatures)}
     plan = replace(plan, integer={}, activations={}, outputs={}, clamps={})
     # Integer inputs or outputs are a sign of a device that has no float arithmetic.
@@ -59,10 +59,10 @@ def decide(
     may_spare = target.has_xnnpack and not target.has_integer_ends and not is_coded
     for subgraph in model.subgraphs:
         widths = {o: versions.width_of(wanted[o]) for o in subgraph.operators if o in wanted}
-        graph = Graph(subgraph, constants, distributions, layers, target, widths, may_spare=may_spare)
+        graph = IntegerSubgraph(subgraph, constants, distributions, layers, target, widths, may_spare=may_spare)
         if subgraph in entries:
             graph.input_width, graph.output_width = PORT_WIDTHS[target.input_type], PORT_WIDTHS[target.output_type]
-        _decide_subgraph(graph, nodes, plan, overrulings, states)
+        _decide_subgraph(graph, places, plan, overrulings, states)
         plan = plan.with_steps(*(Step(pool_to_mean.NAME, layers[o]) for o in graph.widths if o in graph.means))
     choices = dict(plan.choices)
     for operator, reason in overrulings.reasons.items():
@@ -84,8 +84,8 @@ def _in_float(target: LiteRT, layer: Layer, plan: Plan) -> Encoding:
 
 
 def _decide_subgraph(
-    graph: Graph,
-    nodes: Mapping[Layer, Node],
+    graph: IntegerSubgraph,
+    places: Mapping[Layer, Place],
     plan: Plan,
     overrulings: Overrulings,
     states: dict[tuple[str, int], QParams],
@@ -96,7 +96,7 @@ def _decide_subgraph(
     codes, tables, steps = dict[Use, Encoded](), {}, {}
     for operator, width in graph.widths.items():
         layer = graph.layers[operator]
-        for use in nodes[layer].uses:
+        for use in places[layer].uses:
             codes[use] = weight_codes(use, plan.choices[layer].encoding, plan.weights.get(use.weight))
             if graph.shares_qparams(operator):
                 tables[operator] = table_scale(codes[use], width)
@@ -131,7 +131,7 @@ def _decide_subgraph(
         layer, inputs = graph.layers[operator], IntegerInputs(mask_depth=masks.depths.get(operator))
         plan.integer[layer] = inputs
         plan.activations.update({tensor.label: params.of(tensor, width) for tensor in graph.results(operator)})
-        taken = _decide_weights(graph, params, nodes[layer], codes, inputs) if layer.weights else ()
+        taken = _decide_weights(graph, params, places[layer], codes, inputs) if layer.weights else ()
         for position, source in enumerate(operator.inputs):
             if source and source.type == TensorType.FLOAT32 and position not in taken:
                 inputs.qparams[position] = as_read(source, params.as_read(operator, source))
@@ -141,10 +141,10 @@ def _decide_subgraph(
 
 
 def _decide_weights(
-    graph: Graph, params: ActivationParams, node: Node, codes: Mapping[Use, Encoded], inputs: IntegerInputs
+    graph: IntegerSubgraph, params: ActivationParams, place: Place, codes: Mapping[Use, Encoded], inputs: IntegerInputs
 ) -> Collection[int]:
     """Fills in how the layer takes its weights and states. Returns their positions, and those of its biases."""
-    operator, first, facts = node.operator, node.uses[0], node.facts
+    operator, first, facts = place.operator, place.uses[0], place.facts
     assert facts is not None
     width = graph.width(operator)
     result, multiplied = params.of(operator.outputs[0], width), operator.input(facts.activation)
@@ -161,7 +161,7 @@ def _decide_weights(
     elif operator.code in lstm.CODES and multiplied:
         sums, biases = lstm.sums(operator, params.as_read(operator, multiplied), result), lstm.ALL_BIASES
         inputs.qparams.update({lstm.STATE: result, lstm.CELL: lstm.cell_qparams(graph, operator)})
-        for use in node.uses:
+        for use in place.uses:
             if use.position in lstm.PEEPHOLES:
                 values = finite_values(graph.constants, use.tensor)
                 inputs.qparams[use.position] = QParams.spanning(float(values.min()), float(values.max()), 16, True)
@@ -173,18 +173,18 @@ def _decide_weights(
     elif multiplied:
         bits = graph.target.sum_bits if width == 16 else 32
         total = Sum(width, params.as_read(operator, multiplied).scale, result.scale, bits)
-        offsets = bias_values(graph.constants, node, codes[first], width)
+        offsets = bias_values(graph.constants, place, codes[first], width)
         inputs.weights[first.position] = total.make_room(first, codes[first], offsets)
     # Sparse codes need a DENSIFY, which is known to work only where the current release folds it.
     if graph.target.folds_constants and not graph.target.runtime_version:
-        for use in (use for use in node.uses if use.position in inputs.weights):
+        for use in (use for use in place.uses if use.position in inputs.weights):
             root = use.constant.root
             if root.sparsity is not None and not use.constant.moves and inputs.weights[use.position].bits == 8:
                 inputs.sparse[use.position] = sparse_count(root)
     return {*inputs.weights, *inputs.qparams, *filter(None, biases)}
 
 
-def _refuses_scales(graph: Graph, params: ActivationParams, operator: Operator) -> str:
+def _refuses_scales(graph: IntegerSubgraph, params: ActivationParams, operator: Operator) -> str:
     """Why the operator should not run with the scales that it would get, if so."""
 
     def scales() -> list[float]:

@@ -27,7 +27,7 @@ def inspect(model: ModelSource) -> dict[str, Any]:
     choices = sizes.default
     path = path_word(os.fspath(model)) if isinstance(model, str | os.PathLike) else "MODEL"
     listed = {layer.name for layer in choices}
-    floats = {layer.name: layer for layer in opened.layers if layer.weights and layer.name in prepared.trained}
+    floats = {layer.name: layer for layer in opened.layers if layer.weights and layer.name in prepared.qat_layers}
     entries = [
         {"name": entry.signature, "inputs": list(map(_port, entry.inputs)), "outputs": list(map(_port, entry.outputs))}
         for entry in opened.entry_points

@@ -71,7 +71,7 @@ def advice(original: Model, prepared: Prepared, sizes: Sizes, path: str) -> dict
 def _kind(original: Model, prepared: Prepared, default: Choices) -> tuple[str, list[str]]:
     """And why a language model cannot be given text, if so."""
     layers = prepared.model.layers
-    if prepared.trained:
+    if prepared.qat_layers:
         return "trained", []
     if all(choice.encoding == UNCHANGED for choice in default.values()):
         return "quantized" if any(x.weights and x.encoding.has_integer_weights for x in layers) else "other", []

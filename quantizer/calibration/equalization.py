@@ -7,8 +7,8 @@ import numpy as np
 
 from quantizer.calibration.rounding_noise import RoundingNoise, Seen
 from quantizer.core.flow import Flow, Operation
-from quantizer.formats.rescaling.record import LARGEST_FACTOR, Rescaling
-from quantizer.formats.rescaling.ties import Ties, without
+from quantizer.graph.rescaling.record import LARGEST_FACTOR, Rescaling
+from quantizer.graph.rescaling.ties import Ties, without
 from quantizer.numerics import Array
 from quantizer.numerics.channels import Rounded, best_factors
 

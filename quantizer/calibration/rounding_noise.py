@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from quantizer.core.flow import Operation
-from quantizer.formats.rescaling.edits import grouped
-from quantizer.formats.rescaling.ties import Ties
+from quantizer.graph.rescaling.edits import grouped
+from quantizer.graph.rescaling.ties import Ties
 from quantizer.numerics import Array
 from quantizer.numerics.channels import Channels, Rounded
 

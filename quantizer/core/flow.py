@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 from quantizer.core.layers import Layer
 from quantizer.numerics import Array
@@ -58,29 +58,3 @@ class Flow:
 
     def positions(self, label: str) -> int:
         return max(math.prod(self.shapes[label]) // self.channels(label), 1)
-
-
-@dataclass(frozen=True, slots=True)
-class Scaled:
-    """A copy of a layer's input, multiplied by a factor for each channel, which the layer reads instead."""
-
-    source: str  # the input's label
-    factors: Array
-
-
-@dataclass(frozen=True, slots=True)
-class Edits:
-    """What a format is to change so that some tensors' channels are rescaled. Layers keep their names."""
-
-    weights: dict[Layer, Array] = field(default_factory=dict)
-    biases: dict[Layer, Array] = field(default_factory=dict)
-    scaled: dict[Layer, Scaled] = field(default_factory=dict)
-    #: Hard swishes to write as `x * gate(scaled copy of x)`, each with its gate's top: 1, or 6 to spare a division.
-    written_out: dict[Layer, float] = field(default_factory=dict)
-    unscaled: dict[Layer, Array] = field(default_factory=dict)  # factors for a copy of its output, which others read
-    record: bytes = b""  # to keep in the file's metadata
-
-    def only(self, layers: Collection[Layer]) -> "Edits":
-        tables = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "record"}
-        own: dict[str, Any] = {name: {x: y for x, y in table.items() if x in layers} for name, table in tables.items()}
-        return replace(self, **own)

@@ -5,7 +5,7 @@ import importlib
 from quantizer.core.metadata import Metadata, StoredTokenizer
 from quantizer.core.model import Model
 from quantizer.formats.opening import members_of
-from quantizer.formats.tflite.model import reading
+from quantizer.formats.tflite.layers import reading
 
 # Imported on first use, since the onnx package is slow to load.
 _READERS = {"tflite": "quantizer.formats.tflite.metadata", "onnx": "quantizer.formats.onnx.metadata"}

@@ -1,7 +1,7 @@
 """The layers that equalization adds. No recipe or budget knows of them: each goes with the layer that it serves."""
 
 from quantizer.core.encoding import UNCHANGED, Choice, Encoding
-from quantizer.formats.rescaling import UNSCALED
+from quantizer.graph.rescaling import UNSCALED
 from quantizer.pipeline.job import Job
 from quantizer.pipeline.planning import Choices
 

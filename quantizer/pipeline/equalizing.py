@@ -10,8 +10,9 @@ from quantizer.core.encoding import UNCHANGED
 from quantizer.core.errors import OptionError
 from quantizer.core.plan import EQUALIZATION
 from quantizer.data.samples import Samples
-from quantizer.formats.rescaling.edits import edits_for
-from quantizer.formats.rescaling.gates import saturating_inputs
+from quantizer.graph.flow import flow_of
+from quantizer.graph.rescaling.edits import edits_for, rescale
+from quantizer.graph.rescaling.gates import saturating_inputs
 from quantizer.pipeline.job import Job, calibrated_on
 from quantizer.recipe.matching import match_rules
 
@@ -23,7 +24,7 @@ _MARGIN = 1.01
 def equalized(job: Job, samples: Samples) -> Iterator[Job | None]:
     """With factors from these samples. None if no tensor would gain."""
     assert job.calibrator
-    flow, kept, is_static = job.model.flow(), _kept_layers(job), job.recipe.settings.encoding().is_full_integer
+    flow, kept, is_static = flow_of(job.model), _kept_layers(job), job.recipe.settings.encoding().is_full_integer
     flow = replace(flow, pinned={*flow.pinned, *job.recipe.ranges})
     has_float = job.target.folds_constants and not job.target.has_integer_ends
     found = equalization(flow, collect_channels(job.reference, samples, flow, job.progress), kept, is_static, has_float)
@@ -31,9 +32,9 @@ def equalized(job: Job, samples: Samples) -> Iterator[Job | None]:
     if not edits.weights:
         yield None
         return
-    rescaled = job.model.rescaled(edits)
+    rescaled = rescale(job.model, edits)
     model = rescaled.model
-    limits = saturating_inputs(model.flow()) | {label: (floor, float("inf")) for label, floor in found.floors.items()}
+    limits = saturating_inputs(flow_of(model)) | {label: (floor, float("inf")) for label, floor in found.floors.items()}
     limits = {label: (low * _MARGIN, high * _MARGIN) for label, (low, high) in limits.items()}
     twins = {layer.name: layer for layer in model.layers}
     changed = [layer.name for layer in job.model.layers if layer in edits.weights or layer in edits.scaled]

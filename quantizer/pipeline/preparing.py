@@ -6,7 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from quantizer.core.encoding import UNCHANGED
-from quantizer.core.model import Factors, Model, Prepared, Preparing
+from quantizer.core.graph import Factors, Preparing
+from quantizer.core.model import Model, Prepared
+from quantizer.graph.preparing import prepare_model
 from quantizer.numerics import Array
 from quantizer.pipeline.encoding.store import MEMORY_BYTES, Store
 from quantizer.recipe.matching import match_rules
@@ -22,7 +24,7 @@ def prepared_like(model: Model, quantized: Model) -> Model:
     """The float model with the layers folded that the quantized one lacks, and rescaled as that was, so that
     their weights can be compared."""
     from quantizer.evaluation.matching import surviving_layers
-    from quantizer.formats.rescaling.edits import rescaled_like
+    from quantizer.graph.rescaling.edits import rescaled_like
 
     fully = _prepared(model, (), "any").model
     kept = () if fully is model else surviving_layers(model, quantized)
@@ -47,7 +49,7 @@ def _factors(recipe: Recipe) -> Factors:
 
 
 def _prepared(model: Model, kept: Collection[str], factors: Factors) -> Prepared:
-    return model.prepared(Preparing(kept, factors, _evaluate, _set_aside))
+    return prepare_model(model, Preparing(kept, factors, _evaluate, _set_aside))
 
 
 def _evaluate(model: Model) -> list[Array]:

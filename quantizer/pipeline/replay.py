@@ -15,7 +15,7 @@ def exact_recipe(job: Job, built: Built) -> Recipe:
     names = defaultdict(list)
     for layer, choice in built.planned.items():
         # Naming a trained layer as unchanged would keep its codes from being stored.
-        is_stored = choice.encoding == UNCHANGED and layer.name in job.prepared.trained
+        is_stored = choice.encoding == UNCHANGED and layer.name in job.prepared.qat_layers
         encoding, request = Encoding("weight-only") if is_stored else choice.encoding, job.requests[layer]
         names[encoding, request.rounding, request.rotation].append(layer.name)
     rules = []

@@ -18,7 +18,8 @@ from quantizer.core.plan import (
     Plan,
 )
 from quantizer.core.target import Target
-from quantizer.formats.float_passes import ROTATION, SMOOTHING
+from quantizer.graph.float_passes import ROTATION, SMOOTHING
+from quantizer.graph.qat_ranges import qat_ranges
 from quantizer.numerics.encoded import Encoded
 from quantizer.numerics.ranges import Distribution
 from quantizer.pipeline.added_layers import with_added_layers
@@ -60,7 +61,7 @@ def rewrite(
     model, original, target, prepared = job.model, job.original, job.target, job.prepared
     plan = Plan(target, with_added_layers(job, choices), weights)
     may_grow = plan.is_integer or not target.folds_constants
-    ranges = {**distributions(), **model.trained_ranges()} if plan.is_integer else {}
+    ranges = {**distributions(), **qat_ranges(model)} if plan.is_integer else {}
     if target.has_integer_ends:
         from quantizer.pipeline.ports import pixel_ranges, tied_states
 
@@ -69,7 +70,7 @@ def rewrite(
     plan = model.decide(plan, ranges)
     rewritten = model.rewrite(plan)
     # With nothing more to gain, the result is the user's own file, unless preparing has stored its trained codes.
-    least = prepared if prepared.trained else Prepared(original)
+    least = prepared if prepared.qat_layers else Prepared(original)
     if rewritten.model is model:
         rewritten, prepared = replace(rewritten, model=least.model), least
     elif not may_grow and rewritten.model.size >= least.model.size:
@@ -79,7 +80,7 @@ def rewrite(
         rewritten = least.model.rewrite(least.model.decide(Plan(target), {}))  # a target may need float passes even so
     passes = *prepared.passes, *_applied(plan)
     notes = *(_NOTES[x.name].format(len(x.layers)) for x in passes if x.name in _NOTES), *rewritten.notes
-    if prepared.trained and not plan.is_integer:
+    if prepared.qat_layers and not plan.is_integer:
         notes = *[_HAS_RANGES] * any(layer.operator in ("QUANTIZE", "FAKE_QUANT") for layer in model.layers), *notes
     warnings = *prepared.warnings, *plan.warnings, *rewritten.warnings
     warnings += () if job.calibrator else tuple(_lacking_ranges(choices, plan, ranges))
@@ -129,7 +130,7 @@ def _layer_plans(job: Job, plan: Plan) -> tuple[LayerPlan, ...]:
     floats = {
         layer.name: layer.weights
         for layer in job.original.layers
-        if job.is_equalized or layer.name in job.prepared.trained
+        if job.is_equalized or layer.name in job.prepared.qat_layers
     }
     for layer, planned in plan.choices.items():
         choice, weights = as_written(job.prepared, layer, planned), floats.get(layer.name) or layer.weights

@@ -7,7 +7,8 @@ from quantizer.core.encoding import UNCHANGED, Choice, Encoding
 from quantizer.core.layers import Layer
 from quantizer.core.model import Model, Prepared
 from quantizer.core.target import Target
-from quantizer.formats.trained import symmetric_codes
+from quantizer.graph.qat_ranges import qat_ranges
+from quantizer.graph.qat_weights import symmetric_codes
 from quantizer.pipeline.planning import UNFIT, Request
 
 TRAINED = "on the scales that it was trained with"
@@ -19,7 +20,7 @@ def trained_requests(prepared: Prepared, requests: Mapping[Layer, Request], targ
     """A full-integer layer keeps its trained codes, or else computes in float wherever the target can."""
     changed = {}
     for layer, request in requests.items():
-        if request.choice.encoding.is_full_integer and layer.weights and layer.name in prepared.trained:
+        if request.choice.encoding.is_full_integer and layer.weights and layer.name in prepared.qat_layers:
             choice = _choice(prepared.model, layer, request.choice.encoding, target)
             changed[layer] = Request(choice, "nearest", False)
     return {**requests, **changed}
@@ -39,12 +40,12 @@ def _choice(model: Model, layer: Layer, wanted: Encoding, target: Target) -> Cho
 
 def as_written(prepared: Prepared, layer: Layer, choice: Choice) -> Choice:
     """Preparing has already stored a trained layer's codes, so leaving it alone still leaves it quantized."""
-    if choice.encoding != UNCHANGED or layer.name not in prepared.trained or layer.encoding == UNCHANGED:
+    if choice.encoding != UNCHANGED or layer.name not in prepared.qat_layers or layer.encoding == UNCHANGED:
         return choice
     return Choice(layer.encoding, choice.reason if choice == UNFIT else TRAINED)
 
 
 def has_trained_ranges(model: Model) -> bool:
     """Whether any layer with weights could compute in integers without samples."""
-    ranges = model.trained_ranges()
+    ranges = qat_ranges(model)
     return any(layer.weights and not ranges.keys().isdisjoint(layer.inputs) for layer in model.layers)

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 from quantizer.evaluation.measure import Baseline, measure, record_baseline
 from quantizer.evaluation.outputs import Output
+from quantizer.graph.qat_ranges import qat_ranges
+from quantizer.graph.rescaling import rescaling_record
 from quantizer.pipeline.job import Job
 from quantizer.pipeline.stages import build, default_choices
 from quantizer.search.candidates import encoded_plans
@@ -53,9 +55,9 @@ def best_job(job: Job, outputs: Sequence[Output], will_search: bool = False) -> 
 
 def _may_gain(job: Job) -> bool:
     """Under hybrid that takes convolutions, since the input of a dense layer is smoothed instead."""
-    if not job.calibrator or job.recipe.equalize is False or job.model.rescaling_record:
+    if not job.calibrator or job.recipe.equalize is False or rescaling_record(job.model):
         return False
-    if job.prepared.trained or job.model.trained_ranges():  # it was trained for the ranges that it has
+    if job.prepared.qat_layers or qat_ranges(job.model):  # it was trained for the ranges that it has
         return False
     samples, encoding = job.calibrator.samples, job.recipe.settings.encoding()
     if job.recipe.equalize:

@@ -192,6 +192,11 @@ class Model:
     def operators(self) -> Iterator[Operator]:
         return (operator for subgraph in self.subgraphs for operator in subgraph.operators)
 
+    def outputs(self) -> set[Tensor]:
+        """Return the tensors that a subgraph or a signature gives out."""
+        named = (tensor for signature in self.signatures for _, tensor in signature.outputs)
+        return {*named, *(tensor for subgraph in self.subgraphs for tensor in subgraph.outputs)}
+
     def link(self) -> "Model":
         """Label new tensors, and tell every tensor its producer and consumers. Call it after changing the graph."""
         names = UniqueNames({tensor.label for tensor in self.tensors()})

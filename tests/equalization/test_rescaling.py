@@ -9,10 +9,11 @@ from quantizer.core.progress import silent
 from quantizer.data.loading import load_samples
 from quantizer.data.options import SampleOptions
 from quantizer.formats.opening import open_model
-from quantizer.formats.rescaling.edits import edits_for, rescaled_like
-from quantizer.formats.rescaling.gates import FlowReaders, find_gates, saturating_inputs
-from quantizer.formats.rescaling.record import Rescaling
-from quantizer.formats.tflite.flow import READS_NO_VALUES
+from quantizer.formats.tflite.constants import READS_NO_VALUES
+from quantizer.graph.flow import flow_of
+from quantizer.graph.rescaling.edits import edits_for, rescale, rescaled_like
+from quantizer.graph.rescaling.gates import FlowReaders, find_gates, saturating_inputs
+from quantizer.graph.rescaling.record import Rescaling
 from quantizer.numerics.channels import ChannelObserver, Rounded, best_factors
 from quantizer.runtimes.engines import Runtime
 from support.builder import Builder
@@ -26,11 +27,11 @@ FLOAT_ROUNDING_DB = 80
 
 def rescaled(data, samples, kept=(), is_static=True):
     model = open_model(data)
-    flow = model.flow()
+    flow = flow_of(model)
     with Runtime(threads=1).load(model) as executor:
         seen = collect_channels(executor, load_samples(samples, model, SampleOptions()), flow, silent)
     edits = edits_for(flow, equalization(flow, seen, kept, is_static, True).rescaling)
-    return model.rescaled(edits).model, edits
+    return rescale(model, edits).model, edits
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -52,7 +53,7 @@ def test_random_networks_keep_their_outputs_on_other_samples(kind):
 @pytest.mark.parametrize("kind", FORMATS)
 @pytest.mark.parametrize("spelling", GATED)
 def test_every_spelling_of_a_gate_is_found_with_the_point_below_which_it_gives_zero(kind, spelling):
-    (gate,) = find_gates(FlowReaders(open_model(inverted_residual(kind(), spelling)).flow()))
+    (gate,) = find_gates(FlowReaders(flow_of(open_model(inverted_residual(kind(), spelling)))))
     assert gate.floor == pytest.approx({"silu": -6.3, "quick gelu": -3.3}.get(spelling, -3), abs=0.1)
 
 
@@ -61,7 +62,7 @@ def test_only_a_tensor_that_nothing_but_a_saturating_function_reads_gets_limits(
     net = kind()
     alone, shared = net.conv(net.input, 4), net.conv(net.input, 4)
     model = open_model(net.build(net.hard_sigmoid(alone), net.add(net.hard_sigmoid(shared), shared)))
-    assert saturating_inputs(model.flow()) == {model.layers[0].outputs[0]: pytest.approx((-3, 3), abs=0.02)}
+    assert saturating_inputs(flow_of(model)) == {model.layers[0].outputs[0]: pytest.approx((-3, 3), abs=0.02)}
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -79,10 +80,10 @@ def test_a_channel_under_relu6_is_widened_only_so_far_that_the_samples_stay_well
 def test_a_damaged_or_foreign_record_is_passed_over():
     net = Tflite()
     data = inverted_residual(net)
-    record, flow = rescaled(data, net.samples(4))[1].record, open_model(data).flow()
+    record, flow = rescaled(data, net.samples(4))[1].record, flow_of(open_model(data))
     assert Rescaling.from_bytes(record, flow)
     assert not any(Rescaling.from_bytes(each, flow) for each in (record[: len(record) // 2], record[5:], b"\xff", b"0"))
-    assert not Rescaling.from_bytes(record, open_model(random_mobile_network(Tflite())).flow())
+    assert not Rescaling.from_bytes(record, flow_of(open_model(random_mobile_network(Tflite()))))
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((2, 6, 6, 5), -1), ((2, 5, 3, 7), 1), ((1, 5), 1), ((4, 2000), -1)])
@@ -111,13 +112,13 @@ def test_the_factors_of_one_tensor_follow_the_closed_form_and_their_limits():
 def test_a_mean_may_name_its_axis_by_a_scalar(axis, kinds):
     b = Builder()
     model = b.build(b.op(Op.MEAN, [b.input((1, 4, 4)), np.int32(axis)], (1, 4), "Reducer"))
-    assert [operation.kind for operation in open_model(model).flow().operations] == kinds
+    assert [operation.kind for operation in flow_of(open_model(model)).operations] == kinds
 
 
 def test_every_operator_is_described_or_pins_its_inputs():
     for case in CASES:
         model = open_model(case.model([output.shape for output in case.expected()]))
-        flow = model.flow()
+        flow = flow_of(model)
         described = {operation.layer for operation in flow.operations}
         for layer in (x for x in model.layers if x not in described and x.node.code not in READS_NO_VALUES):
             assert flow.pinned >= set(layer.inputs), case

@@ -19,7 +19,7 @@ KINDS = ("dense", "conv", "dilated", "grouped", "depthwise", "transpose", "batch
 def test_unfolding_reproduces_the_layer(name):
     model = layer_model(name)
     document = open_model(model)
-    ((layer, node),) = document.places.items()
+    ((layer, node),) = document.view.places.items()
     (weight,), (x,) = layer.weights, litert.random_inputs(model)
     rows = layer.operand.unfold(x)
     matrix = weight.matrix().reshape(layer.operand.groups, -1, rows.shape[2])

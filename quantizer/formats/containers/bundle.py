@@ -3,23 +3,22 @@
 Each member's name is the namespace of its graph: its labels, layers and signatures all begin with it and a slash.
 """
 
-from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from quantizer.core.encoding import Choice, Encoding
 from quantizer.core.errors import OptionError
-from quantizer.core.flow import Edits, Flow
+from quantizer.core.graph import GraphView
 from quantizer.core.layers import Layer, Weight
-from quantizer.core.model import EntryPoint, Model, Prepared, Preparing, Releases, Rewritten
+from quantizer.core.model import EntryPoint, Model, Releases, Rewritten
 from quantizer.core.plan import Plan
 from quantizer.core.target import Target
 from quantizer.core.timing import Pace, Work
 from quantizer.formats.containers.container import Container, Member, as_image
 from quantizer.formats.containers.plans import joined, part_of
 from quantizer.formats.tflite.model import TfliteModel, save_image
+from quantizer.graph.preparing import attributed
 from quantizer.numerics import Array
 from quantizer.numerics.ranges import Distribution
 from quantizer.targets.backends import has_known_kernels
@@ -96,33 +95,14 @@ class Bundle:
         for member in self.members.values():
             member.check()
 
-    def prepared(self, preparing: Preparing) -> Prepared:
-        parts = {
-            name: member.prepared(preparing) if has_known_kernels(self.backends[name]) else Prepared(member)
-            for name, member in self.members.items()
-        }
-        model = self.with_members({name: part.model for name, part in parts.items()}, self.name)
-        result = Prepared(model, (), self._attributed({name: part.warnings for name, part in parts.items()}))
-        for each in (each for part in parts.values() for each in part.passes):
-            result = result.then(model, each.name, each.layers, ())
-        return result
-
-    def flow(self) -> Flow:
-        parts = [member.flow() for member in self.members.values()]
-        operations = [x for y in parts for x in y.operations if has_known_kernels(self.backends[self.owner(x.layer)])]
-        shapes = ChainMap(*(dict(x.shapes) for x in parts))
-        return replace(parts[0], operations=operations, shapes=shapes, pinned={x for p in parts for x in p.pinned})
-
-    def rescaled(self, edits: Edits) -> Rewritten:
-        """Each member that changes keeps the whole record."""
-        parts = {name: edits.only(set(member.layers)) for name, member in self.members.items()}
-        changed = {name: self.members[name].rescaled(part) for name, part in parts.items() if part.weights}
-        model = self.with_members({name: each.model for name, each in changed.items()}, self.name)
-        return Rewritten(model, self._attributed({name: each.warnings for name, each in changed.items()}))
-
     @property
-    def rescaling_record(self) -> bytes:
-        return max(member.rescaling_record for member in self.members.values())
+    def views(self) -> dict[str, GraphView]:
+        """A member for a backend whose kernels are not known has none, so that no pass changes it."""
+        return {name: member.view for name, member in self.members.items() if has_known_kernels(self.backends[name])}
+
+    def with_views(self, views: Mapping[str, GraphView]) -> "Bundle":
+        members = {name: self.members[name].with_views({"": view}) for name, view in views.items()}
+        return self.with_members(members, self.name)
 
     def choose(self, layer: Layer, wanted: Encoding, target: Target) -> Choice:
         self._check_target(target)
@@ -147,9 +127,6 @@ class Bundle:
     def activations(self) -> Collection[str]:
         return [label for member in self.members.values() for label in member.activations()]
 
-    def trained_ranges(self) -> Mapping[str, Distribution]:
-        return {label: each for member in self.members.values() for label, each in member.trained_ranges().items()}
-
     def decide(self, plan: Plan, distributions: Mapping[str, Distribution]) -> Plan:
         parts = {name: x.decide(part_of(plan, name, self.owner), distributions) for name, x in self.members.items()}
         return joined(plan, parts)
@@ -157,15 +134,12 @@ class Bundle:
     def rewrite(self, plan: Plan) -> Rewritten:
         parts = {name: member.rewrite(part_of(plan, name, self.owner)) for name, member in self.members.items()}
         model = self.with_members({name: part.model for name, part in parts.items()})
-        warnings = self._attributed({name: part.warnings for name, part in parts.items()})
-        notes = self._attributed({name: part.notes for name, part in parts.items()})
+        warnings = attributed({name: part.warnings for name, part in parts.items()})
+        notes = attributed({name: part.notes for name, part in parts.items()})
         return Rewritten(model, (*self.warnings, *warnings), notes)
 
     def excerpt(self, given: Mapping[str, Array], wanted: Sequence[str]) -> Model | None:
         return self.member_of(wanted[0]).excerpt(given, wanted)
-
-    def _attributed(self, messages: Mapping[str, Sequence[str]]) -> tuple[str, ...]:
-        return tuple(f"{name}: {text}" if len(messages) > 1 else text for name in messages for text in messages[name])
 
     def _image(self, with_checksums: bool = True) -> Image:
         replaced = {self._places[name]: member.image for name, member in self._replaced.items()}

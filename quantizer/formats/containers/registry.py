@@ -11,7 +11,9 @@ from quantizer.formats.containers.bundle import Bundle
 from quantizer.formats.containers.container import Container, Member
 from quantizer.formats.containers.litertlm import open_litertlm
 from quantizer.formats.containers.task import open_task
-from quantizer.formats.tflite.model import TfliteModel, reading
+from quantizer.formats.tflite.layers import reading
+from quantizer.formats.tflite.model import TfliteModel
+from quantizer.formats.tflite.view import TfliteView
 from tflite_schema.graph import UniqueNames, UnknownFormat, printable
 from tflite_schema.reader import read_model
 
@@ -45,6 +47,7 @@ def open_bundle(content: memoryview, name: str, custom_operators: Sequence[Custo
 def _read(place: Member, namespace: str, name: str, declared: Mapping[str, CustomOperator]) -> TfliteModel:
     weights = None if place.weights is None else np.frombuffer(place.weights, np.uint8)
     graph = read_model(place.content, None if weights is None else lambda _: weights, namespace)
+    view = TfliteView(graph, name, declared, TfliteModel)
     if weights is None:
-        return TfliteModel(graph, name, declared, np.frombuffer(place.content, np.uint8))
-    return TfliteModel(graph, name, declared, size=len(place.content) + len(weights))
+        return TfliteModel(view, np.frombuffer(place.content, np.uint8))
+    return TfliteModel(view, size=len(place.content) + len(weights))

@@ -12,8 +12,7 @@ from quantizer.formats.onnx.file.protos import Type
 from quantizer.formats.onnx.graph import Node, Value
 from quantizer.formats.onnx.layers import Layers, Place
 from quantizer.formats.onnx.operators import BIAS
-from quantizer.formats.onnx.weights.evaluation import computed
-from quantizer.formats.rescaling.operations import arithmetic, clamping, starts_of
+from quantizer.graph.flow import arithmetic, clamping, joining, slicing, splitting, zero_padding
 from quantizer.numerics import Array, curves
 from quantizer.targets.onnxruntime import CONVOLUTIONS, PRODUCTS
 
@@ -87,9 +86,8 @@ class _Describer:
     def operations(self, plain: Operation, place: Place) -> list[Operation]:
         node = place.node
         if node.operator == "Split" and self._is_along_channels(node):
-            parts = zip(node.outputs, starts_of([self._shape(value)[1] for value in node.outputs]), strict=True)
-            fits = sum(self._shape(value)[1] for value in node.outputs) == self._shape(node.reads[0])[1]
-            return [replace(plain, kind="slices", output=value.label, starts=(at,)) for value, at in parts if fits]
+            labels, widths = [x.label for x in node.outputs], [self._shape(x)[1] for x in node.outputs]
+            return splitting(plain, labels, widths, self._shape(node.reads[0])[1])
         found = self._single(plain, place) if len(node.outputs) == 1 else None
         return [found] if found else []
 
@@ -99,17 +97,10 @@ class _Describer:
     def _is_along_channels(self, node: Node) -> bool:
         return bool(node.attribute("axis", 0) % len(self._shape(node.outputs[0])) == 1)
 
-    def _values(self, value: Value | None) -> Array | None:
-        constants = self._layers.constants
-        if value is None or value not in constants:
-            return None
-        if constant := constants[value]:
-            return None if constant.source.bits else constant.load()
-        return dict(computed([value], constants, self._layers.model.opset)).get(value)
-
     def _given(self, node: Node, position: int, name: str) -> Array | None:
         """What older opsets give as an attribute, and newer ones as an input. Empty if it is left out."""
-        given = self._values(value) if (value := node.input(position)) else np.array(node.attribute(name, None) or ())
+        value = node.input(position)
+        given = self._layers.values(value) if value else np.array(node.attribute(name, None) or ())
         return None if given is None else given.reshape(-1)
 
     def _single(self, plain: Operation, place: Place) -> Operation | None:
@@ -117,12 +108,11 @@ class _Describer:
         before, after = self._shape(node.reads[0]), self._shape(node.outputs[0])
         if name in _ARITHMETIC and len(node.reads) == 2:
             is_first = node.reads[0] in self._layers.constants
-            constant = self._values(node.reads[0 if is_first else 1])
+            constant = self._layers.values(node.reads[0 if is_first else 1])
             ranks = {len(self._shape(value)) for value in node.reads if value.label in plain.inputs}
             return arithmetic(plain, name.lower(), constant, is_first) if ranks == {len(after)} else None
         if name == "Concat" and self._is_along_channels(node) and len(plain.inputs) == len(node.reads):
-            widths = [self._shape(value)[1] for value in node.reads]
-            return replace(plain, kind="joins", starts=starts_of(widths)) if sum(widths) == after[1] else None
+            return joining(plain, [self._shape(value)[1] for value in node.reads], after[1])
         if name in _LINEAR:
             linear = None if plain.layer.fixed else _linear(place, before, after)
             return replace(plain, kind="linear", linear=linear) if linear else None
@@ -162,7 +152,7 @@ class _Describer:
     def _bound(self, node: Node, position: int, name: str, absent: float) -> float | None:
         if node.input(position) is None:
             return float(node.attribute(name, absent))
-        values = self._values(node.input(position))
+        values = self._layers.values(node.input(position))
         return float(values.item()) if values is not None and values.size == 1 else None
 
     def _pad(self, plain: Operation, node: Node, before: tuple[int, ...], after: tuple[int, ...]) -> Operation | None:
@@ -171,11 +161,7 @@ class _Describer:
         pads = self._given(node, 1, "pads")
         if pads is None or pads.size != 2 * len(before) or node.input(3) or self._bound(node, 2, "value", 0.0) != 0:
             return None
-        first, last = pads.reshape(2, -1)[:, 1]
-        if first == last == 0:
-            return replace(plain, kind="scales")
-        fits = min(first, last) >= 0 and first + last == np.abs(pads).sum() == after[1] - before[1]
-        return replace(plain, kind="joins", starts=(int(first),)) if fits else None
+        return zero_padding(plain, pads.reshape(2, -1).T, 1, before[1], after[1])
 
     def _slice(self, plain: Operation, node: Node, before: tuple[int, ...], after: tuple[int, ...]) -> Operation | None:
         starts, axes, steps = (self._given(node, *each) for each in ((1, "starts"), (3, "axes"), (4, "steps")))
@@ -184,10 +170,7 @@ class _Describer:
         sliced = (axes % len(before)).tolist() if axes.size else list(range(starts.size))
         if 1 not in sliced:
             return replace(plain, kind="moves")
-        start = int(starts[sliced.index(1)])
-        start += before[1] * (start < 0)
-        fits = 0 <= start <= before[1] - after[1] and (steps == 1).all()
-        return replace(plain, kind="slices", starts=(start,)) if fits else None
+        return slicing(plain, int(starts[sliced.index(1)]), before[1], after[1]) if (steps == 1).all() else None
 
 
 def _linear(place: Place, before: tuple[int, ...], after: tuple[int, ...]) -> Linear | None:

@@ -5,6 +5,9 @@ from onnx.shape_inference import InferenceError, infer_shapes
 
 from quantizer.formats.onnx.file.stored import Stored
 
+#: The length tried for a dynamic axis other than the first. Most strides and windows fit it.
+TRIAL_LENGTH = 64
+
 
 def with_inferred_types(stored: Stored) -> Stored:
     """With `value_info` for each tensor whose type and shape can be worked out."""
@@ -14,13 +17,13 @@ def with_inferred_types(stored: Stored) -> Stored:
         return stored
 
 
-def shapes(stored: Stored, free_length: int) -> dict[str, tuple[int, ...]]:
+def shapes(stored: Stored) -> dict[str, tuple[int, ...]]:
     """Of the main graph's tensors whose rank is known, by name. An unknown length is 1 on the first axis, which is
-    usually the batch, and `free_length` on any other."""
+    usually the batch, and `TRIAL_LENGTH` on any other."""
     graph = with_inferred_types(stored).proto.graph
     tensors = ((info.name, info.type.tensor_type) for info in (*graph.input, *graph.value_info, *graph.output))
     return {
-        name: tuple(max(dim.dim_value, 0) or (free_length if axis else 1) for axis, dim in enumerate(tensor.shape.dim))
+        name: tuple(max(dim.dim_value, 0) or (TRIAL_LENGTH if axis else 1) for axis, dim in enumerate(tensor.shape.dim))
         for name, tensor in tensors
         if tensor.HasField("shape")
     }

@@ -54,6 +54,19 @@ class Layers:
                 layer.name = names.claim(layer.name)
                 self.places[layer] = place
 
+    def values(self, value: Value | None) -> Array | None:
+        """Return the values of a constant that is not made of codes, or None if they cannot be had."""
+        if value is None or value not in self.constants:
+            return None
+        if constant := self.constants[value]:
+            return None if constant.source.bits else constant.load()
+        return dict(self.compute([value])).get(value)
+
+    def compute(self, wanted: Iterable[Value]) -> Iterator[tuple[Value, Array]]:
+        from quantizer.formats.onnx.weights.evaluation import computed
+
+        return computed(wanted, self.constants, self.model.opset)
+
     def with_computed_weights(self) -> list[Layer]:
         """Those with a sizeable constant operand that only the runtime can work out, and so no weight to encode."""
         large: set[Value] = set()

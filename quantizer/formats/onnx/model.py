@@ -1,42 +1,41 @@
 """An ONNX model behind the interface that all formats share."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from quantizer.core.encoding import FLOAT16, UNCHANGED, Choice, Encoding
 from quantizer.core.errors import ModelError, OptionError, OutputError
 from quantizer.core.files import is_stream, replacing
+from quantizer.core.graph import GraphView
 from quantizer.core.layers import CustomOperator, Layer
-from quantizer.core.model import EntryPoint, Port, Prepared, Preparing, Rewritten
+from quantizer.core.model import EntryPoint, Port, Rewritten
 from quantizer.core.plan import Plan, Step
 from quantizer.core.target import Target, Version, step_down
 from quantizer.core.timing import Pace, Work
-from quantizer.formats.onnx import inference
 from quantizer.formats.onnx.excerpt import find_excerpt
 from quantizer.formats.onnx.file import writer
 from quantizer.formats.onnx.file.protos import DTYPES, MICROSOFT, Damaged, Type, opset_of, pb
 from quantizer.formats.onnx.file.reader import read
-from quantizer.formats.onnx.file.stored import Blob, Stored
+from quantizer.formats.onnx.file.stored import Blob
 from quantizer.formats.onnx.graph import ModelGraph, Value
+from quantizer.formats.onnx.inference import TRIAL_LENGTH
 from quantizer.formats.onnx.layers import INT8, Layers, Place
 from quantizer.formats.onnx.operators import WEIGHTS
 from quantizer.formats.onnx.passes import lowering, qdq
 from quantizer.formats.onnx.passes.float import inlining
 from quantizer.formats.onnx.passes.float.opset import NAME as UPGRADE
 from quantizer.formats.onnx.passes.float.opset import upgraded
-from quantizer.formats.onnx.passes.prepare import affine, computed, trained
-from quantizer.formats.onnx.trained import trained_ranges
+from quantizer.formats.onnx.view import OnnxView, reading
 from quantizer.formats.onnx.weights.coded import MATMUL_NBITS
 from quantizer.formats.onnx.weights.sites import Use
 from quantizer.formats.onnx.work import work_of
-from quantizer.formats.trained import symmetric_codes, with_stored_codes
+from quantizer.graph.qat_weights import symmetric_codes, with_stored_codes
 from quantizer.numerics import Array
 from quantizer.numerics.ranges import Distribution
 from quantizer.targets.onnxruntime import (
@@ -54,22 +53,9 @@ from quantizer.targets.onnxruntime import (
 )
 from tflite_schema.graph import printable
 
-if TYPE_CHECKING:
-    from quantizer.core.flow import Edits, Flow
-
 OLDEST_OPSET = 9
-#: The length tried for a dynamic axis other than the first. Most strides and windows fit it.
-_TRIAL_LENGTH = 64
 _TOO_LARGE = Choice(UNCHANGED, "so large that ONNX Runtime would decode it on every run")
 _COMPILED = f"{MICROSOFT}.EPContext"
-
-
-@contextmanager
-def _reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Damaged as error:
-        raise ModelError(f"cannot read {name}: {error}") from error
 
 
 def open_onnx(
@@ -77,8 +63,10 @@ def open_onnx(
 ) -> "OnnxModel":
     if custom_operators:
         raise OptionError("a recipe's custom operators are for .tflite models, and have no meaning for ONNX")
-    with _reading(name):
-        model = OnnxModel(read(content, path), name, None if hasattr(content, "SerializeToString") else content)
+    with reading(name):
+        model = OnnxModel(
+            OnnxView(read(content, path), name), None if hasattr(content, "SerializeToString") else content
+        )
         _ = model.graph  # so that a broken graph is refused now
     return model
 
@@ -87,25 +75,28 @@ class OnnxModel:
     format = "onnx"
     releases = None
 
-    def __init__(self, stored: Stored, name: str, source: Any = None) -> None:
-        self.stored = stored
-        self.name = name
+    def __init__(self, view: OnnxView, source: Any = None) -> None:
+        self.view, self.stored, self.name = view, view.stored, view.name
         self._source = source
         self._origin: tuple[OnnxModel, dict[Layer, Encoding]] | None = None  # what a rewrite made it from
         self._upgrades: dict[int, tuple[Layers, dict[Layer, Place]] | None] = {}
 
-    @cached_property
+    @property
     def graph(self) -> ModelGraph:
-        return ModelGraph(inlining.inlined(self.stored) if self.stored.proto.functions else self.stored)
+        return self.view.graph
 
-    @cached_property
-    def _layers(self) -> Layers:
-        with _reading(self.name):
-            return Layers(self.graph)
-
-    @cached_property
+    @property
     def layers(self) -> list[Layer]:
-        return list(self._layers.places)
+        return self.view.layers
+
+    @property
+    def views(self) -> dict[str, GraphView]:
+        return {"": self.view}
+
+    def with_views(self, views: Mapping[str, GraphView]) -> "OnnxModel":
+        view = views.get("", self.view)
+        assert isinstance(view, OnnxView)
+        return self if view is self.view else OnnxModel(view)
 
     @cached_property
     def entry_points(self) -> list[EntryPoint]:
@@ -148,38 +139,8 @@ class OnnxModel:
         if self.stored.proto.training_info:
             raise ModelError(f"cannot quantize {self.name}: it holds training graphs; export it for inference")
 
-    def prepared(self, preparing: Preparing) -> Prepared:
-        model, result = self, Prepared(self)
-        for each in (computed, trained, affine):
-            with _reading(self.name):
-                change = each.apply(model._layers, preparing)
-            if change:
-                if model is self and self.stored.proto.functions:
-                    result = result.then(self, inlining.NAME, (), ())
-                model = OnnxModel(change[0].finish(), self.name)
-                result = result.then(model, each.NAME, change[1], change[0].warnings)
-        return result
-
-    def flow(self) -> "Flow":
-        from quantizer.formats.onnx.flow import describe_flow
-
-        with _reading(self.name):
-            return describe_flow(self._layers, self._shapes)
-
-    def rescaled(self, edits: "Edits") -> Rewritten:
-        from quantizer.formats.onnx.passes import rescaling
-
-        stored, warnings = rescaling.apply(self._layers, self._shapes, edits)
-        return Rewritten(OnnxModel(stored, self.name), tuple(warnings))
-
-    @property
-    def rescaling_record(self) -> bytes:
-        from quantizer.formats.onnx.passes import rescaling
-
-        return rescaling.record_of(self.stored)
-
     def choose(self, layer: Layer, wanted: Encoding, target: Target) -> Choice:
-        place = self._layers.places[layer]
+        place = self.view.index.places[layer]
         if layer.fixed:
             return self._with_own_codes(layer, wanted, target)
         if place.uses:
@@ -191,7 +152,7 @@ class OnnxModel:
 
     def _with_own_codes(self, layer: Layer, wanted: Encoding, target: Target) -> Choice:
         """A layer whose weights are already codes can still have its activations quantized."""
-        own, place = replace(layer.encoding, scheme="int8", bits=8), self._layers.places[layer]
+        own, place = replace(layer.encoding, scheme="int8", bits=8), self.view.index.places[layer]
         is_decoded = layer.encoding.scheme == "weight-only" and place.node.operator in WEIGHTS
         is_able = wanted.scheme == "int8" and is_decoded and all(x.constant.source.is_replaceable for x in place.uses)
         if is_able and not (target.objection(layer, own) or self._obstacle(place, own)):
@@ -206,7 +167,7 @@ class OnnxModel:
             return Choice(UNCHANGED, "already 16 bits")
         reason = qdq.obstacle(place) if encoding.is_full_integer else None
         is_on_the_left = encoding.scheme == "hybrid" and node.operator == "MatMul" and use.position == 0
-        if is_on_the_left and self._rank(node.reads[1]) < 2:
+        if is_on_the_left and self.view.rank(node.reads[1]) < 2:
             reason = "multiplies what may be a vector"
         if is_multiplied(encoding) and self.graph.opset > NEWEST_OPSET:
             reason = f"ONNX Runtime has no QuantizeLinear past opset {NEWEST_OPSET}"
@@ -221,16 +182,15 @@ class OnnxModel:
                 return layer.encoding == UNCHANGED
             return self.choose(layer, Encoding("int8", granularity="tensor"), OnnxRuntime()).encoding.is_full_integer
 
-        return set(qdq.integer_layers(place for layer, place in self._layers.places.items() if is_able(layer, place)))
+        return set(
+            qdq.integer_layers(place for layer, place in self.view.index.places.items() if is_able(layer, place))
+        )
 
     def activations(self) -> Collection[str]:
         return sorted({label for place in self._integer_places for label in qdq.needed_labels(place)})
 
-    def trained_ranges(self) -> Mapping[str, Distribution]:
-        return trained_ranges(self._layers)
-
     def decide(self, plan: Plan, distributions: Mapping[str, Distribution]) -> Plan:
-        plan = lowering.decide(self._layers.places, with_stored_codes(plan, lowest=-128), distributions)
+        plan = lowering.decide(self.view.index.places, with_stored_codes(plan, lowest=-128), distributions)
         if any(plan.changed()) and self.stored.proto.functions:
             plan = plan.with_steps(Step(inlining.NAME))
         opset = max((needed_opset(encoding) for layer, encoding in plan.changed() if layer.weights), default=0)
@@ -250,7 +210,7 @@ class OnnxModel:
             notes.append(f"upgraded from opset {self.graph.opset} to {opset}, which its integer operators need")
         if self.stored.proto.functions:
             notes.append("its local functions were inlined, so that each call has its own layers")
-        result = OnnxModel(stored, f"the quantized {self.name}")
+        result = OnnxModel(OnnxView(stored, f"the quantized {self.name}"))
         result._origin = self, dict(plan.changed())
         if plan.target.runtime_version and (needed := result._release) > plan.target.runtime_version:
             warnings.append(f"the model already needs ONNX Runtime {dotted(needed)}")
@@ -258,7 +218,7 @@ class OnnxModel:
 
     @cached_property
     def _warnings(self) -> tuple[str, ...]:
-        if not (missed := self._layers.with_computed_weights()):
+        if not (missed := self.view.index.with_computed_weights()):
             return ()
         return (
             f"{len(missed)} layer(s), such as {missed[0].name}, keep float weights that the graph computes from other "
@@ -268,21 +228,13 @@ class OnnxModel:
     def _at_opset(self, opset: int) -> tuple[Layers, dict[Layer, Place]] | None:
         """The model in that opset or a later one, and where this one's layers are in it."""
         if opset <= self.graph.opset:
-            return self._layers, self._layers.places
+            return self.view.index, self.view.index.places
         if opset not in self._upgrades:
-            self._upgrades[opset] = _upgrade(self._layers, opset)
+            self._upgrades[opset] = _upgrade(self.view.index, opset)
         return self._upgrades[opset]
 
-    @cached_property
-    def _shapes(self) -> dict[str, tuple[int, ...]]:
-        return inference.shapes(self.graph.stored, _TRIAL_LENGTH)
-
-    def _rank(self, value: Value) -> int:
-        """0 if it is unknown."""
-        return len(self._shapes.get(value.name, ())) if value.graph is self.graph.main else 0
-
     def work(self, layer: Layer) -> Work:
-        return work_of(layer, self._shapes, _TRIAL_LENGTH)
+        return work_of(layer, self.view.shapes, TRIAL_LENGTH)
 
     def pace(self, target: Target) -> Pace:
         """A quantized model is estimated from its plan, since shape inference stops at the runtime's own operators."""
@@ -293,7 +245,7 @@ class OnnxModel:
     def excerpt(self, given: Mapping[str, Array], wanted: Sequence[str]) -> "OnnxModel | None":
         examples = {self.graph.values[label]: example for label, example in given.items()}
         part = find_excerpt(examples, [self.graph.values[label] for label in wanted])
-        return OnnxModel(part.stored(self.graph, examples), f"a part of {self.name}") if part else None
+        return OnnxModel(OnnxView(part.stored(self.graph, examples), f"a part of {self.name}")) if part else None
 
     @property
     def _whole_file(self) -> writer.Chunks | None:
@@ -359,7 +311,6 @@ def _port(value: Value, info: pb.ValueInfoProto) -> Port:
     tensor = info.type.tensor_type
     dynamic = tuple(dim.dim_value < 1 for dim in tensor.shape.dim)
     shape = tuple(
-        dim.dim_value if dim.dim_value > 0 else _TRIAL_LENGTH if axis else 1
-        for axis, dim in enumerate(tensor.shape.dim)
+        dim.dim_value if dim.dim_value > 0 else TRIAL_LENGTH if axis else 1 for axis, dim in enumerate(tensor.shape.dim)
     )
     return Port(value.label, value.label, shape, dynamic, DTYPES.get(tensor.elem_type, np.dtype(object)))

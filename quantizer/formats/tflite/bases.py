@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from quantizer.formats.float_passes import ROTATION, SMOOTHING
 from quantizer.formats.tflite.constants import Constant
+from quantizer.graph.float_passes import ROTATION, SMOOTHING
 from quantizer.numerics.rotation import PLAIN, Basis
 from tflite_schema.enums import Op
 from tflite_schema.graph import Model, Operator, Tensor

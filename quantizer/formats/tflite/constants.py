@@ -1,11 +1,13 @@
 """Constants, including those that a few operators compute from a stored one."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from quantizer.core.errors import ModelError
 from quantizer.numerics import Array
+from quantizer.numerics.ranges import QParams
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import FormatError, Model, Operator, Tensor
 from tflite_schema.values import real_values, stored_values
@@ -16,6 +18,9 @@ _CONVERSIONS = (Op.DEQUANTIZE, Op.DENSIFY, Op.CAST, *FAKE_QUANTIZERS)
 _FOLDED = frozenset({Op.TRANSPOSE, *_RESHAPES, *_CONVERSIONS})
 _FLOATS = (TensorType.FLOAT32, TensorType.FLOAT16, TensorType.BFLOAT16)
 _MAX_STEPS = 8
+_WIDTHS: dict[int, int] = {TensorType.INT8: 8, TensorType.INT16: 16}
+#: These take a tensor of any type, since they read only its shape.
+READS_NO_VALUES = (Op.SHAPE, Op.RANK)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +35,11 @@ class Constant:
     def is_fake_quantized(self) -> bool:
         return any(step.code in FAKE_QUANTIZERS for step in self.steps)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether `values` can be read, and gives just what its operator reads."""
+        return self.root.data is not None and not self.is_fake_quantized
+
     def values(self) -> Array:
         """Real values: a view of the file where they are stored as floats. Fake quantization is not applied."""
         try:
@@ -39,6 +49,24 @@ class Constant:
         for is_transpose, axes in self.moves:
             values = values.transpose(axes) if is_transpose else values.reshape(axes)
         return values
+
+
+def is_activation(tensor: Tensor | None, constants: Mapping[Tensor, Constant]) -> bool:
+    return tensor is not None and tensor.type == TensorType.FLOAT32 and tensor not in constants
+
+
+def plain_values(tensor: Tensor | None, constants: Mapping[Tensor, Constant]) -> Array | None:
+    constant = constants.get(tensor) if tensor else None
+    return constant.values() if constant and constant.is_plain else None
+
+
+def stored_qparams(tensor: Tensor | None) -> QParams | None:
+    """The parameters of a tensor that the model already holds as signed codes."""
+    found = tensor.quantization if tensor and tensor.type in _WIDTHS else None
+    if tensor is None or found is None or len(found.scale) != 1 or not found.scale[0] > 0:
+        return None
+    qparams = QParams(float(found.scale[0]), int(found.zero_point[:1].sum()), _WIDTHS[tensor.type])
+    return None if qparams.bits == 16 and qparams.zero_point else qparams
 
 
 def find_constants(model: Model) -> dict[Tensor, Constant]:

@@ -6,14 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from quantizer.core.flow import UNBOUNDED, Flow, Kind, Linear, Operation
-from quantizer.core.layers import Layer
-from quantizer.formats.rescaling.operations import arithmetic, clamping, starts_of
-from quantizer.formats.tflite.constants import Constant
-from quantizer.formats.tflite.layers import Place, bias_of
-from quantizer.formats.tflite.passes.integer.subgraph import READS_NO_VALUES, is_activation
-from quantizer.numerics import Array, curves
+from quantizer.formats.tflite.constants import READS_NO_VALUES, Constant, is_activation, plain_values
+from quantizer.formats.tflite.layers import Layers, Place, bias_of
+from quantizer.graph.flow import arithmetic, clamping, joining, slicing, splitting, zero_padding
+from quantizer.numerics import curves
 from tflite_schema.enums import Activation, Op, Padding
-from tflite_schema.graph import Model, Operator, Tensor
+from tflite_schema.graph import Operator, Tensor
 
 Constants = Mapping[Tensor, Constant]
 _FUSED: dict[int, tuple[float, float]] = {
@@ -44,11 +42,10 @@ _LINEAR = (Op.CONV_2D, Op.DEPTHWISE_CONV_2D, Op.TRANSPOSE_CONV, Op.FULLY_CONNECT
 _ARITHMETIC = (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MAXIMUM, Op.MINIMUM)
 
 
-def describe_flow(model: Model, places: Mapping[Layer, Place], constants: Constants) -> Flow:
-    operations, shapes = [], dict[str, tuple[int, ...]]()
-    pinned = {tensor.label for graph in model.subgraphs for tensor in graph.outputs}
-    pinned.update(tensor.label for signature in model.signatures for _, tensor in signature.outputs)
-    for layer, place in places.items():
+def describe_flow(layers: Layers) -> Flow:
+    constants, operations, shapes = layers.constants, [], dict[str, tuple[int, ...]]()
+    pinned = {tensor.label for tensor in layers.outputs}
+    for layer, place in layers.places.items():
         operator = place.operator
         sources = [tensor for tensor in operator.inputs if tensor and is_activation(tensor, constants)]
         ends = [*sources, *operator.outputs]
@@ -56,7 +53,8 @@ def describe_flow(model: Model, places: Mapping[Layer, Place], constants: Consta
         if clamp and sources and operator.outputs and all(_has_channels(each, constants) for each in ends):
             plain = Operation(layer, "curve", tuple(tensor.label for tensor in sources), layer.outputs[0], clamp)
             if operator.code in _SPLITS:
-                found = _split(plain, operator)
+                labels, widths = [x.label for x in operator.outputs], [x.shape[-1] for x in operator.outputs]
+                found = splitting(plain, labels, widths, sources[0].shape[-1])
             elif len(operator.outputs) == 1 and (operation := _described(plain, place, constants)):
                 found = [operation]
         if found:
@@ -76,7 +74,7 @@ def _described(plain: Operation, place: Place, constants: Constants) -> Operatio
     operator, code = place.operator, place.operator.code
     if code in _ARITHMETIC and len(operator.inputs) == 2:
         is_first = operator.inputs[0] in constants
-        constant = _values(operator.inputs[0 if is_first else 1], constants)
+        constant = plain_values(operator.inputs[0 if is_first else 1], constants)
         return arithmetic(plain, operator.kind[:3].lower(), constant, is_first)
     if code == Op.CONCATENATION:
         return _concatenation(plain, operator)
@@ -96,7 +94,7 @@ def _described(plain: Operation, place: Place, constants: Constants) -> Operatio
         return replace(plain, kind="scales")
     if code in _MOVING:
         return replace(plain, kind="moves")
-    given, rank = _values(operator.input(1), constants), len(source.shape)
+    given, rank = plain_values(operator.input(1), constants), len(source.shape)
     if given is None:
         return None
     if code in (Op.MEAN, Op.REDUCE_MAX) and (given % rank != rank - 1).all():
@@ -106,45 +104,26 @@ def _described(plain: Operation, place: Place, constants: Constants) -> Operatio
     if code == Op.MIRROR_PAD and given.shape == (rank, 2) and not given[-1].any():
         return replace(plain, kind="moves")
     if code == Op.PAD and given.shape == (rank, 2) and operator.input(2) is None:
-        if not given[-1].any():
-            return replace(plain, kind="scales")
-        fits = given[-1].min() >= 0 and source.shape[-1] + given[-1].sum() == operator.outputs[0].shape[-1]
-        return replace(plain, kind="joins", starts=(int(given[-1, 0]),)) if fits and not given[:-1].any() else None
+        return zero_padding(plain, given, -1, source.shape[-1], operator.outputs[0].shape[-1])
     return None
-
-
-def _values(tensor: Tensor | None, constants: Constants) -> Array | None:
-    constant = constants.get(tensor) if tensor else None
-    return constant.values() if constant and constant.root.data is not None and not constant.is_fake_quantized else None
 
 
 def _slice(plain: Operation, operator: Operator, start: int, constants: Constants) -> Operation | None:
     assert operator.inputs[0] is not None
     if operator.code == Op.STRIDED_SLICE:
-        strides = _values(operator.input(3), constants)
+        strides = plain_values(operator.input(3), constants)
         changes_rank = any(map(operator.option, ("ellipsis_mask", "new_axis_mask", "shrink_axis_mask")))
         if strides is None or changes_rank or strides[-1] != 1:
             return None
-        start *= not operator.option("begin_mask") >> len(strides) - 1 & 1
-    channels = operator.inputs[0].shape[-1]
-    start += channels * (start < 0)
-    fits = 0 <= start <= channels - operator.outputs[0].shape[-1]
-    return replace(plain, kind="slices", starts=(start,)) if fits else None
-
-
-def _split(plain: Operation, operator: Operator) -> list[Operation]:
-    """Only along the channels, where the parts' widths add up to the whole."""
-    widths = [tensor.shape[-1] for tensor in operator.outputs]
-    source = next(tensor for tensor in operator.inputs if tensor and tensor.label == plain.inputs[0])
-    parts = zip(operator.outputs, starts_of(widths), strict=True) if sum(widths) == source.shape[-1] else ()
-    return [replace(plain, kind="slices", output=tensor.label, starts=(start,)) for tensor, start in parts]
+        if operator.option("begin_mask") & (1 << len(strides) - 1):
+            start = 0
+    return slicing(plain, start, operator.inputs[0].shape[-1], operator.outputs[0].shape[-1])
 
 
 def _concatenation(plain: Operation, operator: Operator) -> Operation | None:
     widths = [tensor.shape[-1] for tensor in operator.inputs if tensor and tensor.label in plain.inputs]
     result = operator.outputs[0].shape
-    is_along_channels = operator.option("axis") in (-1, len(result) - 1) and sum(widths) == result[-1]
-    return replace(plain, kind="joins", starts=starts_of(widths)) if is_along_channels else None
+    return joining(plain, widths, result[-1]) if operator.option("axis") in (-1, len(result) - 1) else None
 
 
 def _linear(place: Place, constants: Constants) -> Linear | None:

@@ -3,22 +3,24 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
 from quantizer.core.encoding import FLOAT16, UNCHANGED, Encoding, Granularity
+from quantizer.core.errors import ModelError
 from quantizer.core.layers import CustomOperator, Layer, Operand, Weight
 from quantizer.formats.tflite.bases import Rotation, basis_of, find_rotations
-from quantizer.formats.tflite.constants import Constant
+from quantizer.formats.tflite.constants import Constant, find_constants
 from quantizer.formats.tflite.operands import find_operand, looks_up_rows
 from quantizer.formats.tflite.sites import Use, find_uses
 from quantizer.numerics import Array
 from quantizer.targets.tflite.operators import Weights, weight_facts
 from tflite_schema.enums import Op, TensorType
-from tflite_schema.graph import BITS, Model, Operator, Subgraph, Tensor, UniqueNames
+from tflite_schema.graph import BITS, FormatError, Model, Operator, Subgraph, Tensor, UniqueNames
 
 _INTEGER_SCHEMES: dict[int, Encoding] = {
     TensorType.INT8: Encoding("int8"),
@@ -44,7 +46,43 @@ class Place:
     uses: list[Use]
 
 
-def find_layers(
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except FormatError as error:
+        raise ModelError(f"cannot read {name}: {error}") from error
+
+
+class Layers:
+    """A graph with its constants and layers, each found when it is first needed."""
+
+    def __init__(self, graph: Model, name: str, declared: Mapping[str, CustomOperator]) -> None:
+        self.graph, self.name, self.declared = graph, name, declared
+        self.inherited_names: dict[Operator, str] = {}  # of the layers, as they were before an edit
+
+    @cached_property
+    def constants(self) -> dict[Tensor, Constant]:
+        return find_constants(self.graph)
+
+    @cached_property
+    def outputs(self) -> set[Tensor]:
+        return self.graph.outputs()
+
+    @cached_property
+    def places(self) -> dict[Layer, Place]:
+        with reading(self.name):
+            places = _find_layers(self.graph, self.constants, self.declared)
+        for layer in places:
+            layer.name = self.inherited_names.get(layer.node, layer.name)
+        return places
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        return list(self.places)
+
+
+def _find_layers(
     model: Model, constants: Mapping[Tensor, Constant], declared: Mapping[str, CustomOperator]
 ) -> dict[Layer, Place]:
     uses = find_uses(model, constants, declared)
@@ -152,8 +190,7 @@ def bias_of(place: Place, constants: Mapping[Tensor, Constant]) -> Constant | No
     if bias is None or bias not in constants or bias.type != TensorType.FLOAT32 or not place.uses:
         return None
     constant, use = constants[bias], place.uses[0]
-    is_plain = constant.root.data is not None and not constant.is_fake_quantized
-    return constant if is_plain and bias.size == use.tensor.shape[use.channel_axis] else None
+    return constant if constant.is_plain and bias.size == use.tensor.shape[use.channel_axis] else None
 
 
 def _biases(place: Place, constants: Mapping[Tensor, Constant]) -> Array:

@@ -1,86 +1,41 @@
 """A .tflite model behind the interface that all formats share."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from quantizer.core.encoding import Choice, Encoding
-from quantizer.core.errors import ModelError
 from quantizer.core.files import replacing, reserve
+from quantizer.core.graph import GraphView
 from quantizer.core.layers import CustomOperator, Layer
-from quantizer.core.model import EntryPoint, Port, Prepared, Preparing, Releases, Rewritten
+from quantizer.core.model import EntryPoint, Port, Releases, Rewritten
 from quantizer.core.plan import Plan
 from quantizer.core.target import Target
 from quantizer.core.timing import Pace, Work
 from quantizer.formats.data_files import DataFiles
-from quantizer.formats.float_passes import FloatPass, Schedule, basis_steps
-from quantizer.formats.rescaling import RECORD
-from quantizer.formats.tflite.constants import Constant, find_constants
+from quantizer.formats.tflite.constants import Constant
 from quantizer.formats.tflite.float_cost import float_cost_notes
-from quantizer.formats.tflite.layers import Place, find_layers
-from quantizer.formats.tflite.passes.draft import Draft
-from quantizer.formats.tflite.passes.float import (
-    batch_axis,
-    clamp_to_add,
-    convolution_to_dense,
-    merge_rows,
-    micro_guard,
-    plain_constants,
-    pool_to_mean,
-    rotation,
-    smoothing,
-    square_to_mul,
-    subsample,
-    unfuse_activation,
-)
+from quantizer.formats.tflite.layers import reading
+from quantizer.formats.tflite.passes import lowering
 from quantizer.formats.tflite.passes.ports import describe_ports
-from quantizer.formats.tflite.passes.prepare import affine, arguments, computed, pairs, trained, variables
-from quantizer.formats.tflite.passes.weights import WeightsPass
+from quantizer.formats.tflite.view import TfliteView
 from quantizer.formats.tflite.work import arithmetic_of, work_of
-from quantizer.formats.trained import with_stored_codes
 from quantizer.numerics import Array
 from quantizer.numerics.ranges import Distribution
 from quantizer.targets.litert import LiteRT
 from quantizer.targets.micro import Micro
 from quantizer.targets.tflite import numbering, versions
 from tflite_schema import graph as schema
-from tflite_schema.graph import DTYPES, FormatError, Signature, Tensor, UniqueNames, printable
+from tflite_schema.graph import DTYPES, Signature, Tensor, UniqueNames, printable
 from tflite_schema.reader import read_model
 from tflite_schema.writer import Image, lay_out
 
 if TYPE_CHECKING:
-    from quantizer.core.flow import Edits, Flow
     from quantizer.formats.tflite.passes.integer.choices import Chooser
-
-_FLOAT_PASSES: tuple[FloatPass, ...] = (
-    subsample,
-    merge_rows,
-    batch_axis,
-    smoothing,
-    rotation,
-    unfuse_activation,
-    square_to_mul,
-    pool_to_mean,
-    clamp_to_add,
-    convolution_to_dense,
-    plain_constants,
-    micro_guard,
-)
-#: The levels of nested subgraphs that weights are moved through.
-_MOST_LEVELS = 8
-
-
-@contextmanager
-def reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except FormatError as error:
-        raise ModelError(f"cannot read {name}: {error}") from error
 
 
 def open_tflite(
@@ -89,9 +44,10 @@ def open_tflite(
     declared, files = {custom.name: custom for custom in custom_operators}, DataFiles(path)
     with reading(name):
         graph = read_model(buffer, files.open)
+    view = TfliteView(graph, name, declared, TfliteModel)
     if files.opened:
-        return TfliteModel(graph, name, declared, size=len(buffer) + sum(map(len, files.opened.values())))
-    return TfliteModel(graph, name, declared, np.frombuffer(buffer, np.uint8))
+        return TfliteModel(view, size=len(buffer) + sum(map(len, files.opened.values())))
+    return TfliteModel(view, np.frombuffer(buffer, np.uint8))
 
 
 def save_image(image: Image, path: Path) -> None:
@@ -105,31 +61,27 @@ class TfliteModel:
 
     format = "tflite"
 
-    def __init__(
-        self, model: schema.Model, name: str, declared: Mapping[str, CustomOperator], source: Any = None, size: int = 0
-    ) -> None:
+    def __init__(self, view: TfliteView, source: Any = None, size: int = 0) -> None:
         """`source` is its file. One with weights in other files has none to copy, and gives the `size` of them all."""
-        self.graph = model
-        self.name = name
-        self._declared = declared
+        self.view, self.graph, self.name = view, view.graph, view.name
         self._source, self._size = source, size
-        self._names: dict[schema.Operator, str] = {}  # of the layers, as they were before the model was prepared
 
-    @cached_property
+    @property
     def constants(self) -> dict[Tensor, Constant]:
-        return find_constants(self.graph)
+        return self.view.constants
 
-    @cached_property
-    def places(self) -> dict[Layer, Place]:
-        with reading(self.name):
-            places = find_layers(self.graph, self.constants, self._declared)
-        for layer in places if self._names else ():
-            layer.name = self._names.get(layer.node, layer.name)
-        return places
-
-    @cached_property
+    @property
     def layers(self) -> list[Layer]:
-        return list(self.places)
+        return self.view.layers
+
+    @property
+    def views(self) -> dict[str, GraphView]:
+        return {"": self.view}
+
+    def with_views(self, views: Mapping[str, GraphView]) -> "TfliteModel":
+        view = views.get("", self.view)
+        assert isinstance(view, TfliteView)
+        return self if view is self.view else TfliteModel(view)
 
     @cached_property
     def entry_points(self) -> list[EntryPoint]:
@@ -161,28 +113,6 @@ class TfliteModel:
     def check(self) -> None:
         """Whatever can be read can be quantized."""
 
-    def prepared(self, preparing: Preparing) -> Prepared:
-        model, result, evaluate = self, Prepared(self), preparing.evaluate
-        preparing = replace(preparing, evaluate=lambda part: evaluate(TfliteModel(part, self.name, {})))
-
-        def changes(each: Any) -> bool:
-            nonlocal model, result
-            with reading(self.name):
-                if change := each.apply(model, preparing):
-                    draft, layers = change
-                    model = model._edited(draft)
-                    result = result.then(model, each.NAME, layers, draft.warnings)
-            return bool(change)
-
-        changes(variables)
-        for _ in range(_MOST_LEVELS):
-            changes(computed)
-            if not changes(arguments):
-                break
-        for each in (trained, pairs, affine):
-            changes(each)
-        return result
-
     @cached_property
     def _choose_integer(self) -> "Chooser":
         from quantizer.formats.tflite.passes.integer.choices import Chooser
@@ -193,7 +123,7 @@ class TfliteModel:
         target = target.of_member(self.graph.namespace)
         assert isinstance(target, LiteRT)
         if wanted.is_full_integer:
-            return self._choose_integer(self.places[layer], layer, wanted, target)
+            return self._choose_integer(self.view.places[layer], layer, wanted, target)
         return target.choose(layer, wanted)
 
     def work(self, layer: Layer) -> Work:
@@ -214,89 +144,24 @@ class TfliteModel:
 
         return activation_labels(self.graph, self.constants)
 
-    def trained_ranges(self) -> Mapping[str, Distribution]:
-        from quantizer.formats.tflite.trained import trained_ranges
-
-        return trained_ranges(self.graph, self.constants, self.layers)
-
-    def flow(self) -> "Flow":
-        from quantizer.formats.tflite.flow import describe_flow
-
-        with reading(self.name):
-            return describe_flow(self.graph, self.places, self.constants)
-
-    def rescaled(self, edits: "Edits") -> Rewritten:
-        from quantizer.formats.tflite.passes import rescaling
-
-        draft = Draft(self.graph, self.constants)
-        rescaling.apply(draft, self.places, edits)
-        return Rewritten(self._edited(draft), tuple(draft.warnings))
-
-    @property
-    def rescaling_record(self) -> bytes:
-        data = dict(self.graph.metadata).get(RECORD)
-        return b"" if data is None else data.tobytes()
-
-    def _edited(self, draft: Draft) -> "TfliteModel":
-        """The float model that the draft has become, whose layers keep their names."""
-        model = TfliteModel(draft.finish(), self.name, self._declared)
-        model._names = {draft.twin(layer.node): layer.name for layer in self.layers}
-        return model
-
     def decide(self, plan: Plan, distributions: Mapping[str, Distribution]) -> Plan:
         plan = replace(plan, target=plan.target.of_member(self.graph.namespace))
-        if plan.is_integer:
-            from quantizer.formats.tflite.passes.integer.lowering import decide
-
-            plan = with_stored_codes(plan, lowest=-127)  # Arm's kernels overflow on -128 times -128
-            with reading(self.name):
-                plan = decide(self.graph, self.places, self.constants, plan, distributions)
-        # Reshaping comes first, so that smoothing's MUL stays right before its layer.
-        finders = (
-            subsample.find,
-            merge_rows.find,
-            basis_steps,
-            unfuse_activation.find,
-            square_to_mul.find,
-            clamp_to_add.find,
-            convolution_to_dense.find,
-            plain_constants.find,
-            partial(micro_guard.find, model=self.graph),
-            partial(batch_axis.find, layers=self.layers),
-        )
-        return plan.with_steps(*(step for find in finders for step in find(plan)))
+        with reading(self.name):
+            return lowering.decide(self.view, plan, distributions)
 
     def rewrite(self, plan: Plan) -> Rewritten:
         plan = replace(plan, target=(target := plan.target.of_member(self.graph.namespace)))
         assert isinstance(target, LiteRT)
         if not (plan.passes or plan.is_integer or any(plan.changed())):
             return Rewritten(self)
-        draft = Draft(self.graph, self.constants)
         with reading(self.name):
-            self._run_passes(draft, plan)
-            result = TfliteModel(draft.finish(), f"the quantized {self.name}", self._declared)
+            draft = lowering.rewrite(self.view, plan)
+            result = TfliteModel(self.view.of(draft.finish(), f"the quantized {self.name}"))
         ports = describe_ports(self, result, result.graph, target) if target.has_integer_ends else ([], [])
-        warnings, notes = target.review(result.graph, self.name, self._declared)
+        warnings, notes = target.review(result.graph, self.name, self.view.declared)
         notes += float_cost_notes(result.graph, target) if isinstance(target, Micro) else []
         arena = target.arena_bytes(result.graph)
         return Rewritten(result, (*draft.warnings, *ports[0], *warnings), (*ports[1], *notes), arena)
-
-    def _run_passes(self, draft: Draft, plan: Plan) -> None:
-        schedule, weights = Schedule(_FLOAT_PASSES, plan, draft, self.places), WeightsPass(draft, plan)
-        for layer, encoding in plan.changed():
-            if layer.weights and not encoding.is_full_integer:
-                weights.apply(layer, self.places[layer], encoding)
-                if not plan.is_integer:
-                    schedule.apply(layer)
-        if plan.is_integer:
-            from quantizer.formats.tflite.passes.integer.emit import Emitter
-
-            integer = {self.places[layer].operator: (layer, self.places[layer]) for layer in plan.integer}
-            for subgraph in self.graph.subgraphs:
-                Emitter(draft, subgraph, plan).run(integer, schedule)
-            for layer, _ in plan.changed():  # a float layer has only now been given its input in float
-                schedule.apply(layer)
-        schedule.apply_rest()
 
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
@@ -306,7 +171,7 @@ class TfliteModel:
         from quantizer.formats.tflite.excerpt import excerpt
 
         part = excerpt(self.graph, given, [self._tensors[label] for label in wanted])
-        return TfliteModel(part, f"a part of {self.name}", self._declared) if part else None
+        return TfliteModel(self.view.of(part, f"a part of {self.name}")) if part else None
 
     def save(self, path: Path) -> None:
         save_image(self.image, path)

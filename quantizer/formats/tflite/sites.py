@@ -55,8 +55,7 @@ def find_uses(
         for tensor in graph.tensors:
             if tensor in constants and tensor.producer is None:
                 roots[_storage(tensor)].append((graph, tensor))
-    outputs = {tensor for graph in model.subgraphs for tensor in graph.outputs}
-    outputs.update(tensor for signature in model.signatures for _, tensor in signature.outputs)
+    outputs = model.outputs()
     # Bytes that another tensor keeps in the file would not be saved.
     kept = {
         id(tensor.data)

@@ -6,13 +6,13 @@ from dataclasses import replace
 from quantizer.core.encoding import UNCHANGED, Choice
 from quantizer.core.layers import Layer, Weight
 from quantizer.core.plan import Plan
-from quantizer.formats.float_passes import FloatPass, Schedule, basis_steps
 from quantizer.formats.onnx.file.stored import Stored
 from quantizer.formats.onnx.layers import Layers, Place
 from quantizer.formats.onnx.passes import qdq
 from quantizer.formats.onnx.passes.draft import Draft
 from quantizer.formats.onnx.passes.float import rotation, smoothing
 from quantizer.formats.onnx.passes.weights import WeightsPass
+from quantizer.graph.float_passes import FloatPass, Schedule, basis_steps
 from quantizer.numerics.ranges import Distribution
 from quantizer.targets.onnxruntime import is_multiplied
 

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 import numpy as np
 
 from quantizer.core.layers import Layer
-from quantizer.formats.float_passes import Schedule
 from quantizer.formats.onnx.file.protos import MICROSOFT, Type
 from quantizer.formats.onnx.operators import BIAS
 from quantizer.formats.onnx.passes.draft import Draft, Edit
 from quantizer.formats.onnx.passes.storage import MIDDLE, PackedRows, Plain
 from quantizer.formats.onnx.weights.coded import INT8_ACTIVATIONS
 from quantizer.formats.onnx.weights.sites import Use
+from quantizer.graph.float_passes import Schedule
 from quantizer.targets.onnxruntime import BYTE_MAX_SINCE, OnnxRuntime, is_dense
 
 _AXES_INPUT_SINCE = 18

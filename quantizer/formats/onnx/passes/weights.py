@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 from quantizer.core.layers import Layer
 from quantizer.core.plan import Plan
-from quantizer.formats.float_passes import Schedule
 from quantizer.formats.onnx.layers import Place
 from quantizer.formats.onnx.operators import BIAS
 from quantizer.formats.onnx.passes.draft import Draft
@@ -12,6 +11,7 @@ from quantizer.formats.onnx.passes.products import Products
 from quantizer.formats.onnx.passes.storage import PackedRows, Plain
 from quantizer.formats.onnx.weights.constants import Constants
 from quantizer.formats.onnx.weights.sites import Site
+from quantizer.graph.float_passes import Schedule
 from quantizer.numerics.rotation import PLAIN
 from quantizer.targets.onnxruntime import OnnxRuntime, is_dense, takes_blocks
 

@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 from onnx import defs, helper, numpy_helper, shape_inference
 
-from quantizer.formats.folding import Computation, computations
 from quantizer.formats.onnx.file.protos import BITS, FLOATS, TYPES
 from quantizer.formats.onnx.graph import Node, Value
 from quantizer.formats.onnx.weights.constants import Constants
+from quantizer.graph.computed_weights import Computation, computations
 from quantizer.numerics import Array
 from tflite_schema.pages import release
 

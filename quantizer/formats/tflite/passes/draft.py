@@ -23,7 +23,6 @@ class Draft:
         self.constants = constants  # the original's
         self.model, self._twins = original.copy()
         self.warnings: list[str] = []
-        #: A runtime that the passes need but that no operator version shows.
         self._original = original
         self._before: dict[Operator | Subgraph, list[Operator]] = defaultdict(list)
         self._after: dict[Operator, list[Operator]] = defaultdict(list)
@@ -61,6 +60,18 @@ class Draft:
         """Add `new` where `old` stands, so that it takes over the index if `old` is no longer read."""
         self._successors[old].append(new)
         return new
+
+    def redirect(self, original: Tensor, new: Tensor) -> None:
+        """Make the readers of a tensor of the original read one of the draft."""
+        for reader in map(self.twin, original.consumers):
+            reader.inputs = [new if each is self.twin(original) else each for each in reader.inputs]
+
+    def store_instead(self, original: Tensor, stored: Tensor) -> None:
+        """Replace a computed tensor with a constant, which takes its name if it has none."""
+        name, label = (stored.name, "") if stored.name else (original.name, original.label)
+        new = Tensor(name, stored.shape, stored.type, stored.data, stored.quantization, label=label)
+        self.redirect(original, self.succeed(self.twin(original), new))
+        self.twin(original).label = ""
 
     def put_before(self, anchor: Operator | Subgraph, operator: Operator) -> None:
         """Before an operator, or at the start of a subgraph."""

@@ -1,10 +1,10 @@
 """A Hadamard rotation of a product's input, float32 and not transposed, or of the rows that a Gather gives."""
 
 from quantizer.core.plan import Step
-from quantizer.formats.float_passes import ROTATION
 from quantizer.formats.onnx.file.protos import Type
 from quantizer.formats.onnx.layers import Place
 from quantizer.formats.onnx.passes.draft import Draft, Steps
+from quantizer.graph.float_passes import ROTATION
 from quantizer.numerics.rotation import hadamard
 
 NAME = ROTATION

@@ -1,9 +1,9 @@
 """Multiplying a product's input, float32 and not transposed, by factors that its weights have been divided by."""
 
 from quantizer.core.plan import Step
-from quantizer.formats.float_passes import SMOOTHING
 from quantizer.formats.onnx.layers import Place
 from quantizer.formats.onnx.passes.draft import Draft
+from quantizer.graph.float_passes import SMOOTHING
 
 NAME = SMOOTHING
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 from quantizer.core.plan import Step
-from quantizer.formats.float_passes import ROTATION
 from quantizer.formats.tflite.bases import LOOKED_UP
 from quantizer.formats.tflite.layers import Place
 from quantizer.formats.tflite.passes.draft import Draft
+from quantizer.graph.float_passes import ROTATION
 from quantizer.numerics.rotation import hadamard
 from tflite_schema.enums import Op
 from tflite_schema.graph import Operator, Tensor

@@ -1,9 +1,9 @@
 """Multiplying a layer's input by factors that its weights have been divided by."""
 
 from quantizer.core.plan import Step
-from quantizer.formats.float_passes import SMOOTHING
 from quantizer.formats.tflite.layers import Place
 from quantizer.formats.tflite.passes.draft import Draft
+from quantizer.graph.float_passes import SMOOTHING
 from tflite_schema.enums import Op
 from tflite_schema.graph import Operator
 from tflite_schema.tables import Record

@@ -5,10 +5,10 @@ from functools import cached_property
 
 from quantizer.core.encoding import UNCHANGED, Choice, Encoding
 from quantizer.core.layers import Layer
-from quantizer.formats.tflite.constants import Constant
+from quantizer.formats.tflite.constants import READS_NO_VALUES, Constant
 from quantizer.formats.tflite.layers import Place, bias_of
 from quantizer.formats.tflite.passes.integer import lstm, svdf
-from quantizer.formats.tflite.passes.integer.subgraph import READS_NO_VALUES, size_arithmetic
+from quantizer.formats.tflite.passes.integer.subgraph import size_arithmetic
 from quantizer.targets.litert import LiteRT
 from quantizer.targets.tflite.operators import facts_for
 from tflite_schema.enums import Op, TensorType

@@ -3,8 +3,9 @@
 import numpy as np
 
 from quantizer.core.plan import Plan
+from quantizer.formats.tflite.constants import stored_qparams
 from quantizer.formats.tflite.passes.draft import Draft
-from quantizer.formats.tflite.passes.integer.qparams import coded_source, stored_qparams
+from quantizer.formats.tflite.passes.integer.qparams import coded_source
 from quantizer.formats.tflite.passes.weights import dequantize
 from quantizer.numerics.ranges import QParams
 from quantizer.targets.litert import LiteRT

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 
 from quantizer.core.layers import Layer
 from quantizer.core.plan import Plan
-from quantizer.formats.float_passes import Schedule
+from quantizer.formats.tflite.constants import READS_NO_VALUES, stored_qparams
 from quantizer.formats.tflite.layers import Place
 from quantizer.formats.tflite.passes.draft import Draft
 from quantizer.formats.tflite.passes.integer.conversions import Conversions
 from quantizer.formats.tflite.passes.integer.masks import softened_values
 from quantizer.formats.tflite.passes.integer.operands import Operands
-from quantizer.formats.tflite.passes.integer.qparams import stored_qparams
-from quantizer.formats.tflite.passes.integer.subgraph import READS_NO_VALUES, integer_facts
+from quantizer.formats.tflite.passes.integer.subgraph import integer_facts
+from quantizer.graph.float_passes import Schedule
 from quantizer.targets.tflite import versions
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Operator, Subgraph, Tensor

@@ -6,13 +6,13 @@ from dataclasses import replace
 from quantizer.core.encoding import UNCHANGED, Choice, Encoding
 from quantizer.core.layers import Layer
 from quantizer.core.plan import IntegerInputs, Plan, Step
-from quantizer.formats.tflite.constants import Constant
+from quantizer.formats.tflite.constants import Constant, is_activation
 from quantizer.formats.tflite.layers import Place
 from quantizer.formats.tflite.passes.float import pool_to_mean
 from quantizer.formats.tflite.passes.integer import lstm, svdf
 from quantizer.formats.tflite.passes.integer.masks import find_masks
 from quantizer.formats.tflite.passes.integer.qparams import ActivationParams
-from quantizer.formats.tflite.passes.integer.subgraph import PORT_WIDTHS, IntegerSubgraph, integer_facts, is_activation
+from quantizer.formats.tflite.passes.integer.subgraph import PORT_WIDTHS, IntegerSubgraph, integer_facts
 from quantizer.formats.tflite.passes.integer.weights import (
     Sum,
     bias_values,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from quantizer.formats.tflite.constants import stored_qparams
 from quantizer.formats.tflite.passes.integer import lstm, svdf
 from quantizer.formats.tflite.passes.integer.masks import Masks, softened_values
 from quantizer.formats.tflite.passes.integer.subgraph import IntegerSubgraph, integer_facts
@@ -30,16 +31,6 @@ _INT16_REACH = 2.5
 _FINEST_EXPONENT_STEP = 2.0**-20  # kernels with fixed outputs scale their input up, never down
 _INT16_UNIT = QParams(1 / 32768, 0, 16)
 _PASSES = 8
-_WIDTHS: dict[int, int] = {TensorType.INT8: 8, TensorType.INT16: 16}
-
-
-def stored_qparams(tensor: Tensor | None) -> QParams | None:
-    """The parameters of a tensor that the model already holds as signed codes."""
-    found = tensor.quantization if tensor and tensor.type in _WIDTHS else None
-    if tensor is None or found is None or len(found.scale) != 1 or not found.scale[0] > 0:
-        return None
-    qparams = QParams(float(found.scale[0]), int(found.zero_point[:1].sum()), _WIDTHS[tensor.type])
-    return None if qparams.bits == 16 and qparams.zero_point else qparams
 
 
 def coded_source(constants: Container[Tensor], tensor: Tensor) -> Tensor | None:

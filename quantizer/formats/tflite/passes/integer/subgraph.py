@@ -4,20 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from quantizer.core.layers import Layer
-from quantizer.formats.tflite.constants import Constant
+from quantizer.formats.tflite.constants import READS_NO_VALUES, Constant, is_activation
 from quantizer.numerics.ranges import Distribution
 from quantizer.targets.litert import LiteRT
 from quantizer.targets.tflite.operators import FLOAT, Integer, ScaleRule, facts_for
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Model, Operator, Subgraph, Tensor
 
-#: These take a tensor of any type, since they read only its shape.
-READS_NO_VALUES = (Op.SHAPE, Op.RANK)
 PORT_WIDTHS = {"float32": FLOAT, "int8": 8, "uint8": 8, "int16": 16}
-
-
-def is_activation(tensor: Tensor | None, constants: Mapping[Tensor, Constant]) -> bool:
-    return tensor is not None and tensor.type == TensorType.FLOAT32 and tensor not in constants
 
 
 def size_arithmetic(model: Model, constants: Mapping[Tensor, Constant]) -> set[Operator]:

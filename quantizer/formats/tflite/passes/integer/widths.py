@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from quantizer.core.quoting import quoted
+from quantizer.formats.tflite.constants import is_activation
 from quantizer.formats.tflite.passes.integer import lstm
 from quantizer.formats.tflite.passes.integer.masks import Masks, stray_mask_readers
 from quantizer.formats.tflite.passes.integer.speed import faster_in_float
-from quantizer.formats.tflite.passes.integer.subgraph import IntegerSubgraph, integer_facts, is_activation
+from quantizer.formats.tflite.passes.integer.subgraph import IntegerSubgraph, integer_facts
 from quantizer.numerics.ranges import Distribution, QParams
 from quantizer.targets.tflite.operators import FLOAT, facts_for
 from tflite_schema.enums import Op

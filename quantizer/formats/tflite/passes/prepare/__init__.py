@@ -1,1 +1,1 @@
-"""Changes made before planning. Each `apply` gives a draft and the layers that it changed, or None for no change."""
+"""The passes before planning that only .tflite needs. Each `apply` returns a draft and the changed layers, or None."""

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from quantizer.core.model import Preparing
+from quantizer.core.graph import Preparing
 from quantizer.core.plan import ARGUMENTS
 from quantizer.formats.tflite.constants import Constant
+from quantizer.formats.tflite.layers import Layers
 from quantizer.formats.tflite.passes.draft import Draft
-from quantizer.formats.tflite.passes.prepare.source import Source, outputs_of, redirect
 from quantizer.targets.tflite.operators import weight_facts
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Model, Operator, Subgraph, Tensor
@@ -27,13 +27,13 @@ MAX_OPERATORS = 100_000
 _RENAMED = "quantize_model.{}"
 
 
-def apply(source: Source, preparing: Preparing) -> tuple[Draft, list[str]] | None:
+def apply(layers: Layers, preparing: Preparing) -> tuple[Draft, list[str]] | None:
     """One level of calls. Weights that are passed on from there take another application."""
-    model, constants = source.graph, source.constants
+    model, constants = layers.graph, layers.constants
     callees = {x: _callees(x, model) for x in model.operators() if x.code in CALLS}
     if not callees:
         return None
-    outputs, holder = outputs_of(model), {place.operator: place.graph for place in source.places.values()}
+    outputs, holder = layers.outputs, {place.operator: place.graph for place in layers.places.values()}
     moves = {x: found for x in callees if x in holder and (found := _movable(x, callees, constants, outputs))}
     # A subgraph that changes is not copied in the same application, so its own calls wait for the next.
     changing = {graph for call in moves for graph in callees[call]}
@@ -42,7 +42,7 @@ def apply(source: Source, preparing: Preparing) -> tuple[Draft, list[str]] | Non
         return None
     callers = Counter(graph for graphs in callees.values() for graph in graphs)
     callers.update([model.subgraphs[0], *(signature.subgraph for signature in model.signatures)])
-    draft, names = Draft(model, constants), {place.operator: layer.name for layer, place in source.places.items()}
+    draft, names = Draft(model, constants), {place.operator: layer.name for layer, place in layers.places.items()}
     room, moved = MAX_OPERATORS - sum(len(graph.operators) for graph in model.subgraphs), []
     # The first caller comes last, so that it is the one that keeps the subgraph and its layers' names.
     for call, positions in reversed(moves.items()):
@@ -126,7 +126,7 @@ def _move(draft: Draft, call: Operator, graphs: list[Subgraph], positions: list[
         given = call.inputs[skipped + at]
         assert given is not None
         if call.code == Op.WHILE:
-            redirect(draft, call.outputs[at], draft.twin(given))
+            draft.redirect(call.outputs[at], draft.twin(given))
             del twin.outputs[at], graphs[1].outputs[at]
         del twin.inputs[skipped + at]
         for graph in graphs:

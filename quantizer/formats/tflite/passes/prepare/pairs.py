@@ -4,27 +4,27 @@ from dataclasses import replace
 
 import numpy as np
 
-from quantizer.core.model import Preparing
-from quantizer.formats.tflite.layers import Place
+from quantizer.core.graph import Preparing
+from quantizer.formats.tflite.layers import Layers, Place
 from quantizer.formats.tflite.passes.draft import Draft
-from quantizer.formats.tflite.passes.prepare.source import Source, outputs_of
-from quantizer.formats.tflite.passes.prepare.trained import fake_quant_of, one_scale
+from quantizer.formats.tflite.qat import fake_quant_of, one_scale
+from quantizer.graph.preparing import INT8_PAIRS
 from quantizer.numerics.fake_quant import FakeQuant
 from quantizer.targets.tflite import versions
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Operator, Tensor
 
-NAME = "int8 pairs"
+NAME = INT8_PAIRS
 
 
-def apply(source: Source, preparing: Preparing) -> tuple[Draft, list[str]] | None:
+def apply(layers: Layers, preparing: Preparing) -> tuple[Draft, list[str]] | None:
     if not preparing.is_integer:
         return None
-    outputs = outputs_of(source.graph)
-    found = {layer: place for layer, place in source.places.items() if _is_other_form(place.operator, outputs)}
+    outputs = layers.outputs
+    found = {layer: place for layer, place in layers.places.items() if _is_other_form(place.operator, outputs)}
     if not found:
         return None
-    draft = Draft(source.graph, source.constants)
+    draft = Draft(layers.graph, layers.constants)
     for place in found.values():
         if place.operator.code == Op.FAKE_QUANT and (fake := fake_quant_of(place.operator)):
             _spell_out(draft, place, fake)

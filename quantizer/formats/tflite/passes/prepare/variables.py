@@ -2,25 +2,25 @@
 
 from collections import defaultdict
 
-from quantizer.core.model import Preparing
+from quantizer.core.graph import Preparing
 from quantizer.core.plan import VARIABLES
+from quantizer.formats.tflite.layers import Layers
 from quantizer.formats.tflite.passes.draft import Draft
-from quantizer.formats.tflite.passes.prepare.source import Source, outputs_of, store_instead
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Model, Operator, Tensor
 
 NAME = VARIABLES
 
 
-def apply(source: Source, preparing: Preparing) -> tuple[Draft, list[str]] | None:
-    model, handles = source.graph, defaultdict(list)
+def apply(layers: Layers, preparing: Preparing) -> tuple[Draft, list[str]] | None:
+    model, handles = layers.graph, defaultdict(list)
     for operator in model.operators():
         if operator.code == Op.VAR_HANDLE and operator.outputs:
             handles[operator.option("container") or "", operator.option("shared_name") or ""].append(operator)
     if not handles:
         return None
-    names = {place.operator: layer.name for layer, place in source.places.items()}
-    outputs, at_start, draft, changed = outputs_of(model), _initializing(model), Draft(model, source.constants), []
+    names = {place.operator: layer.name for layer, place in layers.places.items()}
+    outputs, at_start, draft, changed = layers.outputs, _initializing(model), Draft(model, layers.constants), []
     for makers in handles.values():
         users = list(dict.fromkeys(user for maker in makers for user in maker.outputs[0].consumers))
         reads = [user for user in users if user.code == Op.READ_VARIABLE and len(user.outputs) == 1]
@@ -30,9 +30,9 @@ def apply(source: Source, preparing: Preparing) -> tuple[Draft, list[str]] | Non
         value = others[0].input(1)
         is_visible = any(each.outputs[0] in outputs for each in (*makers, *reads))
         is_kept = any(names[read] in preparing.kept for read in reads)
-        if value in source.constants and value and _is_plain(value) and not is_visible and not is_kept:
+        if value in layers.constants and value and _is_plain(value) and not is_visible and not is_kept:
             for read in reads:
-                store_instead(draft, read.outputs[0], value)
+                draft.store_instead(read.outputs[0], value)
             draft.remove([*makers, *users])
             changed += [names[read] for read in reads]
     return (draft, changed) if changed else None

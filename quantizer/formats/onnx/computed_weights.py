@@ -1,43 +1,22 @@
-"""Storing the weights and biases that a graph computes from other constants."""
+"""Finds the weights and biases that an ONNX graph computes from other constants."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
-from quantizer.core.model import Preparing
-from quantizer.core.plan import COMPUTED_WEIGHTS
+from quantizer.core.layers import Layer
 from quantizer.formats.onnx.graph import Node, Value
 from quantizer.formats.onnx.layers import Layers
 from quantizer.formats.onnx.operators import BIAS, WEIGHTS
-from quantizer.formats.onnx.passes.draft import Draft
 from quantizer.formats.onnx.weights.constants import Constants, invariants
-from quantizer.numerics import Array
 from quantizer.targets.onnxruntime import CONVOLUTIONS
 
-NAME = COMPUTED_WEIGHTS
 
-
-def apply(layers: Layers, preparing: Preparing) -> tuple[Draft, list[str]] | None:
-    constants, readers = layers.constants, defaultdict(list)
+def computed_operands(layers: Layers) -> Iterator[tuple[Layer, Value]]:
+    constants = layers.constants
     handed_in = {inner: outer for node in layers.model.nodes if node.graphs for outer, inner in invariants(node)}
     for layer, place in layers.places.items():
         for value in _operands(place.node):
             if value in constants and constants[value] is None:
-                readers[_first_unknown(value, constants, handed_in)].append(layer.name)
-    if not readers:
-        return None
-    from quantizer.formats.onnx.weights.evaluation import computed
-
-    folded = []
-
-    def arrays() -> Iterator[Array]:
-        for value, values in computed(readers, constants, layers.model.opset):
-            folded.append(value)
-            yield values
-
-    stored, draft = preparing.set_aside(arrays()), Draft(layers.model)
-    for value, values in zip(folded, stored, strict=True):
-        draft.define(value, values)
-    return (draft, [name for value in folded for name in readers[value]]) if folded else None
+                yield layer, _first_unknown(value, constants, handed_in)
 
 
 def _operands(node: Node) -> list[Value]:

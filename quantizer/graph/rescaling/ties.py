@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from quantizer.core.flow import UNBOUNDED, Flow, Operation
-from quantizer.formats.rescaling.gates import FlowReaders, Gate, find_gates
+from quantizer.graph.rescaling.gates import FlowReaders, Gate, find_gates
 from quantizer.numerics import Array
 
 

@@ -1,24 +1,20 @@
-"""Storing the weights and biases that a graph computes from other constants."""
+"""Finds and computes the weights and biases that a .tflite graph makes from other constants."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from quantizer.core.errors import ModelError
-from quantizer.core.model import Preparing
-from quantizer.core.plan import COMPUTED_WEIGHTS
-from quantizer.formats.folding import Computation, computations
-from quantizer.formats.tflite.layers import Place
-from quantizer.formats.tflite.passes.draft import Draft
-from quantizer.formats.tflite.passes.prepare import affine
+from quantizer.core.graph import Evaluate
+from quantizer.core.layers import Layer
+from quantizer.formats.tflite import affine
+from quantizer.formats.tflite.layers import Layers, Place
 from quantizer.formats.tflite.passes.prepare.arguments import CALLS
-from quantizer.formats.tflite.passes.prepare.source import Source, outputs_of, store_instead
+from quantizer.graph.computed_weights import Computation, computations
 from quantizer.numerics import Array
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import BITS, Model, Operator, Subgraph, Tensor
 
-NAME = COMPUTED_WEIGHTS
 _OPERATORS = frozenset({
     Op.ABS, Op.ADD, Op.ADD_N, Op.BATCH_MATMUL, Op.BROADCAST_TO, Op.CAST, Op.CEIL, Op.CONCATENATION, Op.COS,
     Op.DEQUANTIZE, Op.DIV, Op.EQUAL, Op.EXP, Op.EXPAND_DIMS, Op.FILL, Op.FLOOR, Op.FULLY_CONNECTED, Op.GATHER,
@@ -33,39 +29,31 @@ _SEEN_THROUGH = (Op.TRANSPOSE, Op.QUANTIZE, Op.DEQUANTIZE, Op.FAKE_QUANT)
 _FLOATS = (TensorType.FLOAT32, TensorType.FLOAT16, TensorType.BFLOAT16)
 
 
-def apply(source: Source, preparing: Preparing) -> tuple[Draft, list[str]] | None:
-    known, readers = _computable(source), defaultdict(list)
-    for layer, place in source.places.items() if known else ():
+def computed_operands(layers: Layers) -> Iterator[tuple[Layer, Tensor]]:
+    known = _computable(layers)
+    for layer, place in layers.places.items() if known else ():
         if known.isdisjoint(place.operator.outputs):
             for tensor in map(_before_conversions, _operands(place)):
                 if tensor in known and tensor.type == TensorType.FLOAT32:
-                    readers[tensor].append(layer.name)
-    if not readers:
-        return None
-    folded: list[Tensor] = []
+                    yield layer, tensor
 
+
+def compute(layers: Layers, wanted: Iterable[Tensor], evaluate: Evaluate) -> Iterator[tuple[Tensor, Array]]:
     def stored_elements(tensor: Tensor) -> float | None:
         """Codes count for what they take in the file, so that they are not turned into larger floats."""
-        if tensor not in source.constants or tensor.data is None or tensor.sparsity is not None:
+        if tensor not in layers.constants or tensor.data is None or tensor.sparsity is not None:
             return None
         return tensor.size * (1 if tensor.type in _FLOATS else BITS.get(tensor.type, 0) / 32)
 
-    def arrays() -> Iterator[Array]:
-        for each in computations(readers, stored_elements, lambda x: x.code in _OPERATORS, outputs_of(source.graph)):
-            if values := _evaluated(each, preparing):
-                folded.extend(each.results)
-                yield from values
-
-    stored, draft = preparing.set_aside(arrays()), Draft(source.graph, source.constants)
-    for tensor, values in zip(folded, stored, strict=True):
-        store_instead(draft, tensor, Tensor.constant("", values))
-    return (draft, [name for tensor in folded for name in readers[tensor]]) if folded else None
+    for each in computations(wanted, stored_elements, lambda x: x.code in _OPERATORS, layers.outputs):
+        if values := _evaluated(each, evaluate):
+            yield from zip(each.results, values, strict=True)
 
 
-def _computable(source: Source) -> set[Tensor]:
+def _computable(layers: Layers) -> set[Tensor]:
     """The tensors that depend on constants alone, but are not among the model's `constants`."""
-    found, constants = set[Tensor](), source.constants
-    for operator in source.graph.operators():
+    found, constants = set[Tensor](), layers.constants
+    for operator in layers.graph.operators():
         if operator.code in _OPERATORS and all(x is None or x in constants or x in found for x in operator.inputs):
             found.update(tensor for tensor in operator.outputs if tensor not in constants)
     return found
@@ -91,7 +79,7 @@ def _before_conversions(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _evaluated(computation: Computation, preparing: Preparing) -> list[Array]:
+def _evaluated(computation: Computation, evaluate: Evaluate) -> list[Array]:
     """Empty if they are too large, or cannot be computed."""
     operators: list[Operator] = computation.operators
     made = [tensor for operator in operators for tensor in operator.outputs]
@@ -102,7 +90,7 @@ def _evaluated(computation: Computation, preparing: Preparing) -> list[Array]:
         return []
     part = Model([Subgraph([*computation.sources, *made], [], computation.results, operators)]).copy()[0].link()
     try:
-        values = preparing.evaluate(part)
+        values = evaluate(part)
     except ModelError:  # the runtime will report the cause
         return []
     fits = all(x.shape == tensor.shape for x, tensor in zip(values, computation.results, strict=True))

@@ -1,21 +1,32 @@
-"""Carrying out the edits that rescale a float model's channels."""
+"""Makes the edits that the shared passes ask for in a .tflite model."""
 
-from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
-from quantizer.core.flow import Edits, Scaled
-from quantizer.core.layers import Layer
-from quantizer.formats.rescaling import RECORD, UNSCALED
-from quantizer.formats.tflite.layers import Place
+from quantizer.core.graph import Edits, Fold, ScaledInput
+from quantizer.formats.tflite.affine import ACTIVATION
+from quantizer.formats.tflite.layers import Layers, Place
 from quantizer.formats.tflite.passes.draft import Draft
+from quantizer.formats.tflite.qat import codes_tensor
+from quantizer.graph.rescaling import RECORD, UNSCALED
 from quantizer.numerics import Array
+from quantizer.targets.tflite import versions
 from tflite_schema.enums import Activation, Op
 from tflite_schema.graph import Operator, Tensor
 from tflite_schema.tables import Record
 
+_TRANSPOSE_CONV_WITH_BIAS = 3  # the operator's version
 
-def apply(draft: Draft, places: Mapping[Layer, Place], edits: Edits) -> None:
+
+def apply(layers: Layers, edits: Edits) -> Draft:
+    draft, places = Draft(layers.graph, layers.constants), layers.places
+    for tensor, values in edits.constants.items():
+        draft.store_instead(tensor, Tensor.constant("", values))
+    for tensor, data in edits.codes.items():
+        _store_codes(draft, tensor.producer, data)
+    for fold in edits.folds:
+        _join(draft, places[fold.layer], fold)
     for layer, values in edits.weights.items():
         _replace(draft, places[layer], places[layer].uses[0].position, values)
     for layer, values in edits.biases.items():
@@ -26,7 +37,39 @@ def apply(draft: Draft, places: Mapping[Layer, Place], edits: Edits) -> None:
         _unscale_output(draft, places[layer], layer.name, factors)
     for layer, scaled in edits.scaled.items():
         _scale_input(draft, places[layer], layer.name, scaled, edits.written_out.get(layer))
-    draft.model.metadata.append((RECORD, np.frombuffer(edits.record, np.uint8)))
+    if edits.record:
+        draft.model.metadata.append((RECORD, np.frombuffer(edits.record, np.uint8)))
+    return draft
+
+
+def _store_codes(draft: Draft, quantizer: Operator, data: Array) -> None:
+    """Replace a QUANTIZE with its stored codes, or a FAKE_QUANT with a DEQUANTIZE of them."""
+    given, codes = quantizer.inputs[0], codes_tensor(quantizer)
+    assert given is not None and codes is not None
+    root, twin = draft.constants[given].root, draft.twin(quantizer)
+    stored = replace(codes, name=root.name, data=data)
+    if quantizer.code == Op.QUANTIZE:
+        draft.store_instead(quantizer.outputs[0], stored)
+    else:
+        twin.code, twin.options, twin.version = Op.DEQUANTIZE, None, versions.dequantize_version(stored)
+        twin.inputs = [draft.succeed(draft.twin(root), stored)]
+
+
+def _join(draft: Draft, place: Place, fold: Fold) -> None:
+    """Make the layer take over the last follower's output and activation."""
+    operator, use, last = draft.twin(place.operator), place.uses[0], fold.followers[-1].node
+    operator.outputs = [draft.twin(last.outputs[0])]
+    if operator.options is not None and (activation := last.option(ACTIVATION)):
+        operator.options = operator.options.replace(**{ACTIVATION: activation})
+    if fold.weights is not None:
+        root = use.constant.root
+        operator.inputs[use.position] = draft.succeed(draft.twin(root), Tensor.constant(root.name, fold.weights))
+    if fold.bias is not None:
+        assert place.facts is not None
+        operator.inputs[place.facts.bias :] = [draft.constant(place.graph, "folded", fold.bias)]
+        if operator.code == Op.TRANSPOSE_CONV:
+            operator.version = max(operator.version, _TRANSPOSE_CONV_WITH_BIAS)
+    draft.remove(follower.node for follower in fold.followers)
 
 
 def _replace(draft: Draft, place: Place, position: int, values: Array) -> None:
@@ -49,11 +92,10 @@ def _unscale_output(draft: Draft, place: Place, name: str, factors: Array) -> No
     result = draft.twin(place.operator.outputs[0])
     step = _step(draft, place, Op.MUL, result, factors, name + UNSCALED)
     draft.put_after(draft.twin(place.operator), step)
-    for reader in map(draft.twin, place.operator.outputs[0].consumers):
-        reader.inputs = [step.outputs[0] if tensor is result else tensor for tensor in reader.inputs]
+    draft.redirect(place.operator.outputs[0], step.outputs[0])
 
 
-def _scale_input(draft: Draft, place: Place, name: str, scaled: Scaled, top: float | None) -> None:
+def _scale_input(draft: Draft, place: Place, name: str, scaled: ScaledInput, top: float | None) -> None:
     """With `top`, the layer is a hard swish, and only its gate reads the scaled input."""
     operator = draft.twin(place.operator)
     position = [tensor and tensor.label for tensor in place.operator.inputs].index(scaled.source)

@@ -1,54 +1,56 @@
-"""Storing the codes that a QUANTIZE or a FAKE_QUANT makes of float constants."""
+"""Describes the fake quantization that QUANTIZE, DEQUANTIZE and FAKE_QUANT operators spell."""
 
-from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Hashable, Iterator, Mapping
+from functools import partial
 
 import numpy as np
 
-from quantizer.core.model import Preparing
-from quantizer.core.plan import TRAINED_WEIGHTS
-from quantizer.formats.tflite.constants import FAKE_QUANTIZERS, Constant
-from quantizer.formats.tflite.passes.draft import Draft
-from quantizer.formats.tflite.passes.prepare.source import Source, outputs_of, store_instead
+from quantizer.core.graph import QatCodes, RangeRule
+from quantizer.formats.tflite.constants import FAKE_QUANTIZERS, Constant, is_activation, stored_qparams
+from quantizer.formats.tflite.layers import Layers
 from quantizer.numerics import Array
 from quantizer.numerics.codecs import CODECS
 from quantizer.numerics.fake_quant import FakeQuant, round_half_away
-from quantizer.targets.tflite import versions
+from quantizer.targets.tflite.operators import facts_for
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import BITS, DTYPES, Operator, Quantization, Tensor
 from tflite_schema.pages import release
 
-NAME = TRAINED_WEIGHTS
+_CLAMPS = (Op.RELU, Op.RELU6, Op.RELU_N1_TO_1, Op.RELU_0_TO_1, Op.MINIMUM, Op.MAXIMUM)
 _CODES = (TensorType.INT8, TensorType.UINT8, TensorType.INT16, TensorType.INT4)
 
 
-def apply(source: Source, preparing: Preparing) -> tuple[Draft, list[str]] | None:
-    constants, readers = source.constants, defaultdict(list)
-    for layer, place in source.places.items():
-        for constant in (constants[tensor] for tensor in place.operator.inputs if tensor and tensor in constants):
-            if constant.is_fake_quantized:
-                readers[next(step for step in constant.steps if step.code in FAKE_QUANTIZERS)].append(layer.name)
-    if not readers:
+def range_rule(operator: Operator, constants: Mapping[Tensor, Constant]) -> RangeRule | None:
+    if not operator.outputs:
         return None
-    outputs = outputs_of(source.graph)
-    alike: dict[object, list[tuple[Operator, Constant, Tensor]]] = defaultdict(list)  # signatures share weights
-    for operator, names in readers.items():
-        given, result = operator.input(0), operator.outputs[0]
-        is_free = result not in outputs and not any(name in preparing.kept for name in names)
-        if given and given.type == TensorType.FLOAT32 and is_free and (codes := _described(operator)):
-            alike[_key(operator, constants[given], codes)].append((operator, constants[given], codes))
-    if not alike:
-        return None
-    draft = Draft(source.graph, constants)
-    for group, data in zip(alike.values(), preparing.set_aside(_data(*x[0]) for x in alike.values()), strict=True):
-        for operator, constant, codes in group:
-            stored, twin = replace(codes, name=constant.root.name, data=data), draft.twin(operator)
-            if operator.code == Op.QUANTIZE:
-                store_instead(draft, operator.outputs[0], stored)
-            else:
-                twin.code, twin.options, twin.version = Op.DEQUANTIZE, None, versions.dequantize_version(stored)
-                twin.inputs = [draft.succeed(draft.twin(constant.root), stored)]
-    return draft, [name for group in alike.values() for operator, _, _ in group for name in readers[operator]]
+    sources = [tensor.label for tensor in operator.inputs if tensor and is_activation(tensor, constants)]
+    results = [tensor.label for tensor in operator.outputs if is_activation(tensor, constants)]
+    facts, code = facts_for(operator.code).integer, operator.code
+    if code == Op.DEQUANTIZE and results and (qparams := stored_qparams(operator.input(0))):
+        return RangeRule("dequantizes", sources, results[:1], qparams)
+    if code == Op.QUANTIZE and sources and (qparams := stored_qparams(operator.outputs[0])):
+        return RangeRule("quantizes", sources[:1], results, qparams)
+    if facts and facts.fixed:
+        return RangeRule("fixes", sources, results, facts.fixed)
+    if code in _CLAMPS and len(sources) == 1:
+        # Against a constant, a result may lie outside its source's range, so only what follows can give it one.
+        is_bound = code in (Op.MINIMUM, Op.MAXIMUM)
+        return RangeRule("passes", sources, results, may_clip_first=True, keeps_range=not is_bound)
+    if code == Op.MEAN or (facts and facts.rule in ("selects", "shares")):
+        has_constant = any(x and x in constants and x.type == operator.outputs[0].type for x in operator.inputs)
+        selects = facts is not None and facts.rule == "selects"
+        return RangeRule("passes", sources, results, may_clip_first=selects, keeps_range=not has_constant)
+    return None
+
+
+def qat_codes(reader: Operator, layers: Layers) -> Iterator[QatCodes]:
+    constants = layers.constants
+    for read in (constants[tensor] for tensor in reader.inputs if tensor and tensor in constants):
+        if operator := next((step for step in read.steps if step.code in FAKE_QUANTIZERS), None):
+            given, result, codes = operator.input(0), operator.outputs[0], codes_tensor(operator)
+            if given and given.type == TensorType.FLOAT32 and result not in layers.outputs and codes:
+                parts = operator, constants[given], codes
+                yield QatCodes(result, _key(*parts), partial(_data, *parts))
 
 
 def fake_quant_of(operator: Operator) -> FakeQuant | None:
@@ -63,7 +65,7 @@ def one_scale(scale: float | np.float32, zero_point: int) -> Quantization:
     return Quantization(np.array([scale], np.float32), np.array([zero_point], np.int64))
 
 
-def _described(operator: Operator) -> Tensor | None:
+def codes_tensor(operator: Operator) -> Tensor | None:
     """The tensor that will hold the codes, without them."""
     result = operator.outputs[0]
     if operator.code == Op.FAKE_QUANT:
@@ -83,7 +85,7 @@ def _middle(fake: FakeQuant) -> int:
     return (fake.highest + 1) // 2
 
 
-def _key(operator: Operator, constant: Constant, codes: Tensor) -> object:
+def _key(operator: Operator, constant: Constant, codes: Tensor) -> Hashable:
     found = codes.quantization
     assert found is not None
     rounding = tuple(sorted((operator.options or {}).items())), found.scale.tobytes(), found.zero_point.tobytes()

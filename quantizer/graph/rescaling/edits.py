@@ -1,11 +1,20 @@
 """From each tensor's factors and offsets to the weights and operators that bring them about."""
 
+from collections.abc import Collection
+from dataclasses import fields, replace
+from typing import Any
+
 import numpy as np
 
-from quantizer.core.flow import UNBOUNDED, Edits, Flow, Linear, Operation, Scaled
-from quantizer.core.model import Model
-from quantizer.formats.rescaling.record import LARGEST_FACTOR, Rescaling
-from quantizer.formats.rescaling.ties import Ties, without
+from quantizer.core.flow import UNBOUNDED, Flow, Linear, Operation
+from quantizer.core.graph import Edits, ScaledInput
+from quantizer.core.layers import Layer
+from quantizer.core.model import Model, Rewritten
+from quantizer.graph.flow import flow_of
+from quantizer.graph.preparing import attributed
+from quantizer.graph.rescaling import rescaling_record
+from quantizer.graph.rescaling.record import LARGEST_FACTOR, Rescaling
+from quantizer.graph.rescaling.ties import Ties, without
 from quantizer.numerics import Array
 
 _HARD_SWISH_TOP = 6.0
@@ -39,14 +48,16 @@ def edits_for(flow: Flow, rescaling: Rescaling) -> Edits:
         if operation.linear:
             before, after = factors[source] * gains.get(source, 1.0), factors[result]
             if layer.name in rescaling.inputs:
-                edits.scaled[layer] = Scaled(source, (LARGEST_FACTOR / rescaling.inputs[layer.name]).astype(np.float32))
+                edits.scaled[layer] = ScaledInput(
+                    source, (LARGEST_FACTOR / rescaling.inputs[layer.name]).astype(np.float32)
+                )
                 before = before * edits.scaled[layer].factors
             if layer.name in rescaling.outputs:
                 edits.unscaled[layer] = (rescaling.outputs[layer.name] / LARGEST_FACTOR).astype(np.float32)
                 after = after / edits.unscaled[layer]
             _absorb(operation, (before, centres[source]), (after, centres[result]), edits)
         elif operation in ties.gates and (factors[source] != 1).any():
-            edits.scaled[layer] = Scaled(source, (1 / factors[source]).astype(np.float32))
+            edits.scaled[layer] = ScaledInput(source, (1 / factors[source]).astype(np.float32))
             if operation.kind == "hard swish":
                 is_spared = not ties.flow.has_hard_sigmoid and _ends_in_weights(ties, result)
                 gains[result] = edits.written_out[layer] = _HARD_SWISH_TOP if is_spared else 1.0
@@ -56,7 +67,10 @@ def edits_for(flow: Flow, rescaling: Rescaling) -> Edits:
             gains[result] = gains.get(ties.value_of(operation), 1.0)
             if layer.name in rescaling.divisors and (excitation := ties.excitation_of(operation)):
                 own = rescaling.divisors[layer.name] / LARGEST_FACTOR
-                edits.scaled[layer], gains[result] = Scaled(excitation, own.astype(np.float32)), gains[result] * own
+                edits.scaled[layer], gains[result] = (
+                    ScaledInput(excitation, own.astype(np.float32)),
+                    gains[result] * own,
+                )
     return edits
 
 
@@ -94,10 +108,24 @@ def _ends_in_weights(ties: Ties, label: str) -> bool:
     return True
 
 
+def rescale(model: Model, edits: Edits) -> Rewritten:
+    """Return the float model with the edits made. Each member of a bundle that changes keeps the whole record."""
+    parts = {name: (view, _only(edits, set(view.layers))) for name, view in model.views.items()}
+    edited = {name: view.edited(part) for name, (view, part) in parts.items() if part.weights}
+    warnings = attributed({name: each.warnings for name, each in edited.items()})
+    return Rewritten(model.with_views({name: each.view for name, each in edited.items()}), warnings)
+
+
+def _only(edits: Edits, layers: Collection[Layer]) -> Edits:
+    tables = {each.name: table for each in fields(edits) if isinstance(table := getattr(edits, each.name), dict)}
+    own: dict[str, Any] = {name: {x: y for x, y in table.items() if x in layers} for name, table in tables.items()}
+    return replace(edits, **own)
+
+
 def rescaled_like(model: Model, other: Model) -> Model:
-    """The float model with the factors and offsets that `other` records, if they fit it."""
-    if other.rescaling_record in (b"", model.rescaling_record):
+    """Return the float model with the factors and offsets that `other` records, if they fit it."""
+    if (record := rescaling_record(other)) in (b"", rescaling_record(model)):
         return model
-    flow = model.flow()
-    rescaling = Rescaling.from_bytes(other.rescaling_record, flow)
-    return model.rescaled(edits_for(flow, rescaling)).model if rescaling else model
+    flow = flow_of(model)
+    rescaling = Rescaling.from_bytes(record, flow)
+    return rescale(model, edits_for(flow, rescaling)).model if rescaling else model

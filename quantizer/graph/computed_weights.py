@@ -1,16 +1,13 @@
-"""What both formats need to fold constants: per-channel arithmetic after a layer, and weights that a graph computes."""
+"""Stores the weights and biases that a graph computes from other constants, so that they can be quantized."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
+from quantizer.core.graph import Change, Edits, GraphView, Preparing
 from quantizer.core.layers import REPORTED_ELEMENTS
-from quantizer.core.model import Factors
 from quantizer.numerics import Array
-from tflite_schema.pages import release
 
 #: Computed weights may have this many times the elements that they are computed from. It is under 2, so that a
 #: scaled copy of a table that has to stay is not stored beside it.
@@ -19,49 +16,22 @@ MAX_GROWTH = 1.5
 MAX_OPERATORS = 256
 
 
-@dataclass(frozen=True, slots=True)
-class Affine:
-    """`x * scale + shift` in float64. Each is a scalar, or has a value for each channel."""
-
-    scale: Array = field(default_factory=lambda: np.ones(()))
-    shift: Array = field(default_factory=lambda: np.zeros(()))
-
-    @property
-    def scales(self) -> bool:
-        return bool((self.scale != 1).any())
-
-    def then(self, other: "Affine") -> "Affine":
-        return Affine(self.scale * other.scale, self.shift * other.scale + other.shift)
-
-    def may_fold(self, factors: Factors) -> bool:
-        if not all((np.abs(part) <= np.finfo(np.float32).max).all() for part in (self.scale, self.shift)):
-            return False
-        return not self.scales or factors == "any" or (factors == "varying" and self.scale.size > 1)
-
-    def weights(self, values: Array, shape: Sequence[int]) -> Array:
-        """`shape` spreads the channels' factors over `values`."""
-        scaled: Array = values * (self.scale.reshape(shape) if self.scale.ndim else self.scale).astype(np.float32)
-        release(values)
-        return scaled
-
-    def bias(self, values: Array | None, channels: int) -> Array:
-        shifted = (0 if values is None else values) * self.scale + self.shift + np.zeros(channels)
-        return np.asarray(shifted, np.float32)
-
-
-def arithmetic(operator: str, constant: Array, is_left: bool, channels: int, later_axes: int) -> Affine | None:
-    """What "add", "sub", "mul" or "div" does to a tensor that has `later_axes` axes after its channels.
-
-    None unless it treats all of a channel alike. `is_left` says that the constant is the first operand.
-    """
-    if constant.size != 1 and (constant.size != channels or constant.shape[::-1][later_axes:][:1] != (channels,)):
+def store_computed_weights(view: GraphView, preparing: Preparing) -> Change:
+    readers, stored = defaultdict(list), []
+    for layer, tensor in view.computed_operands():
+        readers[tensor].append(layer.name)
+    if not readers:
         return None
-    values = constant.astype(np.float64).reshape(-1 if constant.size > 1 else ())
-    if operator == "div":
-        return None if is_left or not values.all() else Affine(scale=np.asarray(1 / values))
-    if operator == "sub":
-        return Affine(np.array(-1.0), values) if is_left else Affine(shift=np.asarray(-values))
-    return Affine(scale=values) if operator == "mul" else Affine(shift=values)
+
+    def arrays() -> Iterator[Array]:
+        for tensor, values in view.compute(readers, preparing.evaluate):
+            stored.append(tensor)
+            yield values
+
+    if not (results := preparing.set_aside(arrays())):
+        return None
+    edits = Edits(constants=dict(zip(stored, results, strict=True)))
+    return view.edited(edits), [name for tensor in stored for name in readers[tensor]]
 
 
 @dataclass(slots=True)
@@ -81,10 +51,9 @@ def computations(
     can_run: Callable[[Any], bool],
     outputs: Collection[Any],
 ) -> Iterator[Computation]:
-    """How to compute those of the wanted tensors that depend on stored ones alone.
+    """Yield the ways to compute those of the wanted tensors that depend on stored ones alone.
 
-    Tensors have a `producer` and `consumers`, and operators have `inputs`, in either format. `stored_elements` is
-    None for a tensor that is not stored.
+    `stored_elements` gives None for a tensor that is not stored.
     """
     found = {x: way for x in wanted if (way := _upstream(x, stored_elements, can_run))}
     sizes = {source: stored_elements(source) or 0 for _, sources in found.values() for source in sources}

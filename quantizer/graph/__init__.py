@@ -1,0 +1,1 @@
+"""The passes that every format shares. Each reads a `GraphView` and decides on `Edits`, which the format makes."""

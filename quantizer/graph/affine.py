@@ -55,7 +55,7 @@ def _followers(
     layer: Layer, foldable: Foldable, view: GraphView, layers: Mapping[Any, Layer], preparing: Preparing
 ) -> Iterator[tuple[Layer, Affine]]:
     """Yield the run of layers that can be folded, each with what it does."""
-    # Scaled weights are stored in float32, which would double a float16 layer that is not quantized after all.
+    # Scaled weights are stored in float32, so narrower ones are scaled only on their way to integers.
     may_scale = foldable.owns_weights and (foldable.is_float32 or preparing.is_integer)
     factors = preparing.factors if may_scale else "none"
     last, seen, has_adder = layer.node, set(), False

@@ -1,4 +1,4 @@
-"""Reading a few fields of a small flatbuffer, such as a header. Damage raises ValueError."""
+"""Reads a few fields of a small flatbuffer, such as a header. Damage raises ValueError."""
 
 import struct
 from dataclasses import dataclass
@@ -32,12 +32,12 @@ class Table:
         return self._unpack(f"{count}f", start)
 
     def text(self, slot: int) -> str:
-        """A long one is cut short."""
+        """Return a string field, cut short if it is long."""
         start, count = self.vector(slot, len(self.content))
         return str(self.content[start : start + min(count, _LONGEST_VECTOR)], errors="replace")
 
     def vector(self, slot: int, longest: int = _LONGEST_VECTOR) -> tuple[int, int]:
-        """Where its items start, and how many there are."""
+        """Return where a vector's items start, and how many there are."""
         if not (at := self.field(slot)):
             return 0, 0
         start = self._follow(at)
@@ -46,7 +46,7 @@ class Table:
         return start + 4, count
 
     def field(self, slot: int) -> int:
-        """Where it lies; 0 if it is absent."""
+        """Return where a field lies, or 0 if it is absent."""
         vtable = self.position - int(self._unpack("i", self.position)[0])
         entry = 4 + 2 * slot
         offset = int(self._unpack("H", vtable + entry)[0]) if entry < self._unpack("H", vtable)[0] else 0

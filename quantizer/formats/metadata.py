@@ -12,7 +12,7 @@ _READERS = {"tflite": "quantizer.formats.tflite.metadata", "onnx": "quantizer.fo
 
 
 def read_metadata(model: Model) -> Metadata:
-    """Empty if there is none. Damage is a warning, since runtimes load such a model all the same.
+    """Return the model's metadata, which may be empty. Damage is a warning, since runtimes load such a model anyway.
 
     A bundle has the inputs of all its members. Labels are read from the member itself.
     """
@@ -29,7 +29,7 @@ def read_metadata(model: Model) -> Metadata:
 
 
 def read_tokenizer(model: Model) -> StoredTokenizer | None:
-    """The one that a bundle carries, if any. Raises ModelError if it is damaged or too large."""
+    """Return the tokenizer that a bundle carries, if any. Raises ModelError if it is damaged or too large."""
     container = getattr(model, "container", None)
     with reading(model.name):
         return container.tokenizer() if container else None

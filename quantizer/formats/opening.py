@@ -1,4 +1,4 @@
-"""Opening a model. Its format is told by its content, not its name."""
+"""Opens a model. Its format is told by its content, not its name."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -77,7 +77,7 @@ def _what_it_is(head: bytes) -> str:
 
 
 def members_of(model: Model) -> Mapping[str, Model]:
-    """A bundle's models by name, the main one first. Empty for any other model."""
+    """Return a bundle's models by name, the main one first. Any other model has none."""
     return getattr(model, "members", {})
 
 
@@ -88,12 +88,15 @@ def target_for(model: Model, options: Mapping[str, Any]) -> Target:
 
 
 def member_for(model: Model, entry: EntryPoint) -> Model:
-    """The model of a bundle that has this entry point. Any other model has them all itself."""
+    """Return the model of a bundle that has this entry point. Any other model has them all itself."""
     return members_of(model).get((entry.signature or "").partition("/")[0], model)
 
 
 def entries_named(model: Model, name: str) -> list[EntryPoint]:
-    """In a bundle, `member/signature` also answers to its signature alone, and a member's first to the member."""
+    """Return the entry points that a name stands for.
+
+    In a bundle, `member/signature` also answers to its signature alone, and a member's first to the member.
+    """
     if exact := [entry for entry in model.entry_points if entry.signature == name]:
         return exact[-1:]
     members = members_of(model)

@@ -83,7 +83,7 @@ def computations(
 def _upstream(
     result: Any, stored_elements: Callable[[Any], float | None], can_run: Callable[[Any], bool]
 ) -> tuple[list[Any], list[Any]] | None:
-    """The operators and stored tensors behind a tensor."""
+    """Return the operators and stored tensors behind a tensor."""
     operators, sources, entered = dict[Any, None](), dict[Any, None](), set[Any]()
 
     def visit(tensor: Any) -> bool:

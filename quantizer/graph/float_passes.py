@@ -28,7 +28,7 @@ class Schedule:
             self._passes[step.name].apply(self._draft, self._sites[layer] if layer else self._sites, step)
 
     def discard(self, layer: Layer) -> None:
-        """For a layer that reads what another's steps gave."""
+        """Drop the steps of a layer that reads what another's steps gave."""
         self._pending.pop(layer, None)
 
     def apply_rest(self) -> None:
@@ -41,7 +41,7 @@ SMOOTHING, ROTATION = "smoothing", "rotation"
 
 
 def basis_steps(plan: Plan) -> Iterable[Step]:
-    """For each layer whose weights were encoded in another basis, the steps that put its activations in it too."""
+    """Yield, for each layer whose weights were encoded in another basis, the steps that put its activations in it."""
     for layer, encoding in plan.changed():
         if layer.weights and not encoding.is_full_integer:
             basis = plan.weights[layer.weights[0]].basis

@@ -61,7 +61,7 @@ def _starts(widths: Sequence[int]) -> tuple[int, ...]:
 
 
 def arithmetic(plain: Operation, name: str, constant: Array | None, is_first: bool) -> Operation | None:
-    """`name` is add, sub, mul, div, min or max: of two activations, or of one and `constant`, which may come first."""
+    """Describe add, sub, mul, div, min or max: of two activations, or of one and `constant`, which may come first."""
     if len(plain.inputs) == 2:
         if name in ("add", "sub"):
             return replace(plain, kind="adds", signs=(1, 1 if name == "add" else -1))
@@ -81,5 +81,5 @@ def arithmetic(plain: Operation, name: str, constant: Array | None, is_first: bo
 
 
 def clamping(plain: Operation, low: float, high: float) -> Operation:
-    """A factor passes a clamp only if zero lies within it."""
+    """Describe a clamp, which a factor passes only if zero lies within it."""
     return replace(plain, kind="scales" if low <= 0 <= high else "curve", function=curves.identity, clamp=(low, high))

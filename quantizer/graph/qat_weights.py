@@ -34,7 +34,7 @@ def store_qat_codes(view: GraphView, preparing: Preparing) -> Change:
 
 
 def symmetric_codes(weight: Weight) -> Array | None:
-    """A quantized weight's codes less their zero points, if int8 holds those and its scales follow its channels."""
+    """Return a weight's codes less their zero points, if int8 holds those and its scales follow its channels."""
     scales = weight.scales
     if scales is None or scales.ndim > 1 or scales.size not in (1, weight.channels) or not (scales > 0).all():
         return None
@@ -46,7 +46,7 @@ def symmetric_codes(weight: Weight) -> Array | None:
 
 
 def with_stored_codes(plan: Plan, lowest: int) -> Plan:
-    """Full-integer layers keep the codes that their weights already have. `lowest` is the least that a kernel takes."""
+    """Give full-integer layers the codes that their weights already have. `lowest` is the least that a kernel takes."""
     weights = dict(plan.weights)
     integer = (weight for layer, encoding in plan.changed() if encoding.is_full_integer for weight in layer.weights)
     for weight in dict.fromkeys(integer):

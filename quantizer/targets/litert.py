@@ -32,7 +32,7 @@ class LiteRT(Target):
 
     @property
     def has_xnnpack(self) -> bool:
-        """If so, layers are kept to the forms that XNNPACK takes."""
+        """Whether the runtime has XNNPACK, so that layers are kept to the encodings that it takes."""
         return self.fast_path == "XNNPACK"
 
     @property
@@ -80,8 +80,10 @@ class LiteRT(Target):
         return self._packing_is_slow(layer, encoding) or (encoding.scheme == "hybrid" and layer.is_depthwise)
 
     def faster(self, layer: Layer, wanted: Encoding) -> Choice:
-        """int8 in place of packed codes that would leave XNNPACK. They always do under weight-only, so whoever asks
-        for that gets it."""
+        """Choose int8 in place of packed codes that would leave XNNPACK.
+
+        They always do under weight-only, so whoever asks for that gets it.
+        """
         if self.has_xnnpack and wanted.is_packed and wanted.scheme in ("hybrid", "int8") and layer.weights:
             may_change = wanted.is_full_integer or not layer.fixed
             if may_change and (layer.is_depthwise or self._packing_is_slow(layer, self.choose(layer, wanted).encoding)):
@@ -90,7 +92,7 @@ class LiteRT(Target):
         return Choice(wanted)
 
     def patches(self, layer: Layer, encoding: Encoding) -> Patches | None:
-        """How a convolution's input is cut up, if the layer is to be written as a FULLY_CONNECTED."""
+        """Return how a convolution's input is cut up, if the layer is to be written as a FULLY_CONNECTED."""
         if not (self.has_xnnpack and encoding.is_packed and encoding.scheme in ("hybrid", "int8")):
             return None
         # A hybrid int4 layer needs the same release in either form, but a full-integer one needs a later when dense.
@@ -101,7 +103,7 @@ class LiteRT(Target):
         return None if has_one_scale else find_patches(layer.node, encoding.bits)
 
     def _packing_is_slow(self, layer: Layer, encoding: Encoding) -> bool:
-        """Whether packed codes take the layer off XNNPACK."""
+        """Tell whether packed codes take the layer off XNNPACK."""
         if not (self.has_xnnpack and encoding.is_packed and layer.node.code in xnnpack.PRODUCTS):
             return False
         is_dense = layer.node.code == Op.FULLY_CONNECTED and encoding.scheme != "weight-only"
@@ -113,28 +115,28 @@ class LiteRT(Target):
         return sizes.size(layer, encoding) + (sizes.gpu_guard(layer) if self.guards_gpu(encoding) else 0)
 
     def guards_gpu(self, encoding: Encoding) -> bool:
-        """Whether a layer in this encoding gets its input in a shape that the GPU's quantized kernels read right."""
+        """Tell whether a layer in this encoding gets its input in a shape that the GPU's kernels read right."""
         return self.may_meet_gpu and encoding.scheme in ("hybrid", "int8")
 
     def missing_kernel(self, layer: Layer, width: int) -> str:
-        """Why the layer cannot compute on integers of that width, if so."""
+        """Return why the layer cannot compute on integers of that width, or "" if it can."""
         facts = facts_for(layer.node.code).integer
         if facts is None or not facts.version(width):
             return f"no int{width} kernel"
         return "the int16 kernel's sum could overflow" if width == 16 and _terms(layer.node) > _INT16_SUM else ""
 
     def in_float(self, layer: Layer, wanted: Encoding, reason: str) -> Choice:
-        """For a layer that cannot be full-integer. It keeps integer weights if decoding them costs nothing."""
+        """Choose for a layer that cannot be full-integer. It keeps integer weights if decoding them costs nothing."""
         if not layer.weights or layer.fixed or not self.folds_constants:
             return Choice(UNCHANGED, reason)
         return Choice(self.choose(layer, replace(wanted, scheme="weight-only")).encoding, reason)
 
     def off_fast_path(self, model: Model) -> list[Operator]:
-        """The operators of a finished model that run on slower kernels than the rest: here, outside XNNPACK."""
+        """Return the operators of a finished model that run on slower kernels than the rest: here, outside XNNPACK."""
         return xnnpack.left_behind(model)
 
     def review(self, model: Model, name: str, declared: Container[str]) -> tuple[list[str], list[str]]:
-        """Warnings and notes on the finished model. Raises ModelError if the target cannot run it."""
+        """Return warnings and notes on the finished model. Raises ModelError if the target cannot run it."""
         on_gpu, in_releases = self.review_for_gpu(model, name), self._review_releases(model)
         return on_gpu[0] + in_releases[0], on_gpu[1] + in_releases[1] + _notes_for_firmware(model)
 
@@ -153,7 +155,7 @@ class LiteRT(Target):
         return warnings, [f"Note that {fault}. To avoid that, name yours with --runtime-version." for fault in later]
 
     def arena_bytes(self, model: Model) -> int | None:
-        """The working memory to set aside for the finished model. None if the runtime finds its own."""
+        """Return the working memory to set aside for the finished model, or None if the runtime finds its own."""
         return None
 
     def _within_release(self, layer: Layer, wanted: Encoding, choice: Choice) -> Choice:
@@ -170,7 +172,7 @@ class LiteRT(Target):
         return self.in_float(layer, wanted, reason)
 
     def _why_not(self, layer: Layer, encoding: Encoding) -> str:
-        """Why the release that was named cannot run the layer in that full-integer encoding, if so."""
+        """Return why the release that was named cannot run the layer in that full-integer encoding, if so."""
         needed = versions.integer_release(layer.node, encoding, bool(layer.uses))
         if self.release and needed > self.release:
             return f"{encoding} needs runtime {numbering.spelled(needed)}"
@@ -200,7 +202,7 @@ def _integer_objection(layer: Layer, encoding: Encoding) -> Choice | None:
 
 
 def _terms(operator: Operator) -> int:
-    """How many values it adds up for one result, if it is a reduction or a pool."""
+    """Return how many values an operator adds up for one result, if it is a reduction or a pool."""
     source = operator.input(0)
     if operator.code in (Op.MEAN, Op.SUM) and source and operator.outputs:
         return source.size // max(operator.outputs[0].size, 1)
@@ -208,7 +210,7 @@ def _terms(operator: Operator) -> int:
 
 
 def _notes_for_firmware(model: Model) -> list[str]:
-    """Full-integer files get taken to microcontrollers, where DEQUANTIZE uses the first scale for every channel."""
+    """Return a note for microcontrollers, whose DEQUANTIZE uses the first scale for every channel."""
     is_integer = any(t.type in (TensorType.INT8, TensorType.INT16) for o in model.operators() for t in o.outputs)
     decoded = (o.input(0) for o in model.operators() if o.code == Op.DEQUANTIZE)
     count = sum(bool(t and t.quantization and len(t.quantization.scale) > 1) for t in decoded)

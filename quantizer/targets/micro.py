@@ -1,4 +1,4 @@
-"""Keeping a model within what TFLite Micro loads and gets right."""
+"""Keeps a model within what TFLite Micro loads and gets right."""
 
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable
@@ -56,11 +56,11 @@ class Micro(LiteRT):
             raise OptionError("TFLite Micro runs neither hybrid nor float16 layers; use --scheme int8 or int16x8")
 
     def runs_on_cpu(self, operator: Operator, width: int) -> bool:
-        """Whether TFLite Micro's own kernels would run it, with activations of that width."""
+        """Tell whether TFLite Micro's own kernels would run the operator, with activations of that width."""
         return True
 
     def choose(self, layer: Layer, wanted: Encoding) -> Choice:
-        """A layer with no kernel of the width that is wanted takes the other width, rather than float."""
+        """Choose an encoding. A layer with no kernel of the wanted width takes the other width, rather than float."""
         if wanted.is_full_integer and (reason := self.missing_kernel(layer, versions.width_of(wanted))):
             other = replace(wanted, scheme="int16x8" if wanted.scheme == "int8" else "int8")
             prefers_float = self.allow_float and other.scheme == "int8"
@@ -111,7 +111,7 @@ class Micro(LiteRT):
         return [], [firmware.resolver_note(operators), size + ", and what its custom ones ask for" * is_open, *notes]
 
     def review_cpu(self, operators: Collection[Operator], name: str, declared: Container[str]) -> list[str]:
-        """Notes on the operators that TFLite Micro runs itself. Raises ModelError if it cannot."""
+        """Return notes on the operators that TFLite Micro runs itself. Raises ModelError if it cannot."""
         if obstacles := places((o, "" if o.kind in declared else _obstacle(o)) for o in operators):
             raise ModelError(
                 f"TFLite Micro cannot run {name}: {'; '.join(obstacles)}. Replace these in the source model, "
@@ -125,7 +125,7 @@ class Micro(LiteRT):
 
 
 def float_operators(model: Model) -> list[Operator]:
-    """Those that compute on float activations, which a conversion does not count as."""
+    """Return the operators that compute on float activations, which conversions do not count as."""
     return [
         operator
         for operator in model.operators()
@@ -135,7 +135,7 @@ def float_operators(model: Model) -> list[Operator]:
 
 
 def places(findings: Iterable[tuple[Operator, str]]) -> list[str]:
-    """Each kind of operator with what was found of it, if anything, and its first few layers."""
+    """Describe each kind of operator that has a finding, with its first few layers."""
     labels: dict[str, list[str]] = defaultdict(list)
     for operator, finding in findings:
         if finding:

@@ -80,14 +80,16 @@ class OnnxRuntime(Target):
         return self.runtime_version is not None and self.runtime_version < release
 
     def truncates_scales(self, layer: Layer, encoding: Encoding) -> bool:
-        """MatMulNBits does so on Arm, when it multiplies int4 codes by 8-bit activations."""
+        """Tell whether the kernel truncates scales, as MatMulNBits does on Arm for int4 codes and 8-bit activations."""
         return encoding.bits == 4 and encoding.scheme == "hybrid" and self.is_slow(layer, encoding)
 
     def is_slow(self, layer: Layer, encoding: Encoding) -> bool:
         return any(takes_blocks(use, encoding) for use in layer.uses)
 
     def paired_axes(self, layer: Layer, use: Use, encoding: Encoding) -> tuple[int, ...] | None:
-        """Empty if its kernel pairs nothing. None if it has no kernel for signed codes that these could describe.
+        """Return the weight's axes along which its kernel adds products in pairs, which are none if it pairs nothing.
+
+        None if it has no kernel for signed codes that these could describe.
 
         Found by giving the AVX2 kernels every pair of weights in turn, as the tests do.
         """
@@ -120,12 +122,12 @@ def dotted(release: Version) -> str:
 
 
 def is_multiplied(encoding: Encoding) -> bool:
-    """Whether a kernel multiplies the codes as they are stored, by 8-bit activations."""
+    """Tell whether a kernel multiplies the codes as they are stored, by 8-bit activations."""
     return encoding.scheme in ("hybrid", "int8") and not is_in_rows(encoding)
 
 
 def is_dense(use: Use) -> bool:
-    """Whether the weight is a matrix on the right of a product, scaled along its output channels."""
+    """Tell whether the weight is a matrix on the right of a product, scaled along its output channels."""
     return use.operator in PRODUCTS and use.position == 1 and len(use.shape) == 2 and use.is_direct
 
 
@@ -143,17 +145,17 @@ def needed_opset(encoding: Encoding) -> int:
 
 
 def takes_blocks(use: Use, encoding: Encoding) -> bool:
-    """Whether the layer becomes a MatMulNBits."""
+    """Tell whether the layer becomes a MatMulNBits."""
     return is_dense(use) and is_in_rows(encoding) and (encoding.is_packed or encoding.scheme == "hybrid")
 
 
 def is_in_rows(encoding: Encoding) -> bool:
-    """Whether the codes are stored in MatMulNBits' layout."""
+    """Tell whether the codes are stored in MatMulNBits' layout."""
     return encoding.has_integer_weights and (encoding.is_packed or encoding.granularity == "block")
 
 
 def _why_float(layer: Layer, encoding: Encoding) -> str | None:
-    """Why the layer has to compute in float, if so."""
+    """Return why the layer has to compute in float, if so."""
     use = layer.uses[0]
     if use.operator == "Gather":
         return ""

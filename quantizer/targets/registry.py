@@ -17,7 +17,7 @@ _DEFAULTS: dict[str, type[Target]] = {kind.format: kind for kind in (LiteRT, Onn
 
 
 def find_target(model_format: str, options: Mapping[str, Any]) -> Target:
-    """`options` holds the name as `target`, if one was given, and the target's own fields."""
+    """Return the target that `options` names as `target`, or the format's default, with the others as its fields."""
     fields = dict(options)
     name = fields.pop("target", None)
     # The default may be named for a model of any format, so that one set of options serves them all.

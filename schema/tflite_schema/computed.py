@@ -15,7 +15,7 @@ Write = Callable[[bytes | memoryview], object]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Computed:
-    """Stands in for an array of bytes. A slice of it is one, made anew each time."""
+    """Stands in for an array of bytes. A slice of it is a real array, made anew each time."""
 
     length: int
     unit: int  # `read` takes only multiples of this, and the length
@@ -54,7 +54,7 @@ def send(chunks: Iterable[bytes | Data], write: Write) -> None:
 
 
 def _send_computed(data: Computed, write: Write) -> None:
-    """The threads take turns, each writing the piece that is still in its own core's cache."""
+    """Write computed bytes from threads that take turns, each with the piece that is still in its core's cache."""
     step = max(_SENT_BYTES // data.unit, 1) * data.unit
 
     def in_turn(start: int, before: Future[None] | None) -> None:

@@ -1,4 +1,4 @@
-"""Flatbuffer bytes to records, with every offset checked."""
+"""Decodes flatbuffer bytes into records, with every offset checked."""
 
 import struct
 from collections.abc import Callable
@@ -35,7 +35,7 @@ class TableDecoder:
         self._layouts: dict[tuple[str, int], _TableReader] = {}
         self._spans: dict[tuple[int, int], NDArray[np.uint8]] = {}
         self._unclaimed = len(self._bytes)
-        self._allowance = MAX_EXPANSION * len(self._bytes) + (1 << 20)
+        self._budget = MAX_EXPANSION * len(self._bytes) + (1 << 20)
         self._tables = 0
         #: Where the last thing read so far ends.
         self.end = 0
@@ -67,8 +67,8 @@ class TableDecoder:
             self.end = end
 
     def _spend(self, cost: int) -> None:
-        self._allowance -= cost
-        if self._allowance < 0:
+        self._budget -= cost
+        if self._budget < 0:
             raise FormatError("it is damaged: it points at the same contents far more often than a model does")
 
     def _table(self, name: str, position: int) -> Record:

@@ -1,4 +1,4 @@
-"""Records to flatbuffer bytes. Identical tables, vectors and strings are stored once, and large ones are not copied."""
+"""Encodes records as flatbuffer bytes. Equal tables, vectors and strings are stored once; large ones are not copied."""
 
 import hashlib
 import struct
@@ -104,7 +104,7 @@ class Encoder:
         self._places: dict[Any, int] = {}
 
     def encode(self, model: Record) -> list[Chunk]:
-        """The file as chunks to write in order. Their total length is a multiple of ALIGNMENT."""
+        """Return the file as chunks to write in order. Their total length is a multiple of ALIGNMENT."""
         root = self._table(model)
         self._pad(8, ALIGNMENT)
         self._put(struct.pack("<I", self._size + 8 - root) + IDENTIFIER)

@@ -41,12 +41,12 @@ class FormatError(ValueError):
 
 
 class UnknownFormat(FormatError):
-    """They hold something newer than these tables, and may well be sound."""
+    """The bytes hold something newer than these tables, and may well be sound."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Quantization:
-    """`real = (code - zero_point) * scale`, with one pair for the tensor or one for each index along `axis`."""
+    """The mapping `real = (code - zero_point) * scale`, with one pair for the tensor or for each index along `axis`."""
 
     scale: NDArray[np.float32]
     zero_point: NDArray[np.int64]
@@ -63,7 +63,7 @@ class Blocks:
     details: Record = field(default_factory=lambda: Record("BlockwiseQuantization"))
 
     def extents(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """A block's length along each axis of a tensor of that shape."""
+        """Return a block's length along each axis of a tensor of that shape."""
         if given := self.details.get("block_shape"):
             return (1,) * (len(shape) - len(given)) + tuple(given)
         if self.details.table == "BlockwiseQuantization":
@@ -136,11 +136,11 @@ class Operator:
         return _OP_NAMES.get(self.code) or f"BUILTIN_{self.code}"
 
     def input(self, position: int) -> Tensor | None:
-        """An optional input, which a file may mark as absent or simply leave off."""
+        """Return an optional input, which a file may mark as absent or simply leave off."""
         return self.inputs[position] if position < len(self.inputs) else None
 
     def option(self, name: str, absent: Any = 0) -> Any:
-        """An option's value; `absent` if the operator has no table with that field."""
+        """Return an option's value; `absent` if the operator has no table with that field."""
         try:
             return absent if self.options is None else self.options[name]
         except KeyError:
@@ -212,7 +212,7 @@ class Model:
         return self
 
     def copy(self) -> tuple["Model", dict[Any, Any]]:
-        """An unlinked copy whose graph can be changed freely, and each subgraph's, tensor's and operator's twin."""
+        """Return an unlinked copy that can be changed freely, and each subgraph's, tensor's and operator's twin."""
         twin: dict[Any, Any] = {None: None}
         for t in self.tensors():
             twin[t] = Tensor(
@@ -261,7 +261,7 @@ class UniqueNames:
 
 
 def printable(text: str) -> str:
-    """Text from a file, with control characters and undecodable bytes written as escapes."""
+    """Return text from a file with its control characters and undecodable bytes written as escapes."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -1,4 +1,4 @@
-"""Keeping a memory-mapped file from filling memory as it is read."""
+"""Keeps a memory-mapped file from filling memory as it is read."""
 
 import mmap
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ def release(view: NDArray[Any]) -> None:
 
 
 class DeferredRelease:
-    """Releasing a small view costs more than reading it, so this releases their whole files now and then instead."""
+    """Releases views' whole files now and then, since releasing a small view costs more than reading it."""
 
     def __init__(self) -> None:
         self._files: dict[int, NDArray[Any]] = {}
@@ -53,7 +53,7 @@ class DeferredRelease:
 
 
 def pieces(data: NDArray[np.uint8]) -> Iterator[NDArray[np.uint8]]:
-    """A run of bytes in pieces, each released once the next is asked for."""
+    """Yield a run of bytes in pieces, each released once the next is asked for."""
     for start in range(0, len(data), PIECE_BYTES):
         piece = data[start : start + PIECE_BYTES]
         yield piece

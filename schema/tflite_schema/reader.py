@@ -1,4 +1,4 @@
-"""A .tflite file to a graph. Weights stay views of the file."""
+"""Reads a .tflite file into a graph. Weights stay views of the file."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar

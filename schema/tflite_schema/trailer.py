@@ -26,7 +26,7 @@ class _Shifted(io.BytesIO):
 
 
 def moved(trailer: bytes, start: int) -> bytes:
-    """The trailer as it must be written at `start`: a ZIP's offsets count from the start of the file."""
+    """Return the trailer as it must be written at `start`: a ZIP's offsets count from the start of the file."""
     if _MEMBER_MARK not in trailer:
         return trailer
     result = _Shifted(start)

@@ -15,13 +15,13 @@ _PACKED = (TensorType.INT4, TensorType.UINT4, TensorType.INT2)
 
 
 def unpack(packed: NDArray[np.uint8], count: int, bits: int = 4, signed: bool = True) -> np.ndarray:
-    """The first `count` codes of `bits` bits each, lowest bits first."""
+    """Return the first `count` codes of `bits` bits each, lowest bits first."""
     raised = np.stack([packed << np.uint8(shift) for shift in range(8 - bits, -1, -bits)], axis=-1).reshape(-1)[:count]
     return (raised.view(np.int8) if signed else raised) >> (8 - bits)
 
 
 def stored_values(tensor: Tensor) -> np.ndarray:
-    """A constant's elements in its shape: a view of the file, unless they are packed, sparse or strings."""
+    """Return a constant's elements in its shape: a view of the file, unless they are packed, sparse or strings."""
     data = np.zeros(0, np.uint8) if tensor.data is None else tensor.data[:]
     try:
         if tensor.type == TensorType.STRING:
@@ -40,7 +40,7 @@ def real_values(tensor: Tensor) -> np.ndarray:
 
 
 def dequantize(codes: np.ndarray, tensor: Tensor) -> np.ndarray:
-    """The float32 values that codes stand for under the tensor's scales; the codes themselves if it has none."""
+    """Return the float32 values that codes stand for under the tensor's scales; the codes themselves if it has none."""
     if codes.dtype.kind not in "iu":
         return codes
     try:
@@ -64,7 +64,7 @@ def dequantize(codes: np.ndarray, tensor: Tensor) -> np.ndarray:
 def _in_blocks(
     codes: np.ndarray, extents: tuple[int, ...], scales: np.ndarray, zero_points: np.ndarray | None
 ) -> np.ndarray:
-    """The last block along an axis may be cut short. Raises ValueError if the scales do not fit."""
+    """Dequantize blocks, of which the last along an axis may be short. Raises ValueError if the scales do not fit."""
     if len(extents) != codes.ndim or min(extents, default=1) < 1:
         raise ValueError(f"its blocks have the shape {list(extents)}")
     counts = [-(-length // extent) for length, extent in zip(codes.shape, extents, strict=True)]
@@ -96,7 +96,7 @@ def _elements(data: NDArray[np.uint8], tensor: Tensor, count: int) -> np.ndarray
 
 
 def _strings(data: NDArray[np.uint8]) -> np.ndarray:
-    """A count, that many offsets and one more, then the characters."""
+    """Read a string tensor: a count, that many offsets and one more, then the characters."""
     count = int(data[:4].view(np.int32)[0])
     offsets = data[4 : 4 * count + 8].view(np.int32)
     if (np.diff(offsets.astype(np.int64)) < 0).any() or offsets[0] < 0:
@@ -105,7 +105,7 @@ def _strings(data: NDArray[np.uint8]) -> np.ndarray:
 
 
 def _densify(values: np.ndarray, shape: tuple[int, ...], sparsity: Record) -> np.ndarray:
-    """Each level of the traversal is an axis, or the inside of a block along one, and is dense or compressed."""
+    """Expand a sparse tensor. Each level of its traversal is an axis, or the inside of a block, dense or compressed."""
     order, blocked_axes, levels = sparsity["traversal_order"], sparsity["block_map"] or (), sparsity["dim_metadata"]
     if math.prod(shape) > MAX_DENSIFIED_ELEMENTS:
         raise FormatError(f"it is sparse, and has more than {MAX_DENSIFIED_ELEMENTS:,} elements, which is the limit")

@@ -1,4 +1,4 @@
-"""A graph to a .tflite file, streamed."""
+"""Writes a graph as a .tflite file, streamed."""
 
 import io
 from collections.abc import Callable, Iterator

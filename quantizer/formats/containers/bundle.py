@@ -47,7 +47,7 @@ class Bundle:
         self.backends = {member: places[member].backends for member in self.members}
 
     def with_members(self, members: Mapping[str, Model], name: str | None = None) -> "Bundle":
-        """The bundle with these in the places of the members of the same names."""
+        """Return the bundle with these in the places of the members of the same names."""
         replaced = dict(self._replaced)
         for member, model in members.items():
             assert isinstance(model, TfliteModel)
@@ -60,7 +60,7 @@ class Bundle:
 
     @staticmethod
     def owner(part: Layer | Weight | str) -> str:
-        """The name of the member that has this layer, weight, label or signature."""
+        """Return the name of the member that has this layer, weight, label or signature."""
         return (part if isinstance(part, str) else part.name).partition("/")[0]
 
     def member_of(self, part: Layer | Weight | str) -> TfliteModel:
@@ -97,7 +97,7 @@ class Bundle:
 
     @property
     def views(self) -> dict[str, GraphView]:
-        """A member for a backend whose kernels are not known has none, so that no pass changes it."""
+        """The graphs of the members. One for a backend whose kernels are not known is left out, so that it stays."""
         return {name: member.view for name, member in self.members.items() if has_known_kernels(self.backends[name])}
 
     def with_views(self, views: Mapping[str, GraphView]) -> "Bundle":

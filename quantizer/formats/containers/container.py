@@ -35,10 +35,10 @@ class Container(Protocol):
 
     @property
     def members(self) -> Sequence[Member]:
-        """The main one first."""
+        """The bundle's models, the main one first."""
 
     def lay_out(self, replaced: Mapping[Member, Image], with_checksums: bool) -> Image:
-        """The file with these in the places of its own models, and all else as it was.
+        """Return the file with these in the places of its own models, and all else as it was.
 
         Without checksums no model is read, and only the result's size is of use.
         """
@@ -47,7 +47,7 @@ class Container(Protocol):
 
 
 def loaded(content: memoryview, what: str) -> bytes:
-    """A part that is not a model, for reading whole."""
+    """Return the bytes of a part that is not a model, unless it is too large to read whole."""
     if len(content) > MAX_LOADED_BYTES:
         raise FormatError(f"its {what} is over the limit of {MAX_LOADED_BYTES >> 20} MiB")
     return bytes(content)

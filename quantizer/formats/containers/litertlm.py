@@ -42,7 +42,7 @@ class _Section:
 
 
 class LiteRTLM:
-    """The header is never rebuilt. Only its offsets are changed, so whatever else it holds stays as it is."""
+    """A .litertlm file. Only its header's offsets are ever changed, so whatever else that holds stays as it is."""
 
     suffix = ".litertlm"
 
@@ -79,7 +79,10 @@ class LiteRTLM:
             raise FormatError("it is damaged: its sections overlap")
 
     def lay_out(self, replaced: Mapping[Member, Image], with_checksums: bool) -> Image:
-        """A new model holds its own weights, so a section of weights goes once no model reads it."""
+        """Lay out the file with new models.
+
+        They hold their own weights, so a section that no model reads is dropped.
+        """
         images = {self._models[member][0]: image for member, image in replaced.items()}
         unread = {self._models[member][1] for member in replaced}
         unread -= {weights for member, (_, weights) in self._models.items() if member not in replaced}
@@ -153,7 +156,7 @@ def _has_external_buffers(model: memoryview) -> bool:
 
 
 def _inflated(content: bytes) -> bytes:
-    """From its length in 8 bytes, and then a zlib stream."""
+    """Decompress a tokenizer, which is stored as its length in 8 bytes and then a zlib stream."""
     length, inflater = int.from_bytes(content[:8], "little"), zlib.decompressobj()
     if length > MAX_LOADED_BYTES:
         raise FormatError(f"its tokenizer expands past {MAX_LOADED_BYTES >> 20} MiB, which is the limit")

@@ -19,7 +19,7 @@ class _Within:
 
 
 def part_of(plan: Plan, member: str, owner: Owner) -> Plan:
-    """A plan's mappings and sets are keyed by a layer, a weight, a label, or a tuple that starts with one."""
+    """Return a member's part of a plan, whose tables are keyed by a layer, weight or label, or a tuple led by one."""
 
     def is_own(key: Any) -> bool:
         return owner(key[0] if isinstance(key, tuple) else key) == member
@@ -40,7 +40,7 @@ def part_of(plan: Plan, member: str, owner: Owner) -> Plan:
 
 
 def joined(plan: Plan, parts: Mapping[str, Plan]) -> Plan:
-    """`parts` are by member, and complete `plan`."""
+    """Return `plan` as completed by `parts`, which are its members' plans by name."""
     whole: dict[str, Any] = {}
     for name in (each.name for each in fields(plan)):
         values = [getattr(part, name) for part in parts.values()]

@@ -1,4 +1,4 @@
-"""Opening a bundle of any kind, and the models inside it."""
+"""Opens a bundle of any kind, and the models inside it."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +22,7 @@ _OPENERS: tuple[Callable[[memoryview], Container | None], ...] = (open_litertlm,
 
 
 def open_bundle(content: memoryview, name: str, custom_operators: Sequence[CustomOperator]) -> Bundle | None:
-    """None if it is not a bundle."""
+    """Open a bundle and its models, or return None if the content is not a bundle."""
     with reading(name):
         container = next(filter(None, (opener(content) for opener in _OPENERS)), None)
     if container is None:

@@ -35,7 +35,7 @@ _IS_ENCRYPTED, _HAS_DESCRIPTOR = 1, 8  # flags
 
 
 def _is_zip(content: memoryview) -> bool:
-    """MediaPipe's own writer puts a few zeros first, to align the first member."""
+    """Tell whether this is a ZIP. MediaPipe's own writer puts a few zeros first, to align the first member."""
     return bytes(content[: _MAX_LEADING_ZEROS + len(_LOCAL_MARK)]).lstrip(b"\0").startswith(_LOCAL_MARK)
 
 
@@ -77,7 +77,7 @@ class Task:
     def __init__(
         self, content: memoryview, parents: tuple[str, ...] = (), counted: list[zipfile.ZipInfo] | None = None
     ) -> None:
-        """`counted` gathers the files of the whole bundle, those of nested ones too."""
+        """Read the archive's directory. `counted` gathers the files of the whole bundle, those of nested ones too."""
         self.content, counted = content, [] if counted is None else counted
         try:
             with zipfile.ZipFile(_File(content)) as archive:
@@ -159,7 +159,7 @@ def _may_hold_model(entry: _Entry) -> bool:
 
 
 def _contents(entry: _Entry, parents: tuple[str, ...], counted: list[zipfile.ZipInfo]) -> Member | Task | None:
-    """Nothing is ever decompressed, so no bundle can expand."""
+    """Return the model or bundle that an entry holds, if any. Nothing is decompressed, so no bundle can expand."""
     info, shown = entry.info, printable(entry.info.filename)
     if not _is_stored(info):
         if _may_hold_model(entry):
@@ -192,7 +192,7 @@ def _checksum(image: Image) -> int:
 
 
 def _headers(entry: _Entry, checksum: int, stored_size: int, size: int, at: int) -> tuple[bytes, bytes]:
-    """A file's local header, padded so that its data is aligned, and its entry in the directory."""
+    """Return a file's local header, padded so that its data is aligned, and its entry in the directory."""
     info, name = entry.info, entry.stored_name
     local_extra = central_extra = b""
     version, offset = info.extract_version, at
@@ -218,7 +218,7 @@ def _headers(entry: _Entry, checksum: int, stored_size: int, size: int, at: int)
 
 
 def _ending(count: int, start: int, length: int, comment: bytes) -> bytes:
-    """What follows a directory of `length` bytes at `start`."""
+    """Return what follows a directory of `length` bytes at `start`."""
     stated = start if start < _ZIP64_FROM else _SEE_ZIP64
     ending = _END.pack(b"PK\x05\x06", 0, 0, count, count, length, stated, len(comment)) + comment
     if stated == start:

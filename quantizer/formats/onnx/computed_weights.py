@@ -28,7 +28,7 @@ def _operands(node: Node) -> list[Value]:
 
 
 def _is_seen_through(node: Node) -> bool:
-    """Whether a weight is found through it, so that only what comes before has to be stored."""
+    """Tell whether a weight is found through the node, so that only what comes before has to be stored."""
     if node.operator in ("Clip", "Cast"):
         return node.reads[0].comes_from("QuantizeLinear")
     return node.operator in ("Transpose", "Identity", "QuantizeLinear", "DequantizeLinear")

@@ -18,7 +18,7 @@ class Excerpt:
     wanted: Sequence[Value]
 
     def stored(self, model: ModelGraph, examples: Mapping[Value, Array]) -> Stored:
-        """Its inputs have the types of the examples, and any shapes."""
+        """Return the excerpt as a model, whose inputs have the types of the examples and any shapes."""
         proto: pb.ModelProto = copied_without(model.stored.proto, "graph", "metadata_props")
         proto.ir_version = max(proto.ir_version, 4)
         graph = proto.graph
@@ -33,7 +33,7 @@ class Excerpt:
 
 
 def find_excerpt(given: Container[Value], wanted: Sequence[Value]) -> Excerpt | None:
-    """The nodes between what is given and what is wanted. None if that depends on anything else."""
+    """Return the nodes between what is given and what is wanted, or None if that depends on anything else."""
     nodes, fed, tensors, seen = set[Node](), [], [], set(wanted)
     for value in (pending := list(wanted)):
         if value in given:

@@ -33,7 +33,7 @@ _USUAL_SEQUENCE = (1, 1, 0)  # stands for a shape that cannot be inferred. The s
 
 
 def describe_flow(layers: Layers, shapes: Mapping[str, tuple[int, ...]]) -> Flow:
-    """`shapes` are by name."""
+    """Describe the main graph as a flow. `shapes` are by name."""
     if not any(place.node.operator in CONVOLUTIONS for place in layers.places.values()):
         transformer = _of_sequences(layers, shapes)
         if transformer.operations:
@@ -58,7 +58,7 @@ def describe_flow(layers: Layers, shapes: Mapping[str, tuple[int, ...]]) -> Flow
 
 
 def _of_sequences(layers: Layers, shapes: Mapping[str, tuple[int, ...]]) -> Flow:
-    """Just the dense layers of a transformer, whose channels lie along the last axis."""
+    """Describe just the dense layers of a transformer, whose channels lie along the last axis."""
     operations, known = [], dict[str, tuple[int, ...]]()
     for layer, place in layers.places.items():
         node = place.node
@@ -98,7 +98,7 @@ class _Describer:
         return bool(node.attribute("axis", 0) % len(self._shape(node.outputs[0])) == 1)
 
     def _given(self, node: Node, position: int, name: str) -> Array | None:
-        """What older opsets give as an attribute, and newer ones as an input. Empty if it is left out."""
+        """Return what older opsets give as an attribute, and newer ones as an input. Empty if it is left out."""
         value = node.input(position)
         given = self._layers.values(value) if value else np.array(node.attribute(name, None) or ())
         return None if given is None else given.reshape(-1)

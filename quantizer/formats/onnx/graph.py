@@ -61,7 +61,7 @@ class Graph:
     outputs: list[Value] = field(default_factory=list)
 
     def walk(self) -> Iterator[Node]:
-        """Every node, with those of a subgraph just before the node that owns it."""
+        """Yield every node, with those of a subgraph just before the node that owns it."""
         for node in self.nodes:
             for graph in node.graphs:
                 yield from graph.walk()
@@ -149,7 +149,10 @@ def _find(name: str, graph: Graph, scope: ChainMap[str, Value]) -> Value:
 
 
 def _in_order(graph: Graph) -> list[Node]:
-    """The file's order where that runs. ONNX Runtime accepts any, so some tools do not sort."""
+    """Return the nodes in an order that runs, the file's if possible.
+
+    ONNX Runtime accepts any, so some tools do not sort.
+    """
     positions = {node: position for position, node in enumerate(graph.nodes)}
     followers, waiting = defaultdict(list), [0] * len(positions)
     for node, position in positions.items():

@@ -10,7 +10,7 @@ TRIAL_LENGTH = 64
 
 
 def with_inferred_types(stored: Stored) -> Stored:
-    """With `value_info` for each tensor whose type and shape can be worked out."""
+    """Return the model with `value_info` for each tensor whose type and shape can be worked out."""
     try:
         return Stored(infer_shapes(stored.proto), stored.blobs)
     except (InferenceError, ValidationError, ValueError):
@@ -18,8 +18,10 @@ def with_inferred_types(stored: Stored) -> Stored:
 
 
 def shapes(stored: Stored) -> dict[str, tuple[int, ...]]:
-    """Of the main graph's tensors whose rank is known, by name. An unknown length is 1 on the first axis, which is
-    usually the batch, and `TRIAL_LENGTH` on any other."""
+    """Return the shapes of the main graph's tensors whose rank is known, by name.
+
+    An unknown length is 1 on the first axis, which is usually the batch, and `TRIAL_LENGTH` on any other.
+    """
     graph = with_inferred_types(stored).proto.graph
     tensors = ((info.name, info.type.tensor_type) for info in (*graph.input, *graph.value_info, *graph.output))
     return {

@@ -68,7 +68,7 @@ class Layers:
         return computed(wanted, self.constants, self.model.opset)
 
     def with_computed_weights(self) -> list[Layer]:
-        """Those with a sizeable constant operand that only the runtime can work out, and so no weight to encode."""
+        """Return the layers with a sizeable constant operand that only the runtime can work out, and so no weight."""
         large: set[Value] = set()
         for node in self.model.nodes:
             if node.outputs and node.outputs[0] in self.constants:
@@ -113,7 +113,7 @@ def _layer(place: Place, coded: Coded | None, constants: Constants, scaffolding:
 
 
 def _after(node: Node) -> Iterator[Node]:
-    """The added nodes that lead from a layer's own node to its outputs."""
+    """Yield the added nodes that lead from a layer's own node to its outputs."""
     for value in node.outputs:
         while value.name.startswith(ADDED) and value.consumers and value.consumers[0].outputs:
             yield value.consumers[0]
@@ -141,7 +141,10 @@ def _reads(nodes: list[Node], constants: Constants, helpers: Collection[Node]) -
 
 
 def _is_within_qdq(node: Node) -> bool:
-    """Whether it reads and writes quantized tensors. An activation function may be fused with what it follows."""
+    """Tell whether a node reads and writes quantized tensors.
+
+    An activation function may be fused with what it follows.
+    """
     reader = node.outputs[0].only_reader
     if node.operator.rpartition(".")[2].startswith("QLinear"):
         return True
@@ -212,7 +215,7 @@ def _operand(place: Place) -> Operand | None:
 
 
 def _before(node: Node) -> Iterator[Node]:
-    """The added nodes that lead back from a layer's own node to its first input."""
+    """Yield the added nodes that lead back from a layer's own node to its first input."""
     value = node.reads[0]
     while value.name.startswith(ADDED) and value.producer and value.producer.reads:
         yield value.producer
@@ -220,7 +223,7 @@ def _before(node: Node) -> Iterator[Node]:
 
 
 def _basis(added: Iterable[Node], columns: int, is_lookup: bool, constants: Constants) -> Basis:
-    """What these nodes do to each row of activations. After a lookup, a Mul only decodes it."""
+    """Return what these nodes do to each row of activations. After a lookup, a Mul only decodes it."""
     factors, group = None, 0
     for node in added:
         constant = constants.get(node.reads[-1]) if node.operator in ("Mul", "MatMul") else None

@@ -151,7 +151,7 @@ class OnnxModel:
         return Choice(INT8 if wanted.scheme == "int8" and place in self._integer_places else UNCHANGED)
 
     def _with_own_codes(self, layer: Layer, wanted: Encoding, target: Target) -> Choice:
-        """A layer whose weights are already codes can still have its activations quantized."""
+        """Choose for a layer whose weights are already codes, which can still have its activations quantized."""
         own, place = replace(layer.encoding, scheme="int8", bits=8), self.view.index.places[layer]
         is_decoded = layer.encoding.scheme == "weight-only" and place.node.operator in WEIGHTS
         is_able = wanted.scheme == "int8" and is_decoded and all(x.constant.source.is_replaceable for x in place.uses)
@@ -161,7 +161,7 @@ class OnnxModel:
         return Choice(UNCHANGED, layer.fixed)
 
     def _obstacle(self, place: Place, encoding: Encoding) -> Choice | None:
-        """What in this model keeps the rewrite from an encoding that the runtime has."""
+        """Return what in this model keeps the rewrite from an encoding that the runtime has."""
         node, use = place.node, place.uses[0]
         if encoding == FLOAT16 and all(x.constant.source.type in (Type.FLOAT16, Type.BFLOAT16) for x in place.uses):
             return Choice(UNCHANGED, "already 16 bits")
@@ -226,7 +226,7 @@ class OnnxModel:
         )
 
     def _at_opset(self, opset: int) -> tuple[Layers, dict[Layer, Place]] | None:
-        """The model in that opset or a later one, and where this one's layers are in it."""
+        """Return the model in that opset or a later one, and where this one's layers are in it."""
         if opset <= self.graph.opset:
             return self.view.index, self.view.index.places
         if opset not in self._upgrades:

@@ -21,7 +21,7 @@ def _transposed_convolution_axis(node: Node, position: int, shape: Shape) -> int
 
 
 def _einsum_axis(node: Node, position: int, shape: Shape) -> int:
-    """The longest axis that only this operand gives to the result."""
+    """Return the longest axis that only this operand gives to the result."""
     left, arrow, result = node.attribute("equation", b"").replace(b" ", b"").partition(b"->")
     terms = left.split(b",")
     head, _, tail = (terms.pop(position) if position < len(terms) else b"").partition(b"...")
@@ -32,7 +32,7 @@ def _einsum_axis(node: Node, position: int, shape: Shape) -> int:
 
 
 def _scan_axis(node: Node, position: int, shape: Shape) -> int | None:
-    """Of a stack that gives the body one weight in each iteration."""
+    """Return the channel axis of a stack that gives the Scan's body one weight in each iteration."""
     inputs = node.graphs[0].inputs if node.graphs else []
     is_scanned = len(inputs) - node.attribute("num_scan_inputs", 0) <= position < len(inputs)
     reader = inputs[position].only_reader if is_scanned and not any(node.attribute("scan_input_axes", ())) else None

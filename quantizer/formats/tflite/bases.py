@@ -1,4 +1,4 @@
-"""Recognizing the operators that a rewrite added for a weight's basis, so that they count as part of its layer."""
+"""Recognizes the operators that a rewrite added for a weight's basis, so that they count as part of its layer."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Rotation:
 
 
 def find_rotations(model: Model, constants: Mapping[Tensor, Constant]) -> dict[Tensor, Rotation]:
-    """Each by the tensor that its layer has: the rows that a lookup gives, or what a product reads."""
+    """Return the rotations, each by the tensor that its layer has: a lookup's rows, or what a product reads."""
     found = {}
     for product in (operator for operator in model.operators() if operator.code == Op.FULLY_CONNECTED):
         groups, matrix = product.input(0), product.input(1)
@@ -37,7 +37,7 @@ def find_rotations(model: Model, constants: Mapping[Tensor, Constant]) -> dict[T
 
 
 def basis_of(source: Tensor | None, group: int, columns: int, constants: Mapping[Tensor, Constant]) -> Basis:
-    """Of a weight whose layer reads `source`, rotated in such groups if they are not 0."""
+    """Return the basis of a weight whose layer reads `source`, rotated in such groups if they are not 0."""
     factors = source.producer.input(1) if source and source.producer and source.producer.code == Op.MUL else None
     group = group if group and columns % group == 0 else 0
     if factors and _is_added(factors, SMOOTHING, constants) and factors.shape == (columns,):

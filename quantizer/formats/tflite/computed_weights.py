@@ -40,7 +40,7 @@ def computed_operands(layers: Layers) -> Iterator[tuple[Layer, Tensor]]:
 
 def compute(layers: Layers, wanted: Iterable[Tensor], evaluate: Evaluate) -> Iterator[tuple[Tensor, Array]]:
     def stored_elements(tensor: Tensor) -> float | None:
-        """Codes count for what they take in the file, so that they are not turned into larger floats."""
+        """Return a stored tensor's size. Codes count for what they take in the file, so that they stay codes."""
         if tensor not in layers.constants or tensor.data is None or tensor.sparsity is not None:
             return None
         return tensor.size * (1 if tensor.type in _FLOATS else BITS.get(tensor.type, 0) / 32)
@@ -51,7 +51,7 @@ def compute(layers: Layers, wanted: Iterable[Tensor], evaluate: Evaluate) -> Ite
 
 
 def _computable(layers: Layers) -> set[Tensor]:
-    """The tensors that depend on constants alone, but are not among the model's `constants`."""
+    """Return the tensors that depend on constants alone, but are not among the model's `constants`."""
     found, constants = set[Tensor](), layers.constants
     for operator in layers.graph.operators():
         if operator.code in _OPERATORS and all(x is None or x in constants or x in found for x in operator.inputs):
@@ -60,7 +60,7 @@ def _computable(layers: Layers) -> set[Tensor]:
 
 
 def _operands(place: Place) -> list[Tensor]:
-    """Where a constant would be a weight, a bias, or something to fold into them."""
+    """Return the inputs where a constant would be a weight, a bias, or something to fold into them."""
     operator, facts = place.operator, place.facts
     makers = (tensor.producer for tensor in operator.inputs if tensor)
     follows = operator.code in affine.ARITHMETIC and any(
@@ -80,7 +80,7 @@ def _before_conversions(tensor: Tensor) -> Tensor:
 
 
 def _evaluated(computation: Computation, evaluate: Evaluate) -> list[Array]:
-    """Empty if they are too large, or cannot be computed."""
+    """Return the computation's results, or nothing if they are too large or cannot be computed."""
     operators: list[Operator] = computation.operators
     made = [tensor for operator in operators for tensor in operator.outputs]
     is_bounded = all(tensor.size <= computation.most_elements for tensor in made)

@@ -41,7 +41,7 @@ class Constant:
         return self.root.data is not None and not self.is_fake_quantized
 
     def values(self) -> Array:
-        """Real values: a view of the file where they are stored as floats. Fake quantization is not applied."""
+        """Return the real values, without fake quantization. Stored floats are a view of the file."""
         try:
             values = real_values(self.root)
         except FormatError as error:
@@ -61,7 +61,7 @@ def plain_values(tensor: Tensor | None, constants: Mapping[Tensor, Constant]) ->
 
 
 def stored_qparams(tensor: Tensor | None) -> QParams | None:
-    """The parameters of a tensor that the model already holds as signed codes."""
+    """Return the parameters of a tensor that the model already holds as signed codes."""
     found = tensor.quantization if tensor and tensor.type in _WIDTHS else None
     if tensor is None or found is None or len(found.scale) != 1 or not found.scale[0] > 0:
         return None

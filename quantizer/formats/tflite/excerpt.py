@@ -11,7 +11,7 @@ _HANDLES = (TensorType.RESOURCE, TensorType.VARIANT)
 
 
 def excerpt(model: Model, given: Container[str], wanted: Sequence[Tensor]) -> Model | None:
-    """The operators between the labels `given` and the tensors `wanted`. None if they cannot run alone."""
+    """Return the operators between the labels `given` and the tensors `wanted`, or None if they cannot run alone."""
     tensors, operators, fed = dict.fromkeys(wanted), list[Operator](), list[Tensor]()
     for tensor in (pending := list(tensors)):
         if tensor.label in given:
@@ -42,7 +42,10 @@ def excerpt(model: Model, given: Container[str], wanted: Sequence[Tensor]) -> Mo
 
 
 def _in_order(operators: Sequence[Operator], fed: Sequence[Tensor]) -> list[Operator]:
-    """Each once, after those that make its inputs. Sorting by the model's order would take a pass over all of it."""
+    """Return each operator once, after those that make its inputs.
+
+    The model's own order would take a pass over it all.
+    """
     ordered, seen, stack = [], set[Operator](), [(operator, False) for operator in operators]
     while stack:
         operator, is_ready = stack.pop()

@@ -31,7 +31,7 @@ def _nanoseconds(model: Model, target: Micro) -> float:
 
 
 def _in_int8(model: Model) -> Model:
-    """A sketch that is never run: it has the shapes and types, without the conversions that would then be idle."""
+    """Return a sketch of the model in int8 that is never run: its shapes and types, without idle conversions."""
     sketch, _ = model.copy()
     ports = {tensor for graph in sketch.subgraphs for tensor in (*graph.inputs, *graph.outputs)}
     for operator in float_operators(sketch):

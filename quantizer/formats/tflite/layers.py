@@ -106,7 +106,7 @@ def _find_layers(
 
 
 def _share_zero_points(weights: list[Weight]) -> None:
-    """The writer stores one vector of zero points for weights with as many channels. It counts for the largest."""
+    """Count zero points only for the largest of the weights with as many channels, since the writer shares them."""
     largest = {weight.channels: weight for weight in sorted(weights, key=lambda weight: weight.size)}
     for weight in weights:
         weight.shares_zero_points = largest[weight.channels] is not weight
@@ -185,7 +185,7 @@ def _operand(place: Place, constants: Mapping[Tensor, Constant]) -> Operand | No
 
 
 def bias_of(place: Place, constants: Mapping[Tensor, Constant]) -> Constant | None:
-    """The layer's bias, if it is a float constant with a value for each channel."""
+    """Return the layer's bias, if it is a float constant with a value for each channel."""
     bias = None if place.facts is None or place.facts.bias is None else place.operator.input(place.facts.bias)
     if bias is None or bias not in constants or bias.type != TensorType.FLOAT32 or not place.uses:
         return None
@@ -201,8 +201,10 @@ def _biases(place: Place, constants: Mapping[Tensor, Constant]) -> Array:
 
 
 def _gather_tail(use: Use, constants: Mapping[Tensor, Constant]) -> list[Operator]:
-    """The operators that turn rows gathered from an encoded table into real values: a DEQUANTIZE and, with a scale
-    for each row, a GATHER of those scales and a MUL."""
+    """Return the operators that turn rows gathered from an encoded table into real values.
+
+    They are a DEQUANTIZE and, with a scale for each row, a GATHER of those scales and a MUL.
+    """
     gather = use.node
     widen = _only_reader(gather) if gather.code == Op.GATHER else None
     if widen is None or widen.code != Op.DEQUANTIZE or not widen.outputs:
@@ -247,7 +249,7 @@ def _apply_row_scales(use: Use, scales: Constant) -> None:
 
 
 def _restore_names(model: Model, layers: Mapping[Layer, Place]) -> None:
-    """Where a rewrite moved a layer's output tensor to an operator added after it, the layer keeps that name."""
+    """Give a layer its name back where a rewrite moved its output tensor to an operator added after it."""
     by_operator = {place.operator: layer for layer, place in layers.items()}
     for layer, place in layers.items():
         if place.operator.code in _ADDED_AFTER or not _STAND_IN.fullmatch(model.unqualified(layer.name)):
@@ -261,7 +263,7 @@ def _restore_names(model: Model, layers: Mapping[Layer, Place]) -> None:
 
 
 def _shorten_names(layers: list[Layer]) -> None:
-    """The converter joins the names of fused operators with semicolons. The first is enough where it is unique."""
+    """Keep only the first of the names that the converter joins with semicolons, where that is unique."""
     heads = [layer.name.partition(";")[0] for layer in layers]
     counts, names = Counter(heads), UniqueNames()
     for layer, head in zip(layers, heads, strict=True):

@@ -25,7 +25,7 @@ _LABEL_FILES = (2, 3)  # the labels of an axis, and those of a tensor's values
 
 
 def read(model: TfliteModel) -> Metadata:
-    """Raises ValueError for damage."""
+    """Return the model's metadata. Raises ValueError for damage."""
     stored = dict(model.graph.metadata).get(METADATA_NAME)
     inputs: list[Table] = []
     outputs: list[Table] = []
@@ -55,8 +55,10 @@ def _input(tensor: Table) -> InputMetadata:
 
 
 def _labels(trailer: bytes, named: list[str]) -> tuple[str, ...]:
-    """From the first label file that the metadata names, or else one that is called so. The ZIP's size and
-    soundness were checked when the model was opened."""
+    """Return the lines of the first label file that the metadata names, or else of one that is called so.
+
+    The ZIP's size and soundness were checked when the model was opened.
+    """
     if not zipfile.is_zipfile(io.BytesIO(trailer)):
         return ()
     with zipfile.ZipFile(io.BytesIO(trailer)) as archive:

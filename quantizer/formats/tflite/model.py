@@ -57,12 +57,12 @@ def save_image(image: Image, path: Path) -> None:
 
 
 class TfliteModel:
-    """The full-integer passes are imported when first needed, which keeps them out of every other run's start-up."""
+    """One .tflite model. The full-integer passes are imported when first needed, to keep other runs' start-up short."""
 
     format = "tflite"
 
     def __init__(self, view: TfliteView, source: Any = None, size: int = 0) -> None:
-        """`source` is its file. One with weights in other files has none to copy, and gives the `size` of them all."""
+        """Wrap a graph whose file is `source`. With weights in other files it has none, and gives the `size` of all."""
         self.view, self.graph, self.name = view, view.graph, view.name
         self._source, self._size = source, size
 
@@ -111,7 +111,7 @@ class TfliteModel:
         return self._size or self.image.size
 
     def check(self) -> None:
-        """Whatever can be read can be quantized."""
+        """Do nothing, since whatever can be read can be quantized."""
 
     @cached_property
     def _choose_integer(self) -> "Chooser":
@@ -181,7 +181,7 @@ class TfliteModel:
 
 
 def _entry_point(model: schema.Model, signature: Signature | None) -> EntryPoint:
-    """In a bundle, a model without signatures is called by its own name."""
+    """Describe a signature, or else the first subgraph, which in a bundle is called by its model's name."""
     graph = signature.subgraph if signature else model.subgraphs[0]
     return EntryPoint(
         model.qualified(signature.key) if signature else model.namespace or None,

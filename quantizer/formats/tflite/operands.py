@@ -43,7 +43,7 @@ def find_operand(operator: Operator, facts: Weights, shape: tuple[int, ...], cor
 
 
 def looks_up_rows(operator: Operator) -> bool:
-    """Whether it takes whole rows of a matrix, into a result that a rotation could follow."""
+    """Tell whether the operator takes whole rows of a matrix, into a result that a rotation could follow."""
     if (
         operator.code not in (Op.GATHER, Op.EMBEDDING_LOOKUP)
         or operator.option("axis")
@@ -55,10 +55,10 @@ def looks_up_rows(operator: Operator) -> bool:
 
 
 def _can_be_reshaped(tensor: Tensor) -> bool:
-    """Whether a RESHAPE to a constant shape can give it back."""
+    """Tell whether a RESHAPE to a constant shape can give the tensor back."""
     return _has_fixed_rows(tensor) and (tensor.shape_signature or ()).count(-1) <= 1 and tensor.size > 0
 
 
 def _has_fixed_rows(source: Tensor) -> bool:
-    """Whether a MUL can broadcast a vector along its last axis, on any runtime."""
+    """Tell whether a MUL can broadcast a vector along the tensor's last axis, on any runtime."""
     return 0 < len(source.shape) <= 4 and (source.shape_signature or source.shape)[-1] > 0

@@ -54,7 +54,7 @@ def qat_codes(reader: Operator, layers: Layers) -> Iterator[QatCodes]:
 
 
 def fake_quant_of(operator: Operator) -> FakeQuant | None:
-    """None unless 8 bits hold its codes."""
+    """Return how a FAKE_QUANT rounds, or None unless 8 bits hold its codes."""
     low, high, bits = (operator.option(name) for name in ("min", "max", "num_bits"))
     if not 1 < bits <= 8 or not 1e-30 < high - low < 1e30:
         return None
@@ -66,7 +66,7 @@ def one_scale(scale: float | np.float32, zero_point: int) -> Quantization:
 
 
 def codes_tensor(operator: Operator) -> Tensor | None:
-    """The tensor that will hold the codes, without them."""
+    """Return the tensor that will hold a fake quantizer's codes, still without them."""
     result = operator.outputs[0]
     if operator.code == Op.FAKE_QUANT:
         fake = fake_quant_of(operator)
@@ -81,7 +81,7 @@ def codes_tensor(operator: Operator) -> Tensor | None:
 
 
 def _middle(fake: FakeQuant) -> int:
-    """What makes its codes signed."""
+    """Return the offset that makes a FAKE_QUANT's codes signed."""
     return (fake.highest + 1) // 2
 
 

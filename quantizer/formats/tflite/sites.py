@@ -110,7 +110,7 @@ def _other_readers(
     weight_inputs: set[tuple[Operator, int]],
     outputs: set[Tensor],
 ) -> list[Operator | None]:
-    """The operators that read the stored values as something other than weights; None for a subgraph's output."""
+    """Return the operators that read the stored values as anything but weights; None for a subgraph's output."""
     readers: list[Operator | None] = []
     pending = [tensor for _, tensor in roots]
     while pending:
@@ -160,7 +160,10 @@ def _site(roots: list[tuple[Subgraph, Tensor]], uses: list[Use], others: list[Op
 
 
 def _needs_stored_input(reader: Operator) -> bool:
-    """What a custom operator needs is unknown, and XNNPACK refuses a dequantized bias beside hybrid weights."""
+    """Tell whether a reader needs a stored constant.
+
+    What a custom operator needs is unknown, and XNNPACK refuses a dequantized bias beside hybrid weights.
+    """
     return reader.code == Op.CUSTOM or (reader.code != Op.BATCH_MATMUL and weight_facts(reader.code) is not None)
 
 

@@ -31,7 +31,7 @@ class TfliteView(Layers):
         declared: Mapping[str, CustomOperator],
         as_model: "Callable[[TfliteView], object]",
     ) -> None:
-        """`as_model` makes a view into a model that a runtime can load, which is how constants are computed."""
+        """View a graph. `as_model` makes a view into a model that a runtime can load, for computing constants."""
         super().__init__(graph, name, declared)
         self._as_model = as_model
 

@@ -1,4 +1,4 @@
-"""Giving each channel of an activation a factor and an offset of its own, while the model's outputs stay the same."""
+"""Gives each channel of an activation a factor and an offset of its own, while the model's outputs stay the same."""
 
 from quantizer.core.model import Model
 

@@ -1,4 +1,4 @@
-"""From each tensor's factors and offsets to the weights and operators that bring them about."""
+"""Turns each tensor's factors and offsets into the edits that bring them about, and has those made."""
 
 from collections.abc import Collection
 from dataclasses import fields, replace
@@ -21,7 +21,7 @@ _HARD_SWISH_TOP = 6.0
 
 
 def grouped(linear: Linear) -> Array:
-    """The weights as (groups, a group's outputs, taps, a group's inputs)."""
+    """Return the weights as (groups, a group's outputs, taps, a group's inputs)."""
     moved = np.moveaxis(linear.weights(), (linear.output_axis, linear.input_axis), (0, -1)).astype(np.float32)
     return moved.reshape(linear.groups, len(moved) // linear.groups, -1, moved.shape[-1])
 
@@ -75,7 +75,7 @@ def edits_for(flow: Flow, rescaling: Rescaling) -> Edits:
 
 
 def _absorb(operation: Operation, before: tuple[Array, Array], after: tuple[Array, Array], edits: Edits) -> None:
-    """`before` and `after` are the factors and centres of the layer's input and of its output."""
+    """Add a layer's new weights and bias to the edits, given the factors and centres `before` and `after` it."""
     linear = operation.linear
     assert linear is not None
     if all((factors == 1).all() and not centres.any() for factors, centres in (before, after)):
@@ -91,7 +91,7 @@ def _absorb(operation: Operation, before: tuple[Array, Array], after: tuple[Arra
 
 
 def _ends_in_weights(ties: Ties, label: str) -> bool:
-    """Whether weights can take a further factor out of the tensor, which spares a hard swish its division by 6."""
+    """Tell whether weights can take a further factor out of the tensor, which spares a hard swish its division by 6."""
     pending = [label]
     for each in pending:
         if each in ties.flow.pinned:

@@ -45,7 +45,7 @@ class FlowReaders:
         return self[label][0] if len(self[label]) == 1 and label not in self.flow.pinned else None
 
     def chain(self, first: Operation | None) -> list[Operation]:
-        """It and the functions of one element that follow, while nothing else reads what lies between them."""
+        """Return an operation and the functions of one element after it, while nothing else reads in between."""
         found = []
         while first and first.function:
             found.append(first)
@@ -93,7 +93,7 @@ def _gate(readers: FlowReaders, first: Operation) -> Gate | None:
 
 
 def saturating_inputs(flow: Flow) -> dict[str, tuple[float, float]]:
-    """The tensors that only a function such as a hard sigmoid reads, each with the values that it tells apart."""
+    """Return the tensors that only a function such as a hard sigmoid reads, with the values that it tells apart."""
     readers, found = FlowReaders(flow), {}
     for label in flow.shapes:
         chain = readers.chain(readers.only(label))

@@ -22,9 +22,12 @@ _TYPES = ("u1", "<f2", "u1", "u1")
 
 @dataclass(frozen=True, slots=True)
 class Rescaling:
-    """By the name of a layer with weights, its output `x` becomes `(x - centre) * LARGEST_FACTOR / divisor`, channel by
-    channel, and the other tensors follow. The product of a squeeze-and-excite block is multiplied by
-    `divisor / LARGEST_FACTOR` as well."""
+    """The factors and offsets that equalization chose, by the names of layers.
+
+    The output `x` of a layer with weights becomes `(x - centre) * LARGEST_FACTOR / divisor`, channel by channel, and
+    the other tensors follow. The product of a squeeze-and-excite block is multiplied by `divisor / LARGEST_FACTOR` as
+    well.
+    """
 
     divisors: Mapping[str, Array]
     centres: Mapping[str, Array]
@@ -41,7 +44,7 @@ class Rescaling:
 
     @classmethod
     def from_bytes(cls, record: bytes, flow: Flow) -> "Rescaling | None":
-        """None if it is damaged, of a later version, or about other layers than the flow's."""
+        """Read a record, or return None if it is damaged, of a later version, or about other layers than the flow's."""
         outputs = {each.layer.name: flow.channels(each.output) for each in flow.operations}
         inputs = {each.layer.name: flow.channels(each.inputs[0]) for each in flow.operations}
         try:

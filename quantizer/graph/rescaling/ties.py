@@ -15,7 +15,7 @@ from quantizer.numerics import Array
 
 
 def without(flow: Flow, names: Collection[str]) -> Flow:
-    """With the layers of those names kept as they are, and so their inputs and outputs too."""
+    """Return the flow with the named layers kept as they are, and so their inputs and outputs too."""
     kept = [operation for operation in flow.operations if operation.layer.name not in names]
     read = {label for each in flow.operations if each.layer.name in names for label in each.inputs}
     return replace(flow, operations=kept, pinned={*flow.pinned, *read})
@@ -45,7 +45,10 @@ class Ties:
         self.groups = _roots(len(self.is_pinned), [(x, np.full_like(x, x[0])) for x in self.factors.values()])
 
     def value_of(self, product: Operation) -> str:
-        """The input of a product whose factors its result takes. The other one, such as an excitation, has none."""
+        """Return the input of a product whose factors its result takes.
+
+        The other one, such as an excitation, has none.
+        """
         if product in self._values:
             return self._values[product]
         flow, width = self.flow, self.flow.channels(product.output)
@@ -98,7 +101,7 @@ class Ties:
         return self._fresh(result, is_pinned=True)
 
     def shiftable(self) -> set[str]:
-        """The tensors whose readers all pass an offset on, until a bias takes it out again."""
+        """Return the tensors whose readers all pass an offset on, until a bias takes it out again."""
         found = set[str]()
 
         def accepts(reader: Operation) -> bool:
@@ -119,7 +122,7 @@ class Ties:
         return found
 
     def centres(self, given: Mapping[str, Array]) -> dict[str, Array]:
-        """What is taken off every tensor, given that for some shiftable outputs of layers with weights."""
+        """Return what is taken off every tensor, given that for some shiftable outputs of layers with weights."""
         found = {label: np.zeros(len(numbers)) for label, numbers in self.factors.items()}
         for operation in self.flow.operations:
             result, sources = found[operation.output], [found[label] for label in operation.inputs]
@@ -137,8 +140,10 @@ class Ties:
         return found
 
     def excitation_of(self, product: Operation) -> str | None:
-        """The one weight for each channel that a squeeze-and-excite block multiplies by, if only layers with weights
-        read the product. Factors on that cost next to no time, and give the product's channels a balance of their own.
+        """Return what a squeeze-and-excite block multiplies by, if only layers with weights read the product.
+
+        It has one value for each channel, so factors on it cost next to no time, and they give the product's channels a
+        balance of their own.
         """
         flow, result = self.flow, product.output
         if product.kind != "multiplies" or product in self._values or product.clamp != UNBOUNDED:
@@ -151,7 +156,7 @@ class Ties:
 
 
 def _roots(count: int, pairs: list[tuple[Array, Array]]) -> Array:
-    """For each number up to `count`, the least that a chain of pairs connects it with."""
+    """Return, for each number up to `count`, the least that a chain of pairs connects it with."""
     roots = np.arange(count)
     left, right = (np.concatenate(side) for side in zip(*pairs, strict=True)) if pairs else (roots, roots)
     while not np.array_equal(roots[left], roots[right]):

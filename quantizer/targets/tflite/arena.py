@@ -92,7 +92,10 @@ def _described(tensor: Tensor) -> int:
 
 
 def _while_preparing(operator: Operator) -> int:
-    """Some kernels ask for their tensors a second time, and nothing is freed until the operator is ready."""
+    """Return the temporary bytes that preparing an operator takes.
+
+    Some kernels ask for their tensors a second time, and nothing is freed until the operator is ready.
+    """
     inputs = operator.inputs[:1] if operator.code == Op.BATCH_TO_SPACE_ND else operator.inputs
     once = sum(_described(tensor) for tensor in (*inputs, *operator.outputs) if tensor)
     if operator.code in _CONVOLUTIONS:
@@ -111,7 +114,7 @@ def _states(tensors: Iterable[Tensor], operators: Iterable[Operator]) -> list[Te
 
 
 def _tables(operator: Operator) -> Iterator[int]:
-    """What the kernel keeps beyond its record."""
+    """Yield the sizes of what the kernel keeps beyond its record."""
     code, weights = operator.code, operator.input(1)
     if code in _CONVOLUTIONS and weights and weights.shape:
         yield from [4 * weights.shape[-1 if code == Op.DEPTHWISE_CONV_2D else 0]] * 2  # multipliers and shifts
@@ -126,7 +129,7 @@ def _tables(operator: Operator) -> Iterator[int]:
 
 
 def _scratch(operator: Operator) -> list[int]:
-    """The buffers that the kernel holds while it runs."""
+    """Return the buffers that the kernel holds while it runs."""
     code, source, second = operator.code, operator.input(0), operator.input(1)
     if not (source and operator.outputs):
         return []
@@ -160,7 +163,7 @@ def _detection_scratch(options: bytes, scores: Tensor) -> list[int]:
 
 
 def _buffers(model: Model) -> list[Buffer]:
-    """The activations and then the scratch buffers, in the file's order, which settles ties in `packed`."""
+    """Return the activations and then the scratch buffers, in the file's order, which settles ties in `packed`."""
     lives: dict[Tensor | Operator, list[int]] = {}
     clock = count()
 
@@ -188,7 +191,10 @@ def _buffers(model: Model) -> list[Buffer]:
 
 
 def packed(held: list[Buffer]) -> int:
-    """Largest first, and of equals the later, each goes in the lowest gap that is free for its whole life."""
+    """Return the bytes that these buffers take together.
+
+    Largest first, and of equals the later, each goes in the lowest gap that is free for its whole life.
+    """
     taken: dict[int, list[tuple[int, int]]] = defaultdict(list)
     top = 0
     for size, first, last in sorted(held, key=lambda buffer: buffer.size)[::-1]:

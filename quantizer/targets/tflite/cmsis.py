@@ -15,7 +15,7 @@ _MOST_AXES = 4
 
 
 def fault(operator: Operator, width: int) -> str:
-    """Why the operator would be wrong with activations of that width, if so."""
+    """Return why the operator would be wrong with activations of that width, if so."""
     if width == 16 and is_grouped(operator):
         return "CMSIS-NN is wrong for a grouped convolution in int16"
     if width == 8 and operator.code == Op.TRANSPOSE and _rank(operator) > _MOST_AXES:
@@ -26,7 +26,7 @@ def fault(operator: Operator, width: int) -> str:
 
 
 def objection(operator: Operator, encoding: Encoding) -> Choice | None:
-    """To the weights of a full-integer layer."""
+    """Return the encoding to try instead, if CMSIS-NN cannot take these weights in a full-integer layer."""
     if encoding.is_packed and is_grouped(operator):
         return Choice(replace(encoding, bits=8), f"CMSIS-NN is wrong for a grouped convolution with int{encoding.bits}")
     if operator.code == Op.FULLY_CONNECTED and (encoding.scheme, encoding.granularity) == ("int16x8", "channel"):
@@ -35,13 +35,13 @@ def objection(operator: Operator, encoding: Encoding) -> Choice | None:
 
 
 def loses_activation(operator: Operator, result: QParams) -> bool:
-    """Whether it ignores a fused activation that the range of the integer result does not apply anyway."""
+    """Tell whether CMSIS-NN ignores a fused activation that the range of the integer result does not apply anyway."""
     activation = _ignored_activation(operator)
     return bool(activation) and (result.low < 0 or (activation == Activation.RELU6 and result.high > 6 + result.scale))
 
 
 def stops_on(operator: Operator) -> bool:
-    """Whether it asserts against the operator's shape, in float as well, so that no encoding helps."""
+    """Tell whether CMSIS-NN asserts against the operator's shape, in float as well, so that no encoding helps."""
     if operator.code in (Op.FULLY_CONNECTED, Op.BATCH_MATMUL):
         return not 2 <= _rank(operator) <= _MOST_AXES
     return operator.code in (Op.MAXIMUM, Op.MINIMUM) and _rank(operator) > _MOST_AXES

@@ -21,7 +21,7 @@ _STEP_BYTES = 170
 
 @dataclass(frozen=True, slots=True)
 class SpatialAxis:
-    """The height or the width. Once padded it is cut into blocks as long as the stride, and patches start at those."""
+    """An image's height or width. Once padded it is cut into blocks as long as the stride, where patches start."""
 
     taps: int
     padding: tuple[int, int]
@@ -48,7 +48,7 @@ class Patches:
 
 
 def find_patches(operator: Operator, bits: int) -> Patches | None:
-    """None unless the operator is a convolution that gains by being dense, with weights of that many bits."""
+    """Return a convolution's patches, or None unless it gains by being dense with weights of that many bits."""
     image, weights = operator.input(0), operator.input(1)
     if (
         operator.code != Op.CONV_2D

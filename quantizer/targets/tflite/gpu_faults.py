@@ -13,7 +13,7 @@ _TEXEL = 4  # channels
 
 
 def is_pointwise(operator: Operator) -> bool:
-    """The GPU runs such a convolution as a dense layer if its weights are quantized, ignoring strides and groups."""
+    """Tell whether the GPU runs a convolution as a dense layer, ignoring strides and groups, once it is quantized."""
     weights = operator.input(1)
     return operator.code == Op.CONV_2D and weights is not None and weights.shape[1:3] == (1, 1)
 
@@ -24,8 +24,10 @@ def is_strided_pointwise(operator: Operator) -> bool:
 
 
 def merges_rows(operator: Operator) -> bool:
-    """Whether it is a dense layer whose result has one axis for several of its input's. With quantized weights the
-    GPU keeps them apart."""
+    """Tell whether this is a dense layer whose result has one axis for several of its input's.
+
+    With quantized weights the GPU keeps them apart.
+    """
     source, weights = operator.input(0), operator.input(1)
     if operator.code != Op.FULLY_CONNECTED or operator.option("keep_num_dims") or not (source and weights):
         return False
@@ -34,7 +36,7 @@ def merges_rows(operator: Operator) -> bool:
 
 
 def adds_axes(operator: Operator) -> bool:
-    """Whether it broadcasts a computed tensor against one of a higher rank."""
+    """Tell whether the operator broadcasts a computed tensor against one of a higher rank."""
     if operator.code not in (*ARITHMETIC, *_COMPARISONS) or not operator.outputs:
         return False
     rank = len(operator.outputs[0].shape)
@@ -42,7 +44,7 @@ def adds_axes(operator: Operator) -> bool:
 
 
 def meets_constant_rows(operator: Operator) -> bool:
-    """Whether it is arithmetic between a computed matrix and a constant one with several rows."""
+    """Tell whether the operator is arithmetic between a computed matrix and a constant one with several rows."""
     matrices = [x for x in operator.inputs if x and len(x.shape) == 2] if operator.code in ARITHMETIC else []
     stored = [x for x in matrices if is_stored(x)]
     is_binary = len(matrices) == len(operator.inputs) == 2 and len(operator.outputs) == 1
@@ -50,14 +52,14 @@ def meets_constant_rows(operator: Operator) -> bool:
 
 
 def is_stored(tensor: Tensor) -> bool:
-    """Whether it is a constant, perhaps behind the operators that decode it."""
+    """Tell whether the tensor is a constant, perhaps behind the operators that decode it."""
     while tensor.producer and tensor.producer.code in (Op.DEQUANTIZE, Op.DENSIFY) and tensor.producer.inputs[0]:
         tensor = tensor.producer.inputs[0]
     return tensor.data is not None
 
 
 def quantized_fault(operator: Operator) -> str:
-    """What is wrong with the operator on the GPU that quantizing can cause, if anything."""
+    """Return what is wrong with the operator on the GPU that quantizing can cause, if anything."""
     source, weights = operator.input(0), operator.input(1)
     if source is None:
         return ""
@@ -89,7 +91,10 @@ def _dequantized_fault(codes: Tensor, values: Tensor) -> str:
 
 
 def float_fault(operator: Operator) -> str:
-    """What is wrong with the operator on the GPU even in float. These are the faults met so far, not all of them."""
+    """Return what is wrong with the operator on the GPU even in float.
+
+    These are the faults met so far, not all of them.
+    """
     source, other, code = operator.input(0), operator.input(1), operator.code
     if source is None or other is None:
         return ""
@@ -109,6 +114,6 @@ def float_fault(operator: Operator) -> str:
 
 
 def listed(model: Model, fault: Callable[[Operator], str]) -> str:
-    """The model's faults of one sort, each with how often it occurs."""
+    """Return the model's faults of one sort, each with how often it occurs."""
     counts = Counter(filter(None, map(fault, model.operators())))
     return ", ".join(f"{what} ({count})" for what, count in counts.items())

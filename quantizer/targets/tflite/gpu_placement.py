@@ -42,7 +42,7 @@ def takes(operator: Operator) -> bool:
 
 
 def _is_other_form(operator: Operator) -> bool:
-    """Whether the GPU has the operator, but not with these options or operands."""
+    """Tell whether the GPU has the operator, but not with these options or operands."""
     first, second, option = operator.input(0), operator.input(1), operator.option
     match operator.code:
         case Op.ADD_N:

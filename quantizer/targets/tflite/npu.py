@@ -37,7 +37,7 @@ _LARGEST_BIAS = 1 << 40
 
 
 def would_take(operator: Operator, width: int) -> bool:
-    """Whether its shapes and options suit the NPU, were its activations integers of that width."""
+    """Tell whether an operator's shapes and options suit the NPU, were its activations integers of that width."""
     if width not in WIDTHS.get(operator.code, ()) or not (operator.inputs and operator.outputs):
         return False
     if any(tensor.data is None for tensor in filter(None, map(operator.input, _STORED.get(operator.code, ())))):
@@ -49,14 +49,14 @@ def would_take(operator: Operator, width: int) -> bool:
 
 
 def takes(operator: Operator) -> bool:
-    """For an operator of a finished model."""
+    """Tell whether the NPU takes an operator of a finished model."""
     live = [tensor for tensor in _live(operator) if operator.code != Op.ARG_MAX or tensor not in operator.outputs]
     widths = {_TYPES.get(t.type, 0) if t.quantization or t.type == TensorType.INT32 else 0 for t in live}
     return bool(widths) and all(would_take(operator, width) for width in widths) and _sums_fit(operator)
 
 
 def fatal(operator: Operator) -> str:
-    """Why Vela would stop with an error, rather than leave the operator to the CPU."""
+    """Return why Vela would stop with an error, rather than leave the operator to the CPU."""
     source = operator.input(0)
     if any(tensor and tensor.type == TensorType.INT4 for tensor in operator.inputs):
         return "has int4 weights"
@@ -73,7 +73,7 @@ def fatal(operator: Operator) -> str:
 
 
 def fatal_ports(model: Model) -> list[Tensor]:
-    """Vela converts truth values at a graph's ends with an operator that only the U85 has."""
+    """Return the boolean inputs and outputs, which Vela converts with an operator that only the U85 has."""
     ends = (tensor for graph in model.subgraphs for tensor in (*graph.inputs, *graph.outputs))
     return [tensor for tensor in ends if tensor.type == TensorType.BOOL and tensor.shape]
 
@@ -109,7 +109,7 @@ def _is_padded(operator: Operator, source: Tensor, result: Tensor, window: tuple
 
 
 def _strides_fit(operator: Operator, source: Tensor, result: Tensor, window: tuple[int, ...]) -> bool:
-    """A longer stride is unrolled, which works only on plain windows."""
+    """Tell whether the NPU takes these strides. A longer one is unrolled, which works only on plain windows."""
     steps = zip(_strides(operator), result.shape[1:3], strict=False)
     is_plain = _pair(operator, "dilation_h_factor", "dilation_w_factor") == (1, 1)
     return all(stride <= _LONGEST_STRIDE or count == 1 for stride, count in steps) or (
@@ -165,7 +165,7 @@ def _arg_max(operator: Operator, source: Tensor, result: Tensor) -> bool:
 
 
 def _strided_slice(operator: Operator, source: Tensor, result: Tensor) -> bool:
-    """Only the height and the width may have a stride, and only forwards."""
+    """Tell whether the NPU takes a slice. Only the height and the width may have a stride, and only forwards."""
     strides = [1, 1, 1, *_values(operator, 3)]
     strides += [1] * (len(source.shape) + 3 - len(strides))
     return min(strides) > 0 and max(*strides[:-3], strides[-1]) == 1

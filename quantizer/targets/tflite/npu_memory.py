@@ -37,7 +37,7 @@ def sram_bytes(model: Model) -> int:
 
 
 def _buffers(graph: Subgraph) -> list[Buffer]:
-    """Vela orders independent branches as it likes, so each buffer is held for as long as any order could need."""
+    """Return the graph's buffers, each held for as long as any order could need, since Vela orders branches freely."""
     operators, ports = graph.operators, {*graph.inputs, *graph.outputs}
     earliest = _first_free_steps(operators, lambda o: (t.producer for t in o.inputs if t))
     from_the_end = _first_free_steps(operators[::-1], lambda o: (c for t in o.outputs for c in t.consumers))
@@ -61,7 +61,7 @@ def _buffers(graph: Subgraph) -> list[Buffer]:
 def _first_free_steps(
     operators: list[Operator], awaited: Callable[[Operator], Iterable[Operator | None]]
 ) -> dict[Operator, int]:
-    """For each operator, the first in the list that it does not have to wait for, directly or not."""
+    """Return, for each operator, the first in the list that it does not have to wait for, directly or not."""
     done: dict[Operator | None, int] = {}  # a bit for itself, and for each that it waits for
     found = {}
     for step, operator in enumerate(operators):
@@ -83,7 +83,7 @@ def _in_bricks(tensor: Tensor) -> int:
 
 
 def _weight_buffer(operator: Operator) -> int:
-    """Weights are copied from flash, whole at most, unless each is read only once."""
+    """Return the bytes of SRAM for weights, which are copied from flash, whole at most, unless each is read once."""
     facts, weights, result = weight_facts(operator.code), operator.input(1), operator.outputs[0]
     if operator.code == Op.MEAN:  # a depthwise convolution by ones
         return _CHANNEL_BYTES * _whole_bricks(result.size) + 2 * _STREAM_BYTES

@@ -36,37 +36,37 @@ def _dotted(numbers: Version) -> str:
 
 
 def tflite_release(needed: Version) -> Version:
-    """The oldest release of TensorFlow Lite from that place on."""
+    """Return the oldest release of TensorFlow Lite from that place on."""
     return (needed[0], needed[1] + 1) if any(needed[2:]) else needed[:2]
 
 
 def litert_release(needed: Version) -> str | None:
-    """The oldest release of ai-edge-litert from that place on, if there is one."""
+    """Return the oldest release of ai-edge-litert from that place on, if there is one."""
     name = next((name for name, place in LITERT.items() if place >= needed), None)
     return name and name.removesuffix(".0")
 
 
 def oldest(needed: Version) -> dict[str, str | None]:
-    """In each numbering, the oldest release from that place on; None where that is newer than any that is known."""
+    """Return the oldest release from that place on in each numbering, or None where no known one is so new."""
     tflite = tflite_release(needed)
     return {"tensorflow_lite": _dotted(tflite) if tflite <= NEWEST else None, "ai_edge_litert": litert_release(needed)}
 
 
 def described(needed: Version) -> str:
-    """Such as "TensorFlow Lite 2.17 or ai-edge-litert 1.0"."""
+    """Name the releases from that place on, such as "TensorFlow Lite 2.17 or ai-edge-litert 1.0"."""
     names = zip(("TensorFlow Lite", "ai-edge-litert"), oldest(needed).values(), strict=True)
     known = " or ".join(f"{package} {release}" for package, release in names if release)
     return known or f"a runtime newer than TensorFlow Lite {_dotted(NEWEST)} and ai-edge-litert {[*LITERT][-1]}"
 
 
 def spelled(needed: Version) -> str:
-    """The same as --runtime-version takes it, such as "2.17 or litert-1.0"."""
+    """Name those releases as --runtime-version takes them, such as "2.17 or litert-1.0"."""
     names = zip(("", "litert-"), oldest(needed).values(), strict=True)
     return " or ".join(prefix + release for prefix, release in names if release) or _dotted(needed[:2])
 
 
 def between(first: Version, end: Version) -> str:
-    """The releases from one place up to another, such as "TensorFlow Lite 2.21 and ai-edge-litert 2.0.2 to 2.1.2"."""
+    """Name the releases between two places, such as "TensorFlow Lite 2.21 and ai-edge-litert 2.0.2 to 2.1.2"."""
     tflite = {_dotted(place): place for place in _FOLLOWERS}
     spans = []
     for package, places in (("TensorFlow Lite", tflite), ("ai-edge-litert", LITERT)):
@@ -76,7 +76,7 @@ def between(first: Version, end: Version) -> str:
 
 
 def parse(text: str, where: str) -> Version | None:
-    """The place of the release that a user names; None if it is no name.
+    """Return the place of the release that a user names; None if it is no name.
 
     "tflite-2.3" is (2, 3, 0). That is the place of a bare "2.3", but is not suspected of being ai-edge-litert's.
     """
@@ -102,14 +102,14 @@ def parse(text: str, where: str) -> Version | None:
 
 
 def name_of(release: Version) -> str:
-    """What `parse` reads as that place."""
+    """Return what `parse` reads as that place."""
     if any(release[2:]):
         return f"litert-{litert_release(release)}"
     return "tflite-" * (len(release) > 2) + _dotted(release[:2])
 
 
 def suspicion(release: Version) -> str | None:
-    """If a bare number is also one of ai-edge-litert's, the warning that it was not read as that."""
+    """Return a warning if a bare number is also one of ai-edge-litert's, since it was not read as that."""
     if release not in {_numbers(name)[:2] for name in LITERT}:
         return None
     number = _dotted(release)

@@ -218,5 +218,5 @@ def weight_facts(code: int, declared: CustomOperator | None = None) -> Weights |
 
 
 def is_plain_lstm(operator: Operator) -> bool:
-    """With all four gates, and no peephole, projection or layer normalization."""
+    """Tell whether an LSTM has all four gates, and no peephole, projection or layer normalization."""
     return operator.input(1) is not None and not any(map(operator.input, (9, 10, 11, 16, 20, 21, 22, 23)))

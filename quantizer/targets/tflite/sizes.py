@@ -37,14 +37,14 @@ def size(layer: Layer, encoding: Encoding) -> int:
 
 
 def gpu_guard(layer: Layer) -> int:
-    """The operator that subsamples or reshapes the layer's input, if the GPU needs one."""
+    """Return the bytes of the operator that subsamples or reshapes the layer's input, if the GPU needs one."""
     if layer.uses and gpu_faults.is_strided_pointwise(layer.node):
         return _OPERATOR_BYTES + 2 * (_CONSTANT_BYTES + 4 * layer.uses[0].shape[3])
     return _OPERATOR_BYTES + _CONSTANT_BYTES if gpu_faults.merges_rows(layer.node) else 0
 
 
 def _in_integers(layer: Layer, use: Use, encoding: Encoding, takes_bias: bool) -> float:
-    """With what the bias takes beyond a float one."""
+    """Return a full-integer weight's bytes, with what the bias takes beyond a float one."""
     weight, is_wide = use.weight, encoding.scheme == "int16x8"
     bits = 16 if is_wide and layer.node.code in (Op.GATHER, Op.EMBEDDING_LOOKUP) else encoding.bits
     scales = _QUANTIZATION_BYTES + (4 * weight.channels if encoding.granularity == "channel" else 4)
@@ -66,7 +66,7 @@ def _stored(use: Use, encoding: Encoding) -> int:
 
 
 def _as_found(layer: Layer, use: Use) -> float:
-    """With the operators that lead from the stored weight to the layer, if folding it would remove them."""
+    """Return a weight's bytes as found, with the operators that lead to the layer if folding would remove them."""
     total, tensor = use.weight.stored_bytes, layer.node.inputs[use.position]
     while use.weight.is_folded and tensor.producer:
         total, tensor = total + _OPERATOR_BYTES + len(tensor.name), tensor.producer.inputs[0]
@@ -74,7 +74,7 @@ def _as_found(layer: Layer, use: Use) -> float:
 
 
 def _widened_bias(layer: Layer, position: int) -> int:
-    """The bytes of the DEQUANTIZE behind a float16 bias."""
+    """Return the bytes of the DEQUANTIZE behind a float16 bias."""
     bias = layer.node.input(position)
     source = bias.producer.input(0) if bias and bias.producer and bias.producer.code == Op.DEQUANTIZE else None
     return _OPERATOR_BYTES + len(bias.name) if source and source.type == TensorType.FLOAT16 else 0

@@ -53,7 +53,10 @@ def is_grouped(operator: Operator) -> bool:
 
 
 def hybrid_version(operator: Operator, encoding: Encoding) -> int:
-    """The operator's version with hybrid weights. Activations are asymmetric unless the granularity is `tensor`."""
+    """Return the operator's version with hybrid weights.
+
+    Activations are asymmetric unless the granularity is `tensor`.
+    """
     is_updated = encoding.granularity != "tensor"
     match operator.code:
         case Op.FULLY_CONNECTED if encoding.bits == 2:
@@ -96,7 +99,7 @@ def _hybrid_kernel(operator: Operator, encoding: Encoding) -> Version:
 
 
 def integer_version(operator: Operator, width: int, bits: int = 8) -> int:
-    """The operator's version with activations of that width, and weights of that many bits if it has any."""
+    """Return the operator's version with activations of that width, and weights of that many bits if it has any."""
     facts = facts_for(operator.code).integer
     assert facts is not None
     version = facts.packed.get(bits) or facts.version(width)
@@ -130,7 +133,7 @@ def _integer_kernel(operator: Operator, encoding: Encoding, has_weights: bool) -
 
 
 def width_of(encoding: Encoding) -> int:
-    """The bits of a full-integer encoding's activations."""
+    """Return the bits of a full-integer encoding's activations."""
     return 8 if encoding.scheme == "int8" else 16
 
 
@@ -143,7 +146,7 @@ def dequantize_version(source: Tensor) -> int:
 
 
 def stored_encoding(operator: Operator) -> tuple[Encoding | None, bool]:
-    """The integer kernel that a finished model's operator runs on, if any, and whether it has constant weights."""
+    """Return the integer kernel that a finished operator runs on, if any, and whether it has constant weights."""
     facts = facts_for(operator.code)
     weights = next(filter(None, map(operator.input, facts.weights.inputs)), None) if facts.weights else None
     bits = _BITS.get(weights.type) if weights and (weights.data is not None or weights.blocks) else None
@@ -163,7 +166,7 @@ def stored_encoding(operator: Operator) -> tuple[Encoding | None, bool]:
 
 
 def _kernel_release(operator: Operator, encoding: Encoding | None, has_weights: bool) -> Version:
-    """What a finished model's operator needs beyond its version."""
+    """Return what a finished model's operator needs beyond its version."""
     if encoding:
         return (
             _integer_kernel(operator, encoding, has_weights)
@@ -185,7 +188,7 @@ class Needs:
 
 
 def needs(model: Model) -> Needs:
-    """From its operators' versions, their kernels, and what the model itself says."""
+    """Return what a model needs, from its operators' versions, their kernels, and what the model itself says."""
     operators = list(model.operators())
     kinds = {(operator.code, operator.version) for operator in operators}
     release, found = max(OLDEST, *(first_release(*kind) for kind in kinds), ()), set[Fault]()

@@ -16,7 +16,7 @@ _MAX_BROADCAST_RANK = 4
 
 
 def gathers_rows(layer: Layer, encoding: Encoding, runtime: Version | None) -> bool:
-    """Whether the layer gathers codes and dequantizes only those."""
+    """Tell whether the layer gathers codes and dequantizes only those."""
     if layer.node.code != Op.GATHER or not layer.uses[0].has_stored_layout:
         return False
     if encoding == FLOAT16:
@@ -25,7 +25,7 @@ def gathers_rows(layer: Layer, encoding: Encoding, runtime: Version | None) -> b
 
 
 def halves_bias(layer: Layer) -> bool:
-    """XNNPACK in ai-edge-litert 1.2 misreads a convolution with float16 weights unless its bias is float16 too."""
+    """Tell whether the bias must be float16 beside float16 weights, or ai-edge-litert 1.2's XNNPACK misreads it."""
     facts = weight_facts(layer.node.code)
     bias = layer.node.input(facts.bias) if facts and facts.needs_bias and facts.bias else None
     return bias is not None and bias.data is not None
@@ -38,7 +38,7 @@ def _fallbacks(encoding: Encoding) -> tuple[Encoding, Encoding, Encoding]:
 
 
 def whole_bytes(encoding: Encoding) -> str:
-    """The rows that packed codes fill without splitting a byte."""
+    """Return the rows that packed codes fill without splitting a byte."""
     count = encoding.codec.per_byte
     return "rows of an even length" if count == 2 else f"rows whose length divides by {count}"
 

@@ -50,7 +50,7 @@ PRODUCTS = frozenset({*HYBRID, Op.DEPTHWISE_CONV_2D})
 
 
 def left_behind(model: Model) -> list[Operator]:
-    """The operators that it does not take, in the order in which they run."""
+    """Return the operators that XNNPACK does not take, in the order in which they run."""
     return [operator for graph in model.subgraphs for operator in _left_in(graph)]
 
 
@@ -69,7 +69,7 @@ def _left_in(graph: Subgraph) -> list[Operator]:
 
 
 def _is_folded(operator: Operator, stored: Container[Tensor]) -> bool:
-    """Whether it works the result out once, as the model loads."""
+    """Tell whether XNNPACK works the result out once, as the model loads."""
     source = operator.input(0)
     if source is None or source not in stored or not operator.outputs:
         return False
@@ -107,7 +107,7 @@ def _takes_weights(operator: Operator, activations: int) -> bool:
 
 
 def _has_kernel(operator: Operator, stored: Container[Tensor]) -> bool:
-    """Whether it would take the operator, with these options and constants, in float."""
+    """Tell whether XNNPACK would take the operator, with these options and constants, in float."""
     code, inputs = operator.code, [tensor for tensor in operator.inputs if tensor is not None]
     if (code not in _FLOAT_ONLY and code not in _FLOAT_OR_INT8) or not operator.outputs:
         return False
@@ -146,7 +146,7 @@ def _integers(tensor: Tensor | None) -> list[int]:
 
 
 def takes_scales(operator: Operator, sources: Sequence[float], result: float) -> bool:
-    """Whether its int8 kernel reaches from the scales of the operator's inputs to that of its output."""
+    """Tell whether XNNPACK's int8 kernel reaches from the scales of the operator's inputs to that of its output."""
     gains = [scale / result for scale in sources] if result > 0 else [0.0]
     match operator.code:
         case Op.ADD | Op.SUB:
@@ -161,7 +161,7 @@ def takes_scales(operator: Operator, sources: Sequence[float], result: float) ->
 
 
 def takes_only_in_float(operator: Operator, constants: Container[Tensor]) -> bool:
-    """Whether quantizing a float operator to int8 would take it off XNNPACK, whatever its scales."""
+    """Tell whether quantizing a float operator to int8 would take it off XNNPACK, whatever its scales."""
     # The second matrix of a product must have no zero point, and an activation has one.
     has_shifted_matrix = operator.code == Op.BATCH_MATMUL and not any(t in constants for t in operator.inputs)
     return (operator.code in NO_INT8_FORM or has_shifted_matrix) and _has_kernel(operator, constants)

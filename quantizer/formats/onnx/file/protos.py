@@ -28,7 +28,7 @@ class Damaged(Exception):
 
 
 def attribute(node: pb.NodeProto, name: str, default: Any = None) -> Any:
-    """Its value, or `default` if it is absent or of another kind than `default`."""
+    """Return an attribute's value, or `default` if it is absent or of another kind than `default`."""
     for found in node.attribute:
         if found.name == name and found.type in _FIELDS:
             value = getattr(found, _FIELDS[found.type])
@@ -55,5 +55,5 @@ def all_nodes(nodes: Sequence[pb.NodeProto]) -> Iterator[pb.NodeProto]:
 
 
 def opset_of(model: pb.ModelProto) -> int:
-    """0 for a model that uses no standard operator."""
+    """Return the model's standard opset, or 0 if it uses no standard operator."""
     return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)

@@ -1,4 +1,4 @@
-"""Reading a model, with its weights left in the file that holds them."""
+"""Reads a model, with its weights left in the file that holds them."""
 
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,7 @@ _DATA_FIELDS = ("raw_data", "float_data", "double_data", "int32_data", "int64_da
 
 
 def read(content: Any, path: Path | None) -> Stored:
-    """`content` is bytes, a mapped file or a ModelProto, which is left as it is."""
+    """Read a model from bytes, a mapped file or a ModelProto, which is left as it is."""
     reader = _Reader(path)
     try:
         if hasattr(content, "SerializeToString"):
@@ -57,7 +57,7 @@ class _Reader:
         self.files = DataFiles(path, Damaged)
 
     def from_proto(self, model: pb.ModelProto) -> pb.ModelProto:
-        """A part at a time, since protobuf cannot serialize more than 2 GiB."""
+        """Copy the model without its weights, a part at a time, since protobuf cannot serialize more than 2 GiB."""
         proto = pb.ModelProto()
         proto.ParseFromString(self.strip_tensors(copied_without(model, "graph").SerializeToString(), "model"))
         proto.graph.MergeFromString(

@@ -53,7 +53,7 @@ class Stored:
     data_files: tuple[Path, ...] = ()  # those that blobs were read from
 
     def values(self, tensor: pb.TensorProto) -> Array:
-        """A view of the file, unless NumPy lacks the type."""
+        """Return a tensor's values: a view of the file, unless NumPy lacks the type."""
         data = self.blobs[blob_index(tensor)].whole() if is_reference(tensor) else inline_bytes(tensor)
         check_length(tensor, len(data))
         if tensor.data_type == Type.BFLOAT16:
@@ -87,7 +87,7 @@ def refer(tensor: pb.TensorProto, blob: Blob, blobs: list[Blob]) -> pb.TensorPro
 
 
 def inline_bytes(tensor: pb.TensorProto) -> Array:
-    """Its elements as `raw_data` would hold them."""
+    """Return a tensor's elements as `raw_data` would hold them."""
     if tensor.HasField("raw_data"):
         return np.frombuffer(tensor.raw_data, np.uint8)
     field = helper.tensor_dtype_to_field(tensor.data_type)
@@ -98,7 +98,7 @@ def inline_bytes(tensor: pb.TensorProto) -> Array:
 
 
 def byte_count(tensor: pb.TensorProto) -> int | None:
-    """What its shape and type take. None for strings and rare types."""
+    """Return the bytes that a tensor's shape and type take, or None for strings and rare types."""
     return -(-math.prod(tensor.dims) * BITS[tensor.data_type] // 8) if tensor.data_type in BITS else None
 
 

@@ -1,4 +1,4 @@
-"""Finding the tensors in a serialized model without parsing it, so that weights never pass through protobuf."""
+"""Finds the tensors in a serialized model without parsing it, so that weights never pass through protobuf."""
 
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
@@ -21,7 +21,7 @@ _FIXED_BYTES = {1: 8, 5: 4}
 
 
 def header(number: int, length: int) -> bytes:
-    """What precedes the payload of a length-delimited field."""
+    """Return what precedes the payload of a length-delimited field."""
     encoded = bytearray()
     for value in (number << 3 | _DELIMITED, length):
         while value > 127:
@@ -32,7 +32,7 @@ def header(number: int, length: int) -> bytes:
 
 
 def copied_without(message: Any, *names: str) -> Any:
-    """A copy that never holds those fields, which may be large."""
+    """Return a copy of the message that never holds the named fields, which may be large."""
     fields = {field: value for field, value in message.ListFields() if field.name not in names}
     copy = type(message)(**{field.name: value for field, value in fields.items() if not isinstance(value, bytes)})
     for field, value in fields.items():
@@ -42,7 +42,7 @@ def copied_without(message: Any, *names: str) -> Any:
 
 
 def delimited_fields(buffer: Any, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
-    """Each one's number, where it starts, where its payload starts, and where it ends."""
+    """Yield each length-delimited field's number, where it starts, where its payload starts, and where it ends."""
     while position < end:
         start = position
         tag, position = _varint(buffer, position, end)
@@ -84,8 +84,10 @@ def _overrun(buffer: Any, end: int, needed: int) -> Damaged:
 def replace_tensors(
     buffer: Any, may_hold: Callable[[int, int], bool], replace: Callable[[int, int], list[Any]], message: str = "model"
 ) -> list[Any]:
-    """The message in chunks, with what `replace` gives for each tensor's span. Only spans that `may_hold` one are
-    looked into."""
+    """Return the message in chunks, with what `replace` gives for each tensor's span.
+
+    Only spans that `may_hold` one are looked into.
+    """
 
     def visit(kind: str, start: int, end: int, depth: int) -> list[Sized]:
         if kind == "tensor":

@@ -1,4 +1,4 @@
-"""Writing a model, with its weights streamed from wherever they are."""
+"""Writes a model, with its weights streamed from wherever they are."""
 
 import io
 from collections.abc import Callable, Iterable
@@ -29,7 +29,7 @@ def inline(stored: Stored) -> Chunks:
 
 
 def external(stored: Stored, location: str) -> tuple[Chunks, Chunks]:
-    """The model, and its data file."""
+    """Return the chunks of the model, and those of its data file."""
     data: Chunks = []
     length = 0
 
@@ -64,7 +64,10 @@ def length(chunks: Iterable[bytes | Blob]) -> int:
 
 
 def size(stored: Stored) -> int:
-    """Exact for one file. With two it allows for any name of the second, which the first repeats."""
+    """Return the bytes that `save` writes.
+
+    With two files it allows for any name of the second, which the first repeats.
+    """
     whole = length(inline(stored))
     return whole if whole <= MAX_INLINE_BYTES else sum(map(length, external(stored, _LONGEST_NAME)))
 

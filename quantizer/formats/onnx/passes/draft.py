@@ -26,7 +26,7 @@ class Steps:
         self.nodes: list[pb.NodeProto] = []
 
     def add(self, operator: str, *inputs: str, **attributes: Any) -> str:
-        """Returns the name of its output."""
+        """Add a node, and return the name of its output."""
         name = self.draft.new_name()
         self.nodes.append(pb.NodeProto(name=name, op_type=operator, input=inputs, output=[name]))
         set_attributes(self.nodes[-1], **attributes)
@@ -119,7 +119,7 @@ class Draft:
             self.release(self._remove_if_unused(maker))
 
     def _remove_if_unused(self, node: Node) -> list[Value]:
-        """Returns what it no longer reads."""
+        """Remove a node whose results nothing reads, and return what it read."""
         if any(value not in self.dropped and self._is_read(value) for value in node.outputs):
             return []
         self.edit(node).is_removed = True
@@ -127,7 +127,7 @@ class Draft:
         return node.reads
 
     def constant(self, values: Array | np.generic) -> str:
-        """Stored once, however often it is asked for."""
+        """Return the name of a constant with these values, which is stored once however often it is asked for."""
         array = np.asarray(values)
         key = (array.dtype, array.shape, array.tobytes()) if array.nbytes <= 16 * BLOB_BYTES else object()
         if key not in self._small:
@@ -138,7 +138,7 @@ class Draft:
         return self.constant(np.array(numbers, np.int64))
 
     def floats(self, values: Array, kind: int = Type.FLOAT) -> str:
-        """Stored in half precision where that loses nothing and saves more than the Cast takes."""
+        """Store a float constant, in half precision where that loses nothing and saves more than the Cast takes."""
         with np.errstate(all="ignore"):
             half = values.astype(np.float16)
         if kind == Type.FLOAT16 or (values.size > 32 and np.array_equal(half, values)):

@@ -76,7 +76,7 @@ def _join(draft: Draft, fold: Fold, constants: Constants) -> None:
 def _scale_input(
     draft: Draft, layer: Layer, scaled: ScaledInput, rank: int, is_hard_swish: bool, names: UniqueNames
 ) -> None:
-    """The nodes that it adds are layers in their own right, so they get names of the ordinary kind."""
+    """Make a layer read a scaled copy of its input. The added nodes are layers too, so they get ordinary names."""
     edit, source = draft.edit(layer.node), draft.model.values[scaled.source].name
 
     def step(operator: str, role: str, *inputs: str, **attributes: float) -> str:

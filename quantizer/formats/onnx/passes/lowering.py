@@ -1,4 +1,4 @@
-"""Completing a plan, and carrying it out."""
+"""Completes a plan, and carries it out."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -39,7 +39,7 @@ def decide(places: Mapping[Layer, Place], plan: Plan, distributions: Mapping[str
 
 
 def _without_headroom(plan: Plan) -> frozenset[Weight]:
-    """The weights whose codes some kernel that multiplies them could saturate on, if they were signed."""
+    """Return the weights whose codes some kernel that multiplies them could saturate on, if they were signed."""
     return frozenset(
         use.weight
         for layer, encoding in plan.changed()
@@ -50,7 +50,7 @@ def _without_headroom(plan: Plan) -> frozenset[Weight]:
 
 
 def rewrite(layers: Layers, places: Mapping[Layer, Place], plan: Plan) -> tuple[Stored, list[str]]:
-    """`layers` may be those of an upgraded model; `places` then tells where the plan's layers are in it."""
+    """Carry out a plan. `layers` may be those of an upgraded model; `places` then tells where the plan's layers lie."""
     draft = Draft(layers.model)
     # In running order, since layers that read one input share the nodes that quantize it.
     plan = replace(plan, choices={layer: plan.choices[layer] for layer in places if layer in plan.choices})

@@ -1,4 +1,4 @@
-"""MatMul and Gemm on integer weights."""
+"""Rewrites MatMul and Gemm to use integer weights."""
 
 from collections.abc import Mapping
 
@@ -24,7 +24,7 @@ class Products:
         self._quantized: dict[object, tuple[str, str, str]] = {}
 
     def in_integers(self, edit: Edit, use: Use, weight: Plain) -> None:
-        """MatMulInteger, with a scale for each row of activations, so that no row depends on its batch."""
+        """Write a MatMulInteger, with a scale for each row of activations, so that no row depends on its batch."""
         draft, after = self._draft, edit.after
         # Counting from each row's least value gives finer steps. It costs two more passes over the result, so it
         # is done only where the result is no wider than the input.
@@ -79,7 +79,7 @@ class Products:
         self._finish(edit, use, edit.after.add("Concat", *results, axis=-1), bias)
 
     def _activations(self, edit: Edit, use: Use) -> str:
-        """The other operand in float32, not transposed, and after the layer's float passes."""
+        """Return the other operand in float32, not transposed, and after the layer's float passes."""
         other, inputs = 1 - use.position, edit.core.input
         name = edit.before.cast(inputs[other], use.constant.type, Type.FLOAT)
         inputs[other] = edit.before.transpose(name, (1, 0)) if _flips(use)[other] else name
@@ -87,7 +87,7 @@ class Products:
         return str(inputs[other])
 
     def _quantize(self, edit: Edit, x: str, axis: int, has_offset: bool) -> tuple[str, str, str]:
-        """Codes and, for each row, their step and any offset."""
+        """Quantize activations, and return the names of their codes and of each row's step and any offset."""
         add, constant = edit.before.add, self._draft.constant
 
         def reduced(operator: str, values: str) -> str:
@@ -103,7 +103,7 @@ class Products:
         return add("QuantizeLinear", add("Mul", x, add("Reciprocal", steps)), *qparams), steps, offsets
 
     def _finish(self, edit: Edit, use: Use, result: str, bias: str) -> None:
-        """The rest of a Gemm, and the way back to the model's own type."""
+        """Add the rest of a Gemm, and the way back to the model's own type."""
         after, kind = edit.after, use.constant.type
         alpha, beta = use.node.attribute("alpha", 1.0), use.node.attribute("beta", 1.0)
         if alpha != 1:

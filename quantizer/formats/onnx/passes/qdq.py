@@ -34,7 +34,7 @@ def activations(node: Node) -> list[Value]:
 
 
 def may_follow(node: Node) -> bool:
-    """Whether a node without weights can stay in integers after an integer layer."""
+    """Tell whether a node without weights can stay in integers after an integer layer."""
     return node.operator in _COMPUTING and bool(node.reads) and len(node.outputs) == 1 and node.graph.owner is None
 
 
@@ -51,7 +51,7 @@ def obstacle(place: Place) -> str | None:
 
 
 def integer_layers(places: Iterable[Place]) -> list[Place]:
-    """Those that are full-integer if all of these, in running order, are asked to be.
+    """Return the layers that are full-integer if all of these, in running order, are asked to be.
 
     A layer without weights is only if its inputs already are. A product gives float, which its kernel does for free.
     So masks, normalization and logits stay in float, where 8 bits would ruin them.
@@ -80,7 +80,7 @@ def why_uncalibrated(place: Place, distributions: Mapping[str, Distribution]) ->
 
 
 def decide(places: Mapping[Layer, Place], plan: Plan, distributions: Mapping[str, Distribution]) -> None:
-    """Adds these layers' quantization parameters and weights to the plan. They come in running order."""
+    """Add these layers' quantization parameters and weights to the plan. They come in running order."""
     nodes, fused = {place.node for place in places.values()}, set()
     for layer, place in places.items():
         node, result = place.node, place.node.outputs[0]
@@ -147,8 +147,10 @@ class Qdq:
             edit.core.input[BIAS] = dequantized(draft.constant(codes), scales, axis=0)
 
     def _shield(self, integer: Collection[Node]) -> None:
-        """ONNX Runtime quantizes the weights of a float convolution or Gemm that it finds between two QDQs, per
-        tensor and unasked. A Sum of one input hides the first of them."""
+        """Keep ONNX Runtime from quantizing a float convolution or Gemm that it finds between two QDQs.
+
+        It does so per tensor and unasked. A Sum of one input hides the first of them.
+        """
         reached = {value for value, name in self._quantized.items() if name == value.name}
         for node in self._draft.model.main.nodes:
             if node not in integer and node.reads and node.reads[0] in reached:
@@ -161,7 +163,7 @@ class Qdq:
 
 
 def _with_room_for_bias(encoded: Encoded, bias_in_steps: Array | None) -> Encoded:
-    """A channel whose weights are next to zero has so small a scale that its bias would overflow 32 bits."""
+    """Widen the scales of channels whose weights are so near zero that their bias would overflow 32 bits."""
     assert encoded.scales is not None
     least = np.maximum(encoded.scales.max() * _SCALE_SPREAD, 1e-18)  # the runtime may fuse a later Add as the bias
     if bias_in_steps is not None:

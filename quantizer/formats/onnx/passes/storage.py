@@ -37,7 +37,7 @@ class Plain:
         self._scales = functools.cache(self._store_scales)
 
     def scales(self, trailing: int = 0, leading: int = 0) -> str:
-        """A scalar, or a vector with that many axes of length 1 around it."""
+        """Return the name of the scales: a scalar, or a vector with that many axes of length 1 around it."""
         assert self.encoded.scales is not None
         return self._scales(() if self.encoded.scales.size == 1 else (*[1] * leading, -1, *[1] * trailing))
 
@@ -111,14 +111,17 @@ class PackedRows:
 
     @functools.cached_property
     def _factors(self) -> str:
-        """Shaped to multiply the unpacked codes."""
+        """The name of the scales, shaped to multiply the unpacked codes."""
         ones = (1, 1) if self._is_packed else (1,)
         scales = self.draft.floats(self._scales.reshape(len(self._scales), -1, *ones))
         return self._for_each_block(scales, ones) if 1 < self._groups < self._blocks else scales
 
     @functools.cached_property
     def kernel_scales(self) -> str:
-        """One for each block, as MatMulNBits wants them. Storing them so would add a quarter to int4 codes."""
+        """The name of a scale for each block, as MatMulNBits wants.
+
+        Storing them so would add a quarter to int4 codes.
+        """
         is_short = self._groups == 1 and self._scales.size < self.channels * self._blocks
         return self.draft.shared.reshape(self._for_each_block(self._factors) if is_short else self._factors, [-1])
 

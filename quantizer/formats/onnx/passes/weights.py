@@ -1,4 +1,4 @@
-"""Giving layers their encoded weights."""
+"""Gives layers their encoded weights."""
 
 from collections.abc import Mapping
 
@@ -17,7 +17,7 @@ from quantizer.targets.onnxruntime import OnnxRuntime, is_dense, takes_blocks
 
 
 class WeightsPass:
-    """Layers that are not planned keep reading the float tensor, so any mix is right."""
+    """Gives layers their encoded weights. The others keep reading the float tensor, so any mix is right."""
 
     def __init__(self, draft: Draft, plan: Plan, places: Mapping[Layer, Place], schedule: Schedule) -> None:
         assert isinstance(plan.target, OnnxRuntime)
@@ -45,7 +45,7 @@ class WeightsPass:
         return self._stored[site]
 
     def apply(self, place: Place) -> None:
-        """For any encoding but full-integer."""
+        """Give a layer its weights, in any encoding but full-integer."""
         edit, encoding = self._draft.edit(place.node), self._planned[place]
         for use in place.uses:
             weight = self.stored(use.weight)

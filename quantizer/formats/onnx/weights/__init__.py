@@ -1,1 +1,1 @@
-"""Finding a graph's weights: its constants, the codes that it already holds, and the nodes that read them."""
+"""Finds a graph's weights: its constants, the codes that it already holds, and the nodes that read them."""

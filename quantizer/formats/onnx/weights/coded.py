@@ -89,7 +89,7 @@ def _integer_product(node: Node, constants: Constants) -> Coded | None:
 
 
 def _lookup(node: Node, constants: Constants) -> Coded | None:
-    """What follows a Gather of codes would decode the whole table, were the Gathers left out."""
+    """Return the real table behind a Gather of codes, by applying what follows the Gather to the whole table."""
     table, value, tail = _constant(node, 0, constants), node.outputs[0], []
 
     def operand(read: Value | None) -> Constant | None:

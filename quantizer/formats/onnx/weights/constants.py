@@ -107,13 +107,13 @@ def _stored(model: ModelGraph, value: Value) -> Constant | None:
 
 
 def _is_lookup(node: Node, operands: Operands) -> bool:
-    """A table is worth quantizing even where the rows to take are fixed, as positions often are."""
+    """Tell whether a node gathers from a table, which is worth quantizing even for fixed rows such as positions."""
     table = operands[0]
     return node.operator == "Gather" and table is not None and len(table.shape) > 1 and not _unpacks(table)
 
 
 def invariants(node: Node) -> list[tuple[Value, Value]]:
-    """What a loop hands to its body, and the body's name for it, where every iteration passes it on untouched."""
+    """Return each value that a loop hands to its body and never changes, with the body's name for it."""
     if node.operator not in ("Loop", "Scan") or len(node.graphs) != 1:
         return []
     body = node.graphs[0]
@@ -132,7 +132,7 @@ def invariants(node: Node) -> list[tuple[Value, Value]]:
 
 
 def derive(node: Node, operands: Operands) -> Constant | None:
-    """A node's result from its constant inputs, for the operators that move, quantize or decode a weight."""
+    """Return a node's result from its constant inputs, for the operators that move, quantize or decode a weight."""
     rule = _RULES.get(node.operator)
     first = operands[0] if operands else None
     if rule is None or first is None or len(node.outputs) != 1 or first.source.steps > _MAX_STEPS:
@@ -197,7 +197,7 @@ def _slice(node: Node, x: Constant, *bounds: Constant) -> Constant | None:
 
 
 def _unpacks(table: Constant) -> int | None:
-    """The bits of the codes, if it is a table that unpacks bytes."""
+    """Return the bits of the codes, if this is a table that unpacks bytes."""
     alike = (bits for bits, known in UNPACKED.items() if table.shape == known.shape)
     return next((bits for bits in alike if np.array_equal(table.load(), UNPACKED[bits])), None)
 
@@ -221,7 +221,7 @@ def _multiply(node: Node, x: Constant, scale: Constant) -> Constant | None:
 
 
 def _along(node: Node, x: Constant, parameter: Constant, axis: int | None) -> Array:
-    """A scale or zero point, shaped to broadcast against `x`."""
+    """Return a scale or zero point, shaped to broadcast against `x`."""
     values: Array = parameter.load().astype(np.float32)
     if block := node.attribute("block_size", 0):
         return np.asarray(values.take(np.arange(x.shape[axis or 0]) // block, axis))
@@ -231,7 +231,7 @@ def _along(node: Node, x: Constant, parameter: Constant, axis: int | None) -> Ar
 
 
 def scaled(node: Node, x: Constant, scale: Constant, zero: Constant | None, axis: int | None) -> Constant:
-    """`(x - zero) * scale`. Raises ValueError if they do not fit."""
+    """Return the constant `(x - zero) * scale`. Raises ValueError if they do not fit."""
     if not node.attribute("block_size", 0):
         for each in filter(None, (scale, zero)):
             np.broadcast_to(_along(node, x, each, axis), x.shape)
@@ -254,7 +254,7 @@ def _dequantize(node: Node, x: Constant, scale: Constant, zero: Constant | None 
 
 
 def _quantize(node: Node, x: Constant, scale: Constant, zero: Constant | None = None) -> Constant | None:
-    """Float weights that were trained for these quantization parameters."""
+    """Return the codes that fake quantization makes of float weights."""
     kind = zero.type if zero else node.attribute("output_dtype", 0) or Type.UINT8
     if kind not in _CODES:
         return None
@@ -271,7 +271,7 @@ def _quantize(node: Node, x: Constant, scale: Constant, zero: Constant | None = 
 
 
 def _clip(node: Node, x: Constant, *bounds: Constant | None) -> Constant | None:
-    """Of codes, which is how training spells a narrow range, or fewer bits than a type has."""
+    """Follow a Clip of codes, which is how QAT spells a narrow range, or fewer bits than a type has."""
     if not x.is_codes or x.type in FLOATS:
         return None
     given = zip((*bounds, None, None), (-math.inf, math.inf), strict=False)

@@ -1,4 +1,4 @@
-"""Computing constants with the `onnx` package's own evaluator, so that no result depends on an installed runtime."""
+"""Computes constants with the `onnx` package's own evaluator, so that no result depends on an installed runtime."""
 
 import math
 from collections import Counter
@@ -28,7 +28,7 @@ _SHAPE_ELEMENTS = 1024  # an input of at most this many elements may decide the 
 
 
 def computed(wanted: Iterable[Value], constants: Constants, opset: int) -> Iterator[tuple[Value, Array]]:
-    """Those of these float constants that can be computed within the limits."""
+    """Yield those of the wanted float constants that can be computed within the limits, each with its values."""
     outputs = {value for value in constants if value.is_output}
     for each in computations(wanted, partial(_stored_elements, constants), _can_run, outputs):
         try:
@@ -45,7 +45,7 @@ def _can_run(node: Node) -> bool:
 
 
 def _stored_elements(constants: Constants, value: Value) -> float | None:
-    """Codes count for what they take in the file, so that they are not turned into larger floats."""
+    """Return a stored tensor's size. Codes count for what they take in the file, so that they do not become floats."""
     constant = constants.get(value) if value.tensor is not None else None
     return constant.size * (1 if constant.type in FLOATS else BITS[constant.type] / 32) if constant else None
 
@@ -76,7 +76,7 @@ def _run(computation: Computation, constants: Constants, opset: int) -> list[Arr
 
 
 def _result_elements(node: Node, feeds: dict[str, Array], opset: int) -> float:
-    """Known before it runs, so that a small file cannot ask for all the memory."""
+    """Return the size of a node's results before it runs, so that a small file cannot ask for all the memory."""
     types = {name: helper.make_tensor_type_proto(TYPES[x.dtype], x.shape) for name, x in feeds.items()}
     data = {name: numpy_helper.from_array(x) for name, x in feeds.items() if x.size <= _SHAPE_ELEMENTS}
     found = shape_inference.infer_node_outputs(

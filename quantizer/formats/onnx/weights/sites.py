@@ -108,7 +108,7 @@ def _site(source: ConstantSource, uses: list[Use]) -> Site:
 
 
 def _fingerprint(source: ConstantSource) -> object:
-    """Equal for copies, and for a matrix and its transpose: exporters store a tied output layer that way."""
+    """Return a key that is equal for copies, and for a matrix and its transpose, as tied output layers are stored."""
     if source.bits or not source.is_replaceable or source.type not in (Type.FLOAT, Type.FLOAT16):
         return source
     values = source.load()
@@ -125,7 +125,7 @@ def _order_as_copy(source: ConstantSource, weight: Weight) -> Order | None:
 
 
 def _equal(first: Array, second: Array) -> bool:
-    """In tiles, whose pages are given back, since either may be transposed and larger than memory."""
+    """Compare matrices in tiles whose pages are given back, since either may be transposed and larger than memory."""
     for row in range(0, len(first), _TILE):
         for column in range(0, first.shape[1], _TILE):
             tiles = [side[row : row + _TILE, column : column + _TILE] for side in (first, second)]

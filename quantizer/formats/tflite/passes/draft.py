@@ -14,7 +14,7 @@ _OFFLINE_PLAN = "OfflineMemoryAllocation"
 
 
 class Draft:
-    """Passes queue what they add, and `finish` puts it in place and removes what they left unread.
+    """A copy of a model in which passes queue what they add. `finish` places that, and removes what is left unread.
 
     Arguments are parts of the copy, which `twin` finds for parts of the original.
     """
@@ -38,19 +38,19 @@ class Draft:
         return twin
 
     def name(self, kind: str) -> str:
-        """A short name for a new tensor, since names are stored in the file."""
+        """Return a short name for a new tensor, since names are stored in the file."""
         self._names += 1
         return f"{kind}:{self._names}"
 
     def like(self, graph: Subgraph, pattern: Tensor, kind: str) -> Tensor:
-        """A new float tensor with the shape of `pattern`, in the twin of a subgraph of the original."""
+        """Add a float tensor with the shape of `pattern` to the twin of a subgraph of the original."""
         return self.twin(graph).add(Tensor(self.name(kind), pattern.shape, shape_signature=pattern.shape_signature))
 
     def constant(self, graph: Subgraph, kind: str, values: Array) -> Tensor:
         return self.twin(graph).add(Tensor.constant(self.name(kind), values))
 
     def shared_constant(self, graph: Subgraph, kind: str, values: Array) -> Tensor:
-        """A small constant that no one changes afterwards, so that equal ones are one tensor."""
+        """Return a small constant that no one changes afterwards, so that equal ones are one tensor."""
         key = graph, values.dtype.name, values.shape, values.tobytes()
         if key not in self._shared:
             self._shared[key] = self.constant(graph, kind, values)
@@ -74,14 +74,14 @@ class Draft:
         self.twin(original).label = ""
 
     def put_before(self, anchor: Operator | Subgraph, operator: Operator) -> None:
-        """Before an operator, or at the start of a subgraph."""
+        """Queue an operator before another, or at the start of a subgraph."""
         self._before[anchor].append(operator)
 
     def put_after(self, anchor: Operator, operator: Operator) -> None:
         self._after[anchor].append(operator)
 
     def last_of(self, anchor: Operator) -> Operator:
-        """The operator, or the last that was put after it."""
+        """Return the operator, or the last that was put after it."""
         return self._after.get(anchor, [anchor])[-1]
 
     def remove(self, originals: Iterable[Operator]) -> None:

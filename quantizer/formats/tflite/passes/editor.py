@@ -96,7 +96,7 @@ def _unscale_output(draft: Draft, place: Place, name: str, factors: Array) -> No
 
 
 def _scale_input(draft: Draft, place: Place, name: str, scaled: ScaledInput, top: float | None) -> None:
-    """With `top`, the layer is a hard swish, and only its gate reads the scaled input."""
+    """Make a layer read a scaled copy of its input. With `top` it is a hard swish, and only its gate reads the copy."""
     operator = draft.twin(place.operator)
     position = [tensor and tensor.label for tensor in place.operator.inputs].index(scaled.source)
     source = operator.inputs[position]

@@ -8,7 +8,7 @@ _METADATA = "TFLITE_METADATA"
 
 
 def describe_ports(before: Model, after: Model, graph: schema.Model, target: Target) -> tuple[list[str], list[str]]:
-    """Warnings, and notes."""
+    """Return the warnings and the notes about the inputs and outputs of a rewritten model."""
     warnings, notes = [], []
     for old, new in zip(before.entry_points, after.entry_points, strict=True):
         where = f" of signature '{new.signature}'" if len(after.entry_points) > 1 else ""

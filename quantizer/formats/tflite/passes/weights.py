@@ -73,7 +73,7 @@ class WeightsPass:
         return self._plan.weights[use.weight]
 
     def _store(self, site: Site, graph: Subgraph, root: Tensor) -> Tensor:
-        """The tensor that holds the encoded weight in one subgraph. All subgraphs share its bytes."""
+        """Return the tensor that holds the encoded weight in one subgraph. All subgraphs share its bytes."""
         if (site, graph) not in self._stored:
             encoded = self._plan.weights[site]
             name = root.name if site.is_folded else self._draft.name("codes")
@@ -91,7 +91,7 @@ class WeightsPass:
         return self._store(use.weight, use.graph, use.constant.root)
 
     def _with_scales(self, use: Use, scales: Array) -> Tensor:
-        """The same bytes under other scales."""
+        """Return a tensor with the weight's bytes under other scales."""
         stored = self._stored_for(use)
         name = stored.name if len(use.weight.uses) == 1 and use.weight.is_folded else self._draft.name("codes")
         variant = replace(stored, name=name, quantization=symmetric(scales, use.channel_axis), consumers=[])

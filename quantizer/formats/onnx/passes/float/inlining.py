@@ -1,4 +1,4 @@
-"""Replacing each call of a local function by its body. It runs as the model is opened, before layers are found."""
+"""Replaces each call of a local function by its body. It runs as the model is opened, before layers are found."""
 
 import functools
 from collections import Counter
@@ -43,7 +43,7 @@ def _refuse_expansion(proto: pb.ModelProto) -> None:
 
 
 def _share_constants(proto: pb.ModelProto) -> None:
-    """A function's Constant would otherwise be written once for each call."""
+    """Turn a function's Constant into one initializer, since it would otherwise be written once for each call."""
     nodes = list(all_nodes(proto.graph.node))
     holders = [n for n in nodes if n.op_type == "Constant" and n.attribute and is_reference(n.attribute[0].t)]
     counts, names = Counter(blob_index(node.attribute[0].t) for node in holders), dict[int, str]()

@@ -1,4 +1,4 @@
-"""Upgrading a model to a later opset. It gives a new graph, so it runs before the draft is begun."""
+"""Upgrades a model to a later opset. It gives a new graph, so it runs before the draft is begun."""
 
 from onnx.version_converter import convert_version
 
@@ -13,7 +13,7 @@ _RESIZE_MODES_SINCE = 11
 
 
 def upgraded(model: ModelGraph, opset: int) -> Stored | None:
-    """The same model in a later opset. None if the converter cannot keep its meaning."""
+    """Return the same model in a later opset, or None if the converter cannot keep its meaning."""
     stored, original = model.stored, model.stored.proto
     if original.functions or any(_would_change(node, model, opset) for node in model.nodes):
         return None
@@ -44,7 +44,7 @@ def upgraded(model: ModelGraph, opset: int) -> Stored | None:
 
 
 def _would_change(node: Node, model: ModelGraph, opset: int) -> bool:
-    """Whether the converter would give the node another meaning, which no attribute can take back."""
+    """Tell whether the converter would give the node another meaning, which no attribute can take back."""
     if node.operator == "Hardmax":  # it flattened its input until opset 13
         return opset >= 13 and node.attribute("axis") != -1
     if node.operator == "Resize" and model.opset < _RESIZE_MODES_SINCE and node.attribute("mode") != b"linear":
@@ -54,7 +54,7 @@ def _would_change(node: Node, model: ModelGraph, opset: int) -> bool:
 
 
 def _keep_old_sampling(node: pb.NodeProto) -> None:
-    """Opset 11 changed Resize's defaults, and the converter leaves them at that."""
+    """Spell out how a Resize samples, since opset 11 changed the defaults and the converter leaves them at that."""
     mode = attribute(node, "mode", b"nearest")
     node.ClearField("attribute")
     set_attributes(node, mode=mode, coordinate_transformation_mode=b"asymmetric", nearest_mode=b"floor")

@@ -1,4 +1,4 @@
-"""A Hadamard rotation of a product's input, float32 and not transposed, or of the rows that a Gather gives."""
+"""Adds a Hadamard rotation of a product's input, float32 and not transposed, or of the rows that a Gather gives."""
 
 from quantizer.core.plan import Step
 from quantizer.formats.onnx.file.protos import Type

@@ -1,4 +1,4 @@
-"""Multiplying a product's input, float32 and not transposed, by factors that its weights have been divided by."""
+"""Multiplies a product's input, float32 and not transposed, by factors that its weights have been divided by."""
 
 from quantizer.core.plan import Step
 from quantizer.formats.onnx.layers import Place

@@ -1,4 +1,4 @@
-"""Giving a matrix a batch axis for its arithmetic with a constant one, such as a table of positions.
+"""Gives a matrix a batch axis for its arithmetic with a constant one, such as a table of positions.
 
 The GPU takes a computed matrix's rows for a batch and a constant's for a width, so that their rows do not meet.
 """

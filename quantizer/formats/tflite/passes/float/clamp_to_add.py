@@ -1,4 +1,4 @@
-"""Writing an int8 RELU as an ADD of zero with that activation fused, which XNNPACK takes and gives the same codes.
+"""Writes an int8 RELU as an ADD of zero with that activation fused, which XNNPACK takes and gives the same codes.
 
 Fusing it into the layer before would save a pass over the tensor, but would drop that layer's own output, by which
 its error is measured.

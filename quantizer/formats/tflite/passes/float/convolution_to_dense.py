@@ -1,4 +1,4 @@
-"""Writing a convolution as a FULLY_CONNECTED on its input's patches, since only that has fast int4 kernels.
+"""Writes a convolution as a FULLY_CONNECTED on its input's patches, since only that has fast int4 kernels.
 
 The weights keep their bytes: a filter's rows, columns and channels are already one row of the matrix. No slice names
 a height, a width or a batch, so the model can still be resized.
@@ -60,14 +60,14 @@ class _Cutter:
         self._draft, self._place = draft, place
 
     def patches(self, image: Tensor, patches: Patches) -> Tensor:
-        """Rows of a patch are joined first and then stacked, which takes fewer slices than one for each tap."""
+        """Return the image's patches. Joining rows and then stacking them takes fewer slices than one for each tap."""
         stride, rows, columns, depth = patches.stride, patches.rows, patches.columns, image.shape[_DEPTH]
         blocks = self._blocks(self._padded(image, rows, columns), stride)
         if patches.are_blocks:
             return blocks
 
         def lines(row: int) -> Tensor:
-            """The patch rows that start at this row of a block."""
+            """Return the patch rows that start at this row of a block."""
             pieces = []
             for index, shift in enumerate(columns.shifts):
                 start, taps = row * stride * depth, min(stride, columns.taps - index * stride)
@@ -90,7 +90,7 @@ class _Cutter:
         return self._add(Op.SPACE_TO_DEPTH, [image], shape, options) if stride > 1 else image
 
     def _slice(self, source: Tensor, axis: int, shift: int, spare: int, channels: slice) -> Tensor:
-        """XNNPACK takes a STRIDED_SLICE whose strides are 1, and unlike SLICE that can count from the end."""
+        """Cut with a STRIDED_SLICE, which XNNPACK takes if its strides are 1, and which can count from the end."""
         begin, end, shape = [0] * 4, [0] * 4, list(source.shape)
         first, last, _ = channels.indices(shape[_DEPTH])
         begin[axis], end[axis], shape[axis] = shift, shift - spare, shape[axis] - spare

@@ -1,4 +1,4 @@
-"""Reshaping a dense layer's input to the rows of its result, which the GPU fails to do for quantized weights."""
+"""Reshapes a dense layer's input to the rows of its result, which the GPU fails to do for quantized weights."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Making TFLite Micro refuse a file for LiteRT that it would load and then misread.
+"""Makes TFLite Micro refuse a file for LiteRT that it would load and then misread.
 
 Its DEQUANTIZE and EMBEDDING_LOOKUP use the first scale for every channel, and its recurrent kernels take hybrid weights
 for floats. It also sizes every tensor as it loads a model, and cannot size a string. LiteRT passes over a tensor that

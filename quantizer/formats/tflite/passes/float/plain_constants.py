@@ -1,4 +1,4 @@
-"""Storing constants as plain float32, for a target that cannot decode them."""
+"""Stores constants as plain float32, for a target that cannot decode them."""
 
 from collections.abc import Iterator, Mapping
 
@@ -20,7 +20,7 @@ def find(plan: Plan) -> Iterator[Step]:
 
 
 def apply(draft: Draft, places: Mapping[Layer, Place], step: Step) -> None:
-    """Float16, sparse and hybrid constants are replaced wherever no other pass has replaced them."""
+    """Replace float16, sparse and hybrid constants wherever no other pass has replaced them."""
     constants = draft.constants
     stored: dict[Tensor, Tensor] = {}
     for layer, place in places.items():

@@ -1,4 +1,4 @@
-"""Writing an average pool over a whole image as a MEAN, whose integer kernel can give its output a finer scale."""
+"""Writes an average pool over a whole image as a MEAN, whose integer kernel can give its output a finer scale."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""A Hadamard rotation of a product's input, or of the rows that a lookup gives, in operators that XNNPACK takes."""
+"""Adds a Hadamard rotation of a product's input, or of a lookup's rows, in operators that XNNPACK takes."""
 
 import numpy as np
 

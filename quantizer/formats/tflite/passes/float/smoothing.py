@@ -1,4 +1,4 @@
-"""Multiplying a layer's input by factors that its weights have been divided by."""
+"""Multiplies a layer's input by factors that its weights have been divided by."""
 
 from quantizer.core.plan import Step
 from quantizer.formats.tflite.layers import Place

@@ -1,4 +1,4 @@
-"""Writing SQUARE, which has no integer kernel, as a MUL of its input by itself."""
+"""Writes SQUARE, which has no integer kernel, as a MUL of its input by itself."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Writing a strided 1x1 convolution as a subsampling and a stride of 1, since the GPU ignores a quantized one's stride.
+"""Writes a strided 1x1 convolution as a subsampling and a stride of 1, since the GPU ignores a quantized one's stride.
 
 The subsampling is a depthwise convolution by ones. A pool or a slice is smaller, but leaves XNNPACK.
 """

@@ -1,4 +1,4 @@
-"""Making a fused activation an operator of its own, where the kernel would drop it.
+"""Makes a fused activation an operator of its own, where the kernel would drop it.
 
 The built-in blockwise kernel does, and so does CMSIS-NN's integer TRANSPOSE_CONV.
 """

@@ -1,1 +1,1 @@
-"""Full-integer models: choose widths, then ranges, then scales, and only then change the graph."""
+"""The lowering to full integers, which chooses widths, then ranges, then scales, and only then changes the graph."""

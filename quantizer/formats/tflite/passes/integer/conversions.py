@@ -1,4 +1,4 @@
-"""The forms in which an activation exists, and the conversions between them. Each is made once, when first read."""
+"""The conversions of an activation between float and its integer types. Each is made once, when first read."""
 
 import numpy as np
 
@@ -25,7 +25,7 @@ def quantize(source: Tensor, result: Tensor) -> Operator:
 
 
 class Conversions:
-    """Takes tensors of the original graph and gives tensors of the draft. `operators` is the new run order."""
+    """Gives the draft's tensor for one of the original in any type. `operators` is the new run order."""
 
     def __init__(self, draft: Draft, subgraph: Subgraph, plan: Plan) -> None:
         self.operators: list[Operator] = []
@@ -75,7 +75,7 @@ class Conversions:
         return result
 
     def bound(self, source: Tensor, code: int, limit: float, version: int = 1) -> Tensor:
-        """The MAXIMUM or MINIMUM of a tensor and a number."""
+        """Add the MAXIMUM or MINIMUM of a tensor and a number, and return its result."""
         qparams, result = stored_qparams(source), self._draft.like(self._subgraph, source, "bounded")
         values = np.array(limit, np.float32) if qparams is None else qparams.encode(np.array(limit))
         constant = self._draft.constant(self._subgraph, "bound", values)

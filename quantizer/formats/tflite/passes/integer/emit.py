@@ -96,7 +96,7 @@ class Emitter:
             twin.inputs[1] = self._conversions.bound(divisor, Op.MAXIMUM, step.scale if step else 0, version)
 
     def _write_outputs(self) -> None:
-        """An output's name stays with the output, whichever tensor that now is."""
+        """Set the subgraph's outputs. Each keeps its name, whichever tensor it now is."""
         draft, subgraph = self._draft, self._draft.twin(self._subgraph)
         ports: dict[Tensor, Tensor] = {}
         taken = set(subgraph.inputs)

@@ -1,4 +1,4 @@
-"""Completing a full-integer plan, for any mix of integer and float layers."""
+"""Completes a full-integer plan, for any mix of integer and float layers."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -76,7 +76,7 @@ def decide(
 
 
 def _in_float(target: LiteRT, layer: Layer, plan: Plan) -> Encoding:
-    """The weights are already encoded, so they are kept only if the target takes them as they are."""
+    """Return the encoding of a layer that stays float. It keeps its encoded weights if the target takes them so."""
     planned = plan.choices[layer].encoding
     encoding = target.in_float(layer, planned, "").encoding
     is_encoded = encoding == replace(planned, scheme="weight-only") and all(w in plan.weights for w in layer.weights)
@@ -143,7 +143,7 @@ def _decide_subgraph(
 def _decide_weights(
     graph: IntegerSubgraph, params: ActivationParams, place: Place, codes: Mapping[Use, Encoded], inputs: IntegerInputs
 ) -> Collection[int]:
-    """Fills in how the layer takes its weights and states. Returns their positions, and those of its biases."""
+    """Fill in how the layer takes its weights and states, and return their positions and those of its biases."""
     operator, first, facts = place.operator, place.uses[0], place.facts
     assert facts is not None
     width = graph.width(operator)
@@ -185,7 +185,7 @@ def _decide_weights(
 
 
 def _refuses_scales(graph: IntegerSubgraph, params: ActivationParams, operator: Operator) -> str:
-    """Why the operator should not run with the scales that it would get, if so."""
+    """Return why the operator should not run with the scales that it would get, if so."""
 
     def scales() -> list[float]:
         return [params.as_read(operator, t).scale for t in operator.inputs if t and t.type == TensorType.FLOAT32]

@@ -48,7 +48,7 @@ def objection(graph: IntegerSubgraph, operator: Operator) -> str:
 
 
 def output_qparams(graph: IntegerSubgraph, operator: Operator) -> QParams:
-    """Every step's output is fed back, so all of them have to fit, whichever the next layer reads."""
+    """Return parameters that fit every step's output, since all are fed back, whichever the next layer reads."""
     return graph.seen(operator.outputs[0]).qparams()
 
 
@@ -57,7 +57,7 @@ def hidden_qparams(operator: Operator, result: QParams) -> QParams:
 
 
 def sums(operator: Operator, source: QParams, result: QParams) -> dict[int, tuple[int, Tensor, Sum]]:
-    """By the position of each matrix that has a bias: the bias's position, the bias, and the sum that it joins."""
+    """Return, by the position of each matrix with a bias, the bias's position, the bias, and the sum that it joins."""
     found = {at: (bias, Sum(8, source.scale, GATE.scale)) for at, bias in zip(INPUT_MATRICES, BIASES, strict=True)}
     found[PROJECTION] = PROJECTION_BIAS, Sum(8, hidden_qparams(operator, result).scale, result.scale)
     return {matrix: (at, bias, total) for matrix, (at, total) in found.items() if (bias := operator.input(at))}

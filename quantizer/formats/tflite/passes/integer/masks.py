@@ -27,7 +27,7 @@ class Masks:
 
 
 def softened_values(constant: Constant, depth: float | None) -> Array:
-    """A constant's values, with any mask among them brought to that magnitude."""
+    """Return a constant's values, with any mask among them brought to that magnitude."""
     values = constant.values().astype(np.float32)
     return values if depth is None else np.where(np.abs(values) >= -MASK_LEVEL, np.copysign(depth, values), values)
 
@@ -59,7 +59,7 @@ def find_masks(graph: IntegerSubgraph) -> Masks:
 
 
 def stray_mask_readers(graph: IntegerSubgraph, masks: Masks) -> list[Operator]:
-    """The integer operators that meet a mask which neither a SOFTMAX nor a choice of the largest values ends."""
+    """Return the integer operators that meet a mask which neither a SOFTMAX nor a choice of the largest values ends."""
 
     def is_masked(tensor: Tensor) -> bool:
         return _shows_mask(graph, tensor) and tensor not in masks.distributions
@@ -77,7 +77,7 @@ def stray_mask_readers(graph: IntegerSubgraph, masks: Masks) -> list[Operator]:
 
 
 def _carriers(graph: IntegerSubgraph) -> set[Tensor]:
-    """The tensors that hold a mask, or would if a sample had anything to leave out."""
+    """Return the tensors that hold a mask, or would if a sample had anything to leave out."""
     found = {tensor for tensor in graph.subgraph.inputs if _shows_mask(graph, tensor)}
     for operator in graph.subgraph.operators:
         is_simple = operator.code in _ARITHMETIC or graph.shares_qparams(operator)
@@ -111,7 +111,7 @@ def _holds_mask(values: Array) -> bool:
 
 
 def _factor(graph: IntegerSubgraph, operator: Operator) -> float:
-    """What the operator multiplies a mask by, at the least."""
+    """Return what the operator multiplies a mask by, at the least."""
     constants = _stored(graph, operator) if operator.code in (Op.MUL, Op.DIV) else []
     sizes = np.abs(graph.constants[constants[0]].values()) if constants else np.ones(1)
     if not (sizes > 0).all() or not np.isfinite(sizes).all() or not sizes.size:
@@ -120,7 +120,7 @@ def _factor(graph: IntegerSubgraph, operator: Operator) -> float:
 
 
 def _ordinary(seen: Distribution) -> Distribution:
-    """The values below the first wide gap in their magnitudes. Scaling may have brought a mask nearer."""
+    """Return the values below the first wide gap in their magnitudes. Scaling may have brought a mask nearer."""
     sizes = np.sort(np.abs(seen.values))
     gaps = sizes > _GAP * np.maximum(np.append(0, sizes[:-1]), _LARGE)
     if not gaps.any():
@@ -132,7 +132,10 @@ def _ordinary(seen: Distribution) -> Distribution:
 
 
 def _softened(seen: Distribution, floor: float) -> Distribution:
-    """A range that is never clipped. A mask that the samples left at zero gets room for either sign."""
+    """Return a masked tensor's range, never to be clipped.
+
+    A mask that the samples left at 0 gets room for either sign.
+    """
     plain = _ordinary(seen)
     may_be_positive = seen.high > max(plain.high, _LARGE) or (seen.peak == 0 and not seen.has_infinity)
     return Distribution.of(np.array([min(floor, plain.low), max(-floor * may_be_positive, plain.high)])).whole_range()

@@ -41,7 +41,7 @@ class Operands:
         return self._constants[tensor, qparams]
 
     def stored(self, place: Place, inputs: IntegerInputs, result: QParams) -> dict[int, Tensor]:
-        """By position: the layer's weights, biases and states."""
+        """Return the layer's weights, biases and states by position."""
         use = place.uses[0]
         assert place.facts is not None
         if place.operator.code in lstm.CODES:
@@ -117,7 +117,7 @@ class Operands:
         return self._weights[key]
 
     def _in_place_of(self, old: Tensor | None, new: Tensor) -> Tensor:
-        """The first tensor to stand for a stored one takes its name and its place."""
+        """Add a tensor to the draft. The first to stand for a stored one takes its name and its place."""
         root = self._draft.constants[old].root if old else None
         if root is None or root in self._named:
             new.name = self._draft.name("codes")

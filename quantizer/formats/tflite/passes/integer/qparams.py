@@ -34,7 +34,7 @@ _PASSES = 8
 
 
 def coded_source(constants: Container[Tensor], tensor: Tensor) -> Tensor | None:
-    """The integer activation that the model dequantizes to get this one."""
+    """Return the integer activation that the model dequantizes to get this one."""
     source = tensor.producer.input(0) if tensor.producer and tensor.producer.code == Op.DEQUANTIZE else None
     return source if source not in constants and stored_qparams(source) else None
 
@@ -61,7 +61,7 @@ class _Group:
 
 
 def _gather(sources: list[_Group], demand: Distribution, width: int, is_output: bool = False) -> _Group:
-    """A group for `demand`, with those of `sources` that lose little by joining it."""
+    """Return a group for `demand`, with those of `sources` that lose little by joining it."""
     group = _Group.fitting(demand, width, is_output)
     own = group.qparams
     for source in sources:
@@ -77,7 +77,9 @@ def _gather(sources: list[_Group], demand: Distribution, width: int, is_output: 
 
 
 class ActivationParams:
-    """`tables` gives the one scale of each integer lookup's table, and `steps` the largest of other weights.
+    """Chooses the scale and zero point of every integer activation in a subgraph.
+
+    `tables` gives the one scale of each integer lookup's table, and `steps` the largest of other weights.
 
     `pinned` gives the parameters that some inputs must have at a width.
     """
@@ -115,7 +117,7 @@ class ActivationParams:
         return self._group(tensor, width).qparams
 
     def as_read(self, operator: Operator, tensor: Tensor) -> QParams:
-        """The parameters with which an integer operator takes an activation, or a constant that is not a weight."""
+        """Return the parameters with which an integer operator takes an activation, or a constant but no weight."""
         graph, width = self._graph, self._graph.width(operator)
         if graph.shares_qparams(operator):
             return self.of(operator.outputs[0], width)
@@ -134,7 +136,7 @@ class ActivationParams:
         return softened_values(self._graph.constants[tensor], self._masks.depths.get(operator))
 
     def _demand(self, tensor: Tensor) -> Distribution:
-        """The values that have to fit: those that make a difference to its readers."""
+        """Return the values that have to fit: those that make a difference to its readers."""
         if tensor not in self._demands:
             self._demands[tensor] = self._masks.distributions.get(tensor) or self._narrowed(tensor)
         return self._demands[tensor]
@@ -192,7 +194,7 @@ class ActivationParams:
         self._groups |= {(tensor, width): group for tensor in results}
 
     def _align(self, operator: Operator) -> None:
-        """A leaky RELU passes positive codes on without rounding them again if its step divides its input's."""
+        """Make a leaky RELU's step divide its input's, so that it passes positive codes on without rounding."""
         graph, source = self._graph, operator.input(0)
         if operator.code not in (Op.PRELU, Op.LEAKY_RELU) or source is None or source in graph.constants:
             return
@@ -213,7 +215,7 @@ class ActivationParams:
         return _gather(sources, demand, width, demand in self._outputs)
 
     def _common(self, operator: Operator) -> _Group:
-        """Values that are equal stay equal only if they share their parameters."""
+        """Return one group for a comparison's inputs, since equal values stay equal only with the same parameters."""
         graph, width = self._graph, self._graph.width(operator)
         sources = [self._group(tensor, width) for tensor in graph.sources(operator)]
         constants = [Distribution.of(self._constant(operator, tensor)) for tensor in graph.real_constants(operator)]

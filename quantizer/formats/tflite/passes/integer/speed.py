@@ -11,7 +11,7 @@ _NORMALIZING = (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MEAN, Op.SUM, Op.SQUARE, Op.S
 
 
 def faster_in_float(graph: IntegerSubgraph) -> dict[Operator, str]:
-    """With the reason for each."""
+    """Return the int8 operators that are faster in float, with the reason for each."""
     narrow = [o for o in graph.integer_operators() if graph.width(o) == 8 and o not in graph.means]
     found = {o: "XNNPACK takes it only in float" for o in narrow if xnnpack.takes_only_in_float(o, graph.constants)}
     found |= dict.fromkeys(_around_normalizations(graph, narrow, found), "part of a normalization, which is float")
@@ -28,7 +28,7 @@ def faster_in_float(graph: IntegerSubgraph) -> dict[Operator, str]:
 def _around_normalizations(
     graph: IntegerSubgraph, narrow: Sequence[Operator], spared: Collection[Operator]
 ) -> list[Operator]:
-    """The arithmetic that is joined to a float square root, up to the next layers with weights.
+    """Return the arithmetic that is joined to a float square root, up to the next layers with weights.
 
     It would otherwise be converted to and fro several times, and 8 bits hold neither a variance nor the outliers of a
     transformer's residual stream.
@@ -46,7 +46,7 @@ def _around_normalizations(
 
 
 def _made_in_float(graph: IntegerSubgraph, spared: Container[Operator]) -> set[Tensor]:
-    """The results of those operators, and what is only moved from them."""
+    """Return the results of those operators, and what is only moved from them."""
     found: set[Tensor] = set()
     for operator in graph.subgraph.operators:
         sources = graph.sources(operator)

@@ -15,7 +15,7 @@ PORT_WIDTHS = {"float32": FLOAT, "int8": 8, "uint8": 8, "int16": 16}
 
 
 def size_arithmetic(model: Model, constants: Mapping[Tensor, Constant]) -> set[Operator]:
-    """The operators whose inputs come from shapes alone."""
+    """Return the operators whose inputs come from shapes alone."""
     sizes: set[Tensor] = set()
     found = set()
     for operator in model.operators():
@@ -29,7 +29,7 @@ def size_arithmetic(model: Model, constants: Mapping[Tensor, Constant]) -> set[O
 
 @dataclass(slots=True, eq=False)
 class IntegerSubgraph:
-    """One subgraph of the original model."""
+    """One subgraph of the original model, with its distributions and the width that each operator is to have."""
 
     subgraph: Subgraph
     constants: Mapping[Tensor, Constant]
@@ -60,7 +60,7 @@ class IntegerSubgraph:
         return [operator for operator in self.subgraph.operators if operator in self.widths]
 
     def sources(self, operator: Operator) -> list[Tensor]:
-        """The activations that it reads, apart from its state."""
+        """Return the activations that an operator reads, apart from its state."""
         return [t for t in operator.inputs if t and is_activation(t, self.constants) and not t.is_variable]
 
     def results(self, operator: Operator) -> list[Tensor]:

@@ -26,12 +26,12 @@ def obstacle(operator: Operator, constants: Mapping[Tensor, Constant]) -> str:
 
 
 def output_qparams(graph: IntegerSubgraph, operator: Operator) -> QParams:
-    """The kernel does not apply its RELU, so the lowest code has to stand for zero."""
+    """Return parameters whose lowest code stands for zero, since the kernel does not apply its RELU."""
     return QParams.spanning(0, graph.seen(operator.outputs[0]).qparams().high)
 
 
 def real_values(constants: Mapping[Tensor, Constant], operator: Operator) -> tuple[Array, Array]:
-    """The time weights and the bias."""
+    """Return the time weights and the bias."""
     times, bias = operator.inputs[TIME_WEIGHTS], operator.input(BIAS)
     assert times is not None
     offsets = finite_values(constants, bias) if bias else np.zeros(operator.outputs[0].shape[-1])
@@ -39,7 +39,7 @@ def real_values(constants: Mapping[Tensor, Constant], operator: Operator) -> tup
 
 
 def input_qparams(graph: IntegerSubgraph, operator: Operator) -> dict[int, QParams]:
-    """For the memory and the time weights."""
+    """Return the parameters of the memory and of the time weights, by position."""
     (weights, bias), state = real_values(graph.constants, operator), operator.inputs[STATE]
     assert state is not None
     memory = graph.seen(state).qparams(16, symmetric=True)

@@ -24,7 +24,7 @@ _SMALLEST_PRODUCT = 2.0**-120
 
 
 def weight_codes(use: Use, encoding: Encoding, planned: Encoded | None) -> Encoded:
-    """The weight as this operator reads it: as planned, unless that is in a form that its kernel cannot take."""
+    """Return the weight as this operator reads it: as planned, unless that is in a form that its kernel cannot take."""
     root, is_per_channel = use.constant.root, encoding.granularity == "channel"
     if kept := _stored_codes(use, encoding):
         return kept
@@ -43,7 +43,7 @@ def weight_codes(use: Use, encoding: Encoding, planned: Encoded | None) -> Encod
 
 
 def _stored_codes(use: Use, encoding: Encoding) -> Encoded | None:
-    """Rounding a weight a second time would only add error."""
+    """Return the codes that the weight already has, if the kernel takes them. Rounding again would only add error."""
     root, found = use.constant.root, use.constant.root.quantization
     if root.type != TensorType.INT8 or found is None or encoding.bits != 8 or use.constant.moves:
         return None
@@ -69,7 +69,10 @@ def scales_of(encoded: Encoded) -> Array:
 
 
 def table_scale(encoded: Encoded, width: int) -> float:
-    """An int16 table gets twice the range of the int8 one, whose search for a scale may have clipped it."""
+    """Return a table's scale.
+
+    In int16 it gets twice the range, since the search for int8's scale may have clipped it.
+    """
     return float(scales_of(encoded)[0]) / (1 if width == 8 else 128)
 
 
@@ -81,7 +84,7 @@ def finite_values(constants: Mapping[Tensor, Constant], tensor: Tensor) -> Array
 
 
 def bias_values(constants: Mapping[Tensor, Constant], place: Place, encoded: Encoded, width: int) -> Array | None:
-    """With the correction that rounding asks for. Zeros where the layer has no bias and its kernel needs one."""
+    """Return the bias as corrected for rounding, or zeros where the layer has none and its kernel needs one."""
     facts, use = place.facts, place.uses[0]
     if facts is None or facts.bias is None:
         return None
@@ -102,7 +105,7 @@ class Sum:
     bits: int = 32  # of the sum. A bias leaves half of its range to the products
 
     def make_room(self, use: Use, encoded: Encoded, bias: Array | None) -> Encoded:
-        """A channel whose weights are tiny gets a coarser scale, so that its bias fits and is not multiplied away.
+        """Give a channel with tiny weights a coarser scale, so that its bias fits and is not multiplied away.
 
         That rounds off only products far smaller than the bias or than a step of the output.
         """
@@ -131,13 +134,13 @@ def weight_tensor(name: str, encoded: Encoded) -> Tensor:
 
 
 def sparse_count(root: Tensor) -> int:
-    """How many values a sparse tensor stores."""
+    """Return how many values a sparse tensor stores."""
     assert root.data is not None
     return len(root.data) // {TensorType.FLOAT32: 4, TensorType.FLOAT16: 2}.get(TensorType(root.type), 1)
 
 
 def sparse_tensor(root: Tensor, dense: Tensor) -> Tensor:
-    """The codes of `dense` at the places that `root` stores, in its layout."""
+    """Return the codes of `dense` at the places that `root` stores, in its layout."""
     assert dense.data is not None
     count = sparse_count(root)
     numbers = np.arange(1, count + 1, dtype=np.int32).view(np.uint8)

@@ -77,7 +77,7 @@ def _stays_off_zero(graph: IntegerSubgraph, divisor: Tensor | None, width: int) 
 
 
 def _flattens_output(graph: IntegerSubgraph, operator: Operator) -> bool:
-    """Whether it is a last LOGISTIC whose results mostly lie within a few steps of zero, as those of rare events do."""
+    """Tell whether this is a last LOGISTIC whose results mostly lie within a few steps of zero, as rare events' do."""
     fixed, result = integer_facts(operator).fixed, operator.outputs[0]
     if operator.code != Op.LOGISTIC or fixed is None or graph.width(operator) != 8:
         return False
@@ -110,7 +110,7 @@ def _spare_flattened_input(graph: IntegerSubgraph, join: Operator, overrulings: 
 
 
 def _carriers(graph: IntegerSubgraph, join: Operator) -> tuple[list[Operator], str]:
-    """The operators that hold the joined values together, or why leaving them float would not help."""
+    """Return the operators that hold the joined values together, or why leaving them float would not help."""
     found, pending = {join: None}, [join]
     while pending:
         for tensor in graph.results(pending.pop()):
@@ -128,8 +128,11 @@ def _carriers(graph: IntegerSubgraph, join: Operator) -> tuple[list[Operator], s
 
 
 def _gains_as_mean(graph: IntegerSubgraph, pool: Operator) -> bool:
-    """Averages over a whole image are far smaller than its peaks, and only MEAN can give them a scale of their own.
-    It is also the only int8 form that XNNPACK takes."""
+    """Tell whether an average pool over a whole image is better written as a MEAN.
+
+    Such averages are far smaller than the image's peaks, and only MEAN can give them a scale of their own. It is also
+    the only int8 form that XNNPACK takes.
+    """
     if pool.code != Op.AVERAGE_POOL_2D or graph.width(pool) != 8 or pool.option("fused_activation_function"):
         return False
     image, window = pool.inputs[0], (pool.option("filter_height"), pool.option("filter_width"))
@@ -141,7 +144,7 @@ def _gains_as_mean(graph: IntegerSubgraph, pool: Operator) -> bool:
 
 
 def _follow_neighbours(graph: IntegerSubgraph, overrulings: Overrulings) -> None:
-    """An operator that only moves values between two wider ones is widened too, which spares two conversions."""
+    """Widen each operator that only moves values between two wider ones, which spares two conversions."""
     movers = [o for o in graph.integer_operators() if graph.shares_qparams(o) and graph.sources(o)]
     supplied: dict[Operator | None, int] = {None: _PORT if graph.input_width == FLOAT else graph.input_width}
     needed: dict[Operator, int] = {}

@@ -1,4 +1,4 @@
-"""Moving the weights that are passed to a subgraph into it, where their layers can be quantized."""
+"""Moves the weights that are passed to a subgraph into it, where their layers can be quantized."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -28,7 +28,7 @@ _RENAMED = "quantize_model.{}"
 
 
 def apply(layers: Layers, preparing: Preparing) -> tuple[Draft, list[str]] | None:
-    """One level of calls. Weights that are passed on from there take another application."""
+    """Move weights through one level of calls. Those that are passed on from there take another application."""
     model, constants = layers.graph, layers.constants
     callees = {x: _callees(x, model) for x in model.operators() if x.code in CALLS}
     if not callees:
@@ -54,7 +54,7 @@ def apply(layers: Layers, preparing: Preparing) -> tuple[Draft, list[str]] | Non
 
 
 def _callees(call: Operator, model: Model) -> list[Subgraph]:
-    """None at all if the call does not fit them."""
+    """Return the subgraphs that an operator calls, or none at all if the call does not fit them."""
     fields, skipped = CALLS[call.code]
     indices = [call.option(field, -1) for field in fields]
     indices = list(indices[0] or ()) if call.code == Op.STABLEHLO_CASE and indices != [-1] else indices
@@ -72,7 +72,7 @@ def _movable(
     constants: Mapping[Tensor, Constant],
     outputs: set[Tensor],
 ) -> list[int]:
-    """The positions, among the arguments, of weights and of the constants that go with them."""
+    """Return the positions, among the arguments, of weights and of the constants that go with them."""
     graphs, found = callees[call], {}
     for at, tensor in enumerate(call.inputs[CALLS[call.code][1] :] if graphs else ()):
         constant = constants.get(tensor) if tensor and tensor.type == TensorType.FLOAT32 else None
@@ -90,7 +90,7 @@ def _movable(
 
 
 def _reach_weights(tensors: Iterable[Tensor], callees: Mapping[Operator, list[Subgraph]]) -> bool:
-    """Whether a layer's weights are one of these tensors, or are computed from them and constants alone."""
+    """Tell whether a layer's weights are one of these tensors, or are computed from them and constants alone."""
     reached = list(tensors)
     seen = set(reached)
     for tensor in reached:  # the loop appends to this list
@@ -109,7 +109,7 @@ def _reach_weights(tensors: Iterable[Tensor], callees: Mapping[Operator, list[Su
 
 
 def _own(draft: Draft, graph: Subgraph, callers: Counter[Subgraph]) -> Subgraph:
-    """The subgraph in the draft that only this caller calls."""
+    """Return the subgraph in the draft that only this caller calls."""
     callers[graph] -= 1
     if not callers[graph]:
         return draft.twin(graph)

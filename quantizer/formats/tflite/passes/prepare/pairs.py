@@ -1,4 +1,4 @@
-"""Writing the fake quantization of activations as an int8 QUANTIZE and DEQUANTIZE, which integer layers absorb."""
+"""Writes the fake quantization of activations as an int8 QUANTIZE and DEQUANTIZE, which integer layers absorb."""
 
 from dataclasses import replace
 
@@ -53,7 +53,7 @@ def _make_signed(draft: Draft, codes: Tensor) -> None:
 
 
 def _spell_out(draft: Draft, place: Place, fake: FakeQuant) -> None:
-    """Its lowest code becomes int8's, so a narrower range needs only a MINIMUM at its top."""
+    """Write a FAKE_QUANT as a pair. Its lowest code becomes int8's, so a narrower range needs only a MINIMUM."""
     operator = draft.twin(place.operator)
     values, codes = operator.inputs[0], draft.like(place.graph, operator.outputs[0], "int8")
     codes.type, codes.quantization = TensorType.INT8, one_scale(fake.scale, fake.zero_point - fake.lowest - 128)

@@ -1,4 +1,4 @@
-"""Turning variables that are only ever set to one constant, as the model starts, into constants."""
+"""Turns variables that are only ever set to one constant, as the model starts, into constants."""
 
 from collections import defaultdict
 
@@ -39,7 +39,7 @@ def apply(layers: Layers, preparing: Preparing) -> tuple[Draft, list[str]] | Non
 
 
 def _initializing(model: Model) -> set[Operator]:
-    """The operators that run once, before any other."""
+    """Return the operators that run once, before any other."""
     indices = {each.option("init_subgraph_index") for each in model.operators() if each.code == Op.CALL_ONCE}
     return {
         operator for at, graph in enumerate(model.subgraphs) if at and at in indices for operator in graph.operators

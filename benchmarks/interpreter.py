@@ -12,10 +12,10 @@ from ai_edge_litert.interpreter import Interpreter
 from threadpoolctl import threadpool_limits
 
 from quantizer.core.errors import QuantizerError
-from quantizer.data.generators.roles import Role
-from quantizer.data.generators.source import Source
+from quantizer.data.roles import Role
+from quantizer.data.samples import Source
 from quantizer.formats.opening import entry_point, open_model
-from quantizer.runtimes.engines import open_runner
+from quantizer.runtimes.engines import Runtime
 
 LARGEST_BYTES = 200 << 20
 ROUNDS, ROUND_SECONDS = 3, 0.15
@@ -34,7 +34,7 @@ def measure(path, threads):
     """Seconds for a run of ours and an invoke of LiteRT's, taken in turns, and a function that profiles ours."""
     document = open_model(path)
     entry = entry_point(document)
-    runner = open_runner(document, entry)
+    runner = Runtime().load(document)[entry.signature]
     feeds = next(iter(Source([Role(port, "uniform") for port in entry.inputs], None).samples(range(1)))).feeds
     litert = Interpreter(model_path=str(path), num_threads=threads)
     litert.allocate_tensors()

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from quantizer.core.encoding import Encoding
     from quantizer.core.model import EntryPoint, Port
     from quantizer.core.plan import LayerPlan
+    from quantizer.core.verdict import Verdict
     from quantizer.report.findings import LayerReport, OutputReport
     from quantizer.report.report import Report
 
@@ -39,6 +40,7 @@ __all__ = [
     "Report",
     "Result",
     "SearchInterrupted",
+    "Verdict",
     "__version__",
     "compare",
     "inspect",
@@ -57,6 +59,7 @@ _HOMES = {
     "Encoding": "core.encoding",
     "LayerPlan": "core.plan",
     **dict.fromkeys(("LayerReport", "OutputReport"), "report.findings"),
+    "Verdict": "core.verdict",
     "Report": "report.report",
 }
 

@@ -51,9 +51,9 @@ def command(
     from quantize_model.destinations import destinations
     from quantize_model.terminal import progress_bar, warn
     from quantizer.api.compare import compare
+    from quantizer.report.headline import RANDOM_INPUTS, headline
     from quantizer.report.report import Report
     from quantizer.report.text import render_text
-    from quantizer.report.verdict import RANDOM_INPUTS, verdict
 
     wanted = ((json_path, Report.to_json), (html_path, Report.to_html), (explorer_path, Report.to_model_explorer))
     paths = [path for path, _ in wanted if path]
@@ -61,7 +61,7 @@ def command(
     with progress_bar() as progress:
         report = compare(float_model, quantized_model, progress=progress, **options)
     outputs.write({path: render(report) for path, render in wanted if path})
-    found = verdict(report)
+    found = headline(report)
     title, _, rest = render_text(report, min(shutil.get_terminal_size((100, 24)).columns, 140)).partition("\n")
     if not os.environ.get("NO_COLOR"):
         title = click.style(title, fg=_COLOURS[found.grade], bold=True)

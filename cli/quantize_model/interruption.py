@@ -6,7 +6,7 @@ from quantize_model.process import resume
 from quantize_model.terminal import agrees, can_ask, plain, warn
 from quantizer.api.result import Result
 from quantizer.report import summary
-from quantizer.report.verdict import check_line
+from quantizer.report.headline import check_line
 
 
 def is_wanted(best: Result, output: str) -> bool:

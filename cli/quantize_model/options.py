@@ -80,21 +80,12 @@ state_option = click.option(
 )
 
 
-def _engine(ctx: click.Context, param: click.Parameter, value: str) -> str:
-    if ctx.resilient_parsing or ctx.get_parameter_source("engine") is not click.core.ParameterSource.DEFAULT:
-        return value
-    from quantizer.core.runner import DEFAULT_ENGINE  # it brings NumPy, which completion does without
-
-    return DEFAULT_ENGINE
-
-
 engine_option = click.option(
     "--engine",
-    type=click.Choice(["reference", "litert"]),
-    default="reference",
-    callback=_engine,
-    help="What runs a .tflite: the built-in interpreter, or LiteRT itself.  "
-    "[default: reference, but litert for language models and long calibrations]",
+    type=click.Choice(["auto", "reference", "litert"]),
+    default="auto",
+    help="What runs a .tflite: the built-in interpreter, or LiteRT itself. auto takes LiteRT where it is installed "
+    "and helps.  [default: auto]",
 )
 
 

@@ -58,6 +58,12 @@ _END_TYPES = Words("float32 int8 uint8 int16")
 )
 @click.option("--max-arena", metavar="SIZE", help="Keep within this much working memory, on micro and ethos-u.")
 @click.option(
+    "--time-limit",
+    type=float,
+    metavar="SECONDS",
+    help="End a search by then, with the best model that it has verified.",
+)
+@click.option(
     "--target",
     type=Words("litert gpu micro ethos-u"),
     help="What has to load the file. micro and ethos-u make int8 the default scheme.  [default: litert]",
@@ -73,7 +79,7 @@ _END_TYPES = Words("float32 int8 uint8 int16")
 )
 @click.option("--allow-float", is_flag=True, default=None, help="On micro, let a budget leave layers in float.")
 @sample_options
-@click.option("--strict", is_flag=True, help="On any warning, write no model and exit 1.")
+@click.option("--strict", is_flag=True, help="On any warning, or without evidence, write no model and exit 1.")
 @click.option(
     "--threads", type=int, metavar="N", help="The output does not depend on it.  [default: the cores, up to 8]"
 )

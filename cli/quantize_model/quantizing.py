@@ -14,8 +14,8 @@ from quantizer.api.result import BudgetError, Result, SearchInterrupted
 from quantizer.core.errors import ModelError, OptionError
 from quantizer.recipe.files import load_recipe
 from quantizer.report import summary
+from quantizer.report.headline import check_line, verdict_line
 from quantizer.report.shell import command_line, path_word
-from quantizer.report.verdict import check_line
 
 
 def quantize_and_write(
@@ -83,13 +83,13 @@ def _summary(result: Result, model: str, output: str) -> list[str]:
     lines += [*summary.plan_lines(result.plan), *result.notes, summary.latency_line(result.latency)]
     if result.arena_bytes is None:  # TFLite Micro, which has the arena, has no numbered releases
         lines.append(f"Needs {result.runtime}, or later.")
-    if result.outputs:
-        return lines + summary.measurement_lines(result.outputs, result.samples, result.is_held_out)
     reads_text = result.check.kl is not None if result.check else model.endswith(".litertlm")
     data = "TEXT.txt" if reads_text else "SAMPLES"
     diff = "  " + command_line(["diff", path_word(model), path_word(output), "--data", data])
-    if result.check:
+    if result.outputs:
+        lines += summary.measurement_lines(result.outputs, result.samples, result.is_held_out)
+    elif result.check:
         lines += [check_line(result.check), "Accuracy was not measured on real samples. Do so with:", diff]
     elif any(layer.encoding.scheme != "unchanged" for layer in result.plan):
         lines += ["Accuracy was not measured, and plain quantization ruins some models. Check it with:", diff]
-    return lines
+    return [*lines, verdict_line(result.verdict, "kl" in result.metrics)]

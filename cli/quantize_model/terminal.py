@@ -2,14 +2,15 @@
 
 import os
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import click
 
-from quantize_model.estimates import Estimates
-from quantizer.core.progress import Progress, Stage, silent
+from quantize_model.estimates import Estimates, duration
+from quantizer.core.progress import Progress, Stage
 from tflite_schema.graph import printable
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 #: Work that ends sooner gets no bar, and does not pay for importing one.
 _PATIENCE_SECONDS = 0.7
 _BAR_COLUMNS = 20
+_LOG_SECONDS = 20.0  # a line can come late while native code holds the interpreter's lock, and 30 are promised
 
 
 def plain(text: str) -> str:
@@ -92,12 +94,40 @@ class Display(ExitStack):
         return Group(*map(Text, self._estimates.search_lines()), row)
 
 
+class Log(ExitStack):
+    """A Progress for where nothing can be redrawn, such as CI. It prints a line now and then, even in one step."""
+
+    def __init__(self, seconds: float = _LOG_SECONDS) -> None:
+        super().__init__()
+        self._estimates, is_done = Estimates(), threading.Event()
+
+        def keep_printing() -> None:
+            while not is_done.wait(seconds):
+                with suppress(OSError, ValueError):  # standard error may be closed
+                    click.echo(self._line(), err=True)
+
+        thread = threading.Thread(target=keep_printing, daemon=True)
+        thread.start()
+        self.callback(thread.join)
+        self.callback(is_done.set)
+
+    def __call__(self, task: str, done: int, total: int) -> None:
+        self._estimates.advance(task, done, total)
+
+    def enter(self, stage: Stage) -> None:
+        self._estimates.enter(stage)
+
+    def _line(self) -> str:
+        parts = self._estimates.search_lines()[:2] or [f"{duration(self._estimates.elapsed)} so far"]
+        if task := self._estimates.task():
+            name, share, left = task
+            parts.append(", ".join(filter(None, [f"{name} {share:.0%}", left])))
+        return f"working: {'; '.join(parts)}"
+
+
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
-    if not (sys.stderr and sys.stderr.isatty()):
-        yield silent
-        return
-    with Display() as display:
+    with Display() if sys.stderr and sys.stderr.isatty() else Log() as display:
         yield display
 
 

@@ -1,28 +1,42 @@
 """`quantizer.compare`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from quantizer.api.bundles import unmeasured_members
-from quantizer.api.choosing import without_data
+from quantizer.core.errors import ModelError
 from quantizer.core.ledger import recording
+from quantizer.core.model import Model
 from quantizer.core.progress import Progress, silent
-from quantizer.core.runner import DEFAULT_ENGINE, Engine
-from quantizer.data.loading import load_samples
+from quantizer.core.runner import Engine, Executor
+from quantizer.data.generators.source import Unbounded, plain_source
 from quantizer.data.options import Data, Labels, Preprocess, SampleOptions, State
-from quantizer.data.splitting import with_duplicates_named
-from quantizer.data.windows import to_measure
-from quantizer.evaluation.comparison import compare_models
+from quantizer.data.samples import Samples
+from quantizer.evaluation.comparison import Pair
+from quantizer.evaluation.findings import Finding, verdict_of
+from quantizer.evaluation.measure import merged, record_baseline
 from quantizer.evaluation.options import Judging
-from quantizer.evaluation.recorded import as_recorded
+from quantizer.evaluation.outputs import find_outputs
+from quantizer.evaluation.subjects import (
+    THOROUGH,
+    Subject,
+    generated_subjects,
+    measured_subject,
+    other_subjects,
+    with_baseline,
+)
 from quantizer.formats.opening import ModelSource, entry_point, open_model
 from quantizer.pipeline.preparing import prepared_like
+from quantizer.recipe.rules import checked
 from quantizer.report.build import build_report
 from quantizer.report.outputs import measurement_warnings
 from quantizer.report.report import Report
-from quantizer.runtimes.engines import Runtime, checked_engine
+from quantizer.runtimes.engines import Runtime
 from quantizer.search.budget import Budget
 from quantizer.search.judge import refuse_empty
+from quantizer.workloads.calls import Calls
+from quantizer.workloads.finding_state import with_unmeasured_state
+from quantizer.workloads.registry import split_samples, usual_phases
 
 
 @recording()
@@ -44,7 +58,7 @@ def compare(
     output_name: str | Sequence[str] | None = None,
     stateful: bool = False,
     state: State | None = None,
-    engine: Engine = DEFAULT_ENGINE,
+    engine: Engine = "auto",
     min_snr: float | None = None,
     max_kl: float | None = None,
     metric: str | None = None,
@@ -54,11 +68,13 @@ def compare(
 ) -> Report:
     """Measure how much a quantized model lost against its float original, and in which layers.
 
-    Any tool may have quantized it. Without `data` the inputs are generated, which shows a ruined model but not a
-    small loss. With `min_snr`, `max_kl` or `min_metric`, `Report.passed` says whether it was met; a miss raises
+    Any tool may have quantized it. A signature or a bundle's model that `data` does not feed gets generated samples,
+    which show a ruined model but not a small loss.
+
+    With `min_snr`, `max_kl` or `min_metric`, `Report.passed` says whether it was met; a miss raises
     nothing.
     """
-    engine = checked_engine(engine)
+    runtime, progress = Runtime(checked("engine", engine, "--engine")), progress or silent
     options = SampleOptions(
         image_range, image_mean, image_std, signature, stateful, state, image_fit, image_channels, labels, preprocess,
         tokenizer, sample_rate,
@@ -66,27 +82,72 @@ def compare(
     judging = Judging.checked(output_name, metric, score_threshold)
     budget = Budget.checked(min_snr, None, None, judging.metric, min_metric, max_kl=max_kl)
     original, quantized = open_model(float_model), open_model(quantized_model)
-    if data is None:
-        generated = without_data(original, entry_point(original, signature), options, progress or silent)
-        samples = generated.compared_on(Runtime(engine))
-    else:
-        samples = as_recorded(load_samples(data, original, options), original, Runtime(engine))
-        samples = to_measure(samples) if samples.decoder else with_duplicates_named(samples)
-    budget.check_kl(samples.decoder is not None)
-    prepared = prepared_like(original, quantized)
-    found = compare_models(
-        original, quantized, samples, judging, engine=engine, progress=progress or silent, prepared=prepared
-    )
-    assert found.measurement
-    refuse_empty(budget, found.measurement)
+    _, samples = split_samples(None, data, original, options, runtime)
+    prepared, phases = prepared_like(original, quantized), usual_phases(original, options, samples)
+    count = 0 if samples and samples.workload.is_serial else len(samples or ()) or THOROUGH.most
+    with runtime.for_job(original, phases, count) as runtime:
+        pair = Pair(original, prepared, quantized, runtime, progress)
+        pair.match(samples.signatures[0] if samples else signature)  # so that unlike models are refused at once
+        with runtime.for_layers.load(prepared) as executor, runtime.load(original) as exact:
+            executors = exact if prepared is original else executor, exact
+            subjects = list(_subjects(prepared, executors, samples, options, judging, progress))
+        findings = [_finding(pair, subject, is_first=subject is subjects[0]) for subject in subjects]
+        judged = [(x.subject.baseline.samples, x.measurement) for x in findings if x.subject.baseline and x.measurement]
+        if not judged:
+            raise subjects[0].error or AssertionError
+        measurement = merged([each for _, each in judged])
+        budget.check_text(measurement.predictions is not None)
+        refuse_empty(budget, measurement)
+        comparison = pair.compare([each for each, _ in judged], measurement, signature)
+    verdict, budgeted = verdict_of(findings), [budget.task, None if max_kl is None else "kl"]
     return build_report(
-        found,
-        notes=unmeasured_members(original, samples),
+        comparison,
         min_snr=budget.min_snr,
         max_kl=budget.max_kl,
         metric=judging.metric,
         min_metric=budget.floors.get(judging.metric or ""),
-        warnings=()
-        if samples.is_random
-        else measurement_warnings(found.measurement, [budget.task, "kl" * (max_kl is not None)]),
+        warnings=measurement_warnings(judged[0][1], budgeted) if samples else (),
+        notes=[
+            f"'{each.subject.name}' was given {each.check.inputs}. --data NAME=PATH gives it samples of its own."
+            for each in findings
+            if each.check and samples
+        ],
+        verdict=verdict,
     )
+
+
+def _subjects(
+    model: Model,
+    executors: tuple[Executor, Executor],
+    samples: Samples | None,
+    options: SampleOptions,
+    judging: Judging,
+    progress: Progress,
+) -> Iterator[Subject]:
+    """Yield every workload with its baseline. If the user names a signature or outputs, the others get none."""
+    executor, exact = executors
+    chosen = entry_point(model, options.signature).signature
+    covered = samples.signatures if samples else ()
+    if samples:
+        samples = with_unmeasured_state(samples, model, executor)
+        outputs = find_outputs(model, executor, samples, judging)
+        yield measured_subject(model, record_baseline(exact, samples, outputs, progress))
+    left_out = other_subjects(model, options, covered) if options.signature or judging.output_names else []
+    left_out = [each for each in left_out if samples or chosen not in each.signatures]
+    covered += tuple(signature for each in left_out for signature in each.signatures)
+    for subject in generated_subjects(model, options, covered, executor, progress):
+        if isinstance(subject.error, Unbounded):
+            source = plain_source(entry_point(model, subject.signatures[0]), Calls())
+            subject = replace(subject, source=source, error=None, is_noise=True)
+        own = judging if not samples and chosen in subject.signatures else Judging()
+        yield with_baseline(subject, model, executors, own, THOROUGH, progress, by_scores=False)
+    yield from left_out
+
+
+def _finding(pair: Pair, subject: Subject, is_first: bool) -> Finding:
+    try:
+        return Finding(subject, pair.measure(subject.baseline) if subject.baseline else None)
+    except ModelError as error:
+        if is_first:
+            raise
+        return Finding(replace(subject, error=error), is_broken=True)

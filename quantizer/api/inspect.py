@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from quantizer.api.expected_size import Sizes
 from quantizer.api.suggestions import advice
 from quantizer.core.encoding import UNCHANGED, Choice
 from quantizer.core.layers import Layer
@@ -10,10 +11,9 @@ from quantizer.core.ledger import recording
 from quantizer.core.model import Port
 from quantizer.formats.opening import ModelSource, members_of, open_model
 from quantizer.pipeline.preparing import prepare
-from quantizer.pipeline.trained import as_written
+from quantizer.pipeline.qat import as_written
 from quantizer.recipe.rules import Recipe
 from quantizer.report.shell import path_word
-from quantizer.search.expected_size import Sizes
 
 JSON_VERSION = 1
 
@@ -27,7 +27,7 @@ def inspect(model: ModelSource) -> dict[str, Any]:
     choices = sizes.default
     path = path_word(os.fspath(model)) if isinstance(model, str | os.PathLike) else "MODEL"
     listed = {layer.name for layer in choices}
-    floats = {layer.name: layer for layer in opened.layers if layer.weights and layer.name in prepared.trained}
+    floats = {layer.name: layer for layer in opened.layers if layer.weights and layer.name in prepared.qat_layers}
     entries = [
         {"name": entry.signature, "inputs": list(map(_port, entry.inputs)), "outputs": list(map(_port, entry.outputs))}
         for entry in opened.entry_points

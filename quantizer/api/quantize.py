@@ -4,27 +4,29 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from quantizer.api.choosing import without_data
 from quantizer.api.result import BudgetError, Result, SearchInterrupted
 from quantizer.core.encoding import Granularity, Rotation, Rounding, Scheme
 from quantizer.core.errors import OptionError
 from quantizer.core.ledger import recording
-from quantizer.core.progress import Progress, silent
-from quantizer.core.runner import DEFAULT_ENGINE, Engine
+from quantizer.core.progress import Deadline, Progress, silent
+from quantizer.core.runner import Engine
 from quantizer.data.options import Data, Labels, Preprocess, SampleOptions, State
+from quantizer.data.samples import Samples
 from quantizer.evaluation.options import Judging
-from quantizer.formats.opening import ModelSource, entry_point, members_of, open_model
+from quantizer.formats.opening import ModelSource, entry_point, open_model
 from quantizer.pipeline.compiling import with_compiler_figures
-from quantizer.pipeline.job import open_job
-from quantizer.pipeline.stages import build, default_choices
+from quantizer.pipeline.job import check_calibration, open_job
 from quantizer.recipe.files import RecipeSource, load_recipe
-from quantizer.recipe.rules import whole_number
-from quantizer.runtimes.engines import Runtime, checked_engine, usable_cores
+from quantizer.recipe.rules import checked, whole_number
+from quantizer.report.headline import lack_of_evidence
+from quantizer.runtimes.engines import Runtime, usable_cores
 from quantizer.search.budget import Budget
-from quantizer.search.found import Found
+from quantizer.search.outcome import unchecked
+from quantizer.workloads.registry import split_samples, usual_phases
 
 _MOST_THREADS = 8  # by default; memory bandwidth runs out first
-_MEMBERS_UNCHECKED = "any model of the bundle that the samples do not run was quantized, but not checked"
+#: About how many samples are run where the user gives none, which decides the engine.
+_CHECKED_SAMPLES, _GENERATED_SAMPLES = 4, 96
 
 
 @recording()
@@ -72,7 +74,8 @@ def quantize(
     metric: str | Callable[[bytes], float] | None = None,
     min_metric: float | None = None,
     score_threshold: float | None = None,
-    engine: Engine = DEFAULT_ENGINE,
+    time_limit: float | None = None,
+    engine: Engine = "auto",
     strict: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -85,7 +88,8 @@ def quantize(
     `check=False` is `--no-check`.
 
     Raises a QuantizerError: BudgetError, which carries the best result, if a budget is missed or `strict` meets a
-    warning. Ctrl-C raises KeyboardInterrupt: SearchInterrupted, if a model already meets the budget.
+    warning or a verdict with no evidence. Ctrl-C raises KeyboardInterrupt: SearchInterrupted, if a model already meets
+    the budget.
     """
     options = {
         "scheme": scheme, "bits": bits, "granularity": granularity, "block_size": block_size,
@@ -95,10 +99,10 @@ def quantize(
     wanted = load_recipe(recipe).with_options(options, [skip] if isinstance(skip, str) else skip or ())
     judging = Judging.checked(output_name, None if callable(metric) else metric, score_threshold)
     budget = Budget.checked(
-        min_snr, max_drop, max_size, judging.metric or metric, min_metric, max_latency, max_arena, max_kl
+        min_snr, max_drop, max_size, judging.metric or metric, min_metric, max_latency, max_arena, max_kl, time_limit
     )
     threads = min(usable_cores(), _MOST_THREADS) if threads is None else whole_number(threads, "--threads", 1)
-    runtime = Runtime(checked_engine(engine), threads)
+    runtime = Runtime(checked("engine", engine, "--engine"), threads)
     original = open_model(model, wanted.custom_operators)
     entry = entry_point(original, signature)
 
@@ -106,54 +110,61 @@ def quantize(
         image_range, image_mean, image_std, signature, stateful, state, image_fit, image_channels, labels, preprocess,
         tokenizer, sample_rate,
     )  # fmt: skip
-    generated = without_data(original, entry, reading, progress or silent)
-    calibration = evaluation = None
     if synthetic and data is not None:
         raise OptionError("--synthetic takes the place of --data; to measure on real samples, give --eval-data")
-    if data is not None or eval_data is not None:
-        from quantizer.data.loading import load_samples
-        from quantizer.data.splitting import calibration_and_evaluation
-        from quantizer.evaluation.recorded import as_recorded
-
-        given, own = (None if each is None else load_samples(each, original, reading) for each in (data, eval_data))
-        given, own = (each and as_recorded(each, original, runtime) for each in (given, own))
-        calibration, evaluation = calibration_and_evaluation(given, own, for_budget=budget.needs_samples)
+    calibration, held_out = split_samples(data, eval_data, original, reading, runtime, budget.needs_samples)
     if data is not None:
         wanted = replace(wanted, generated=None)
-    elif synthetic or wanted.generated:
-        wanted, calibration = generated.calibration(wanted, runtime)
-        if synthetic and budget.needs_samples and not evaluation:
-            wanted = generated.for_budget(wanted)
-    if budget.needs_samples and not evaluation and not synthetic:
+    is_generated = bool(synthetic or wanted.generated or wanted.generated_members)
+    _check_samples(budget, judging, calibration, held_out, synthetic, is_generated)
+    checks, given = check and not no_check, held_out or calibration
+    count = len(calibration or held_out or ()) or (_GENERATED_SAMPLES if is_generated else _CHECKED_SAMPLES * checks)
+    deadline, phases = Deadline(progress or silent, budget.time_limit), usual_phases(original, reading, given)
+    with open_job(
+        original, wanted, runtime, phases, 0 if given and given.workload.is_serial else count, deadline
+    ) as job:
+        if given or checks or is_generated or budget.is_given:
+            from quantizer.search.running import Order, find_outcome
+
+            continues, may_repair = data is not None and eval_data is None, recipe is None
+            order = Order(budget, judging, reading, calibration, held_out, continues, synthetic, checks, may_repair)
+            outcome = find_outcome(job, order, deadline)
+        else:
+            check_calibration(job)
+            outcome = unchecked(job)
+    result = Result(replace(outcome, built=with_compiler_figures(outcome.built, job.target)), budget, entry.signature)
+    objection = _strict_objection(result) if strict else None
+    if outcome.is_interrupted:
+        raise KeyboardInterrupt if objection else SearchInterrupted(result)
+    if failure := outcome.miss or objection:
+        raise BudgetError(failure, result)
+    return result
+
+
+def _check_samples(
+    budget: Budget,
+    judging: Judging,
+    calibration: Samples | None,
+    held_out: Samples | None,
+    synthetic: bool,
+    is_generated: bool,
+) -> None:
+    if budget.needs_samples and not held_out and not synthetic:
         few = "--data has only one distinct sample, which calibrates; give more, or --eval-data"
-        advice = "give --data or --synthetic" if data is None else few
-        raise OptionError(f"accuracy budgets need samples to measure on: {advice}")
-    budget.check_kl(any(each and each.decoder for each in (calibration, evaluation)))
-    if (output_name or judging.metric) and not calibration and not evaluation:
+        raise OptionError(
+            f"accuracy budgets need samples to measure on: {few if calibration else 'give --data or --synthetic'}"
+        )
+    if held_out:
+        budget.check_text(held_out.workload.logits is not None)
+    if (judging.output_names or judging.metric) and not (calibration or held_out or is_generated):
         raise OptionError("--output-name and --metric choose what is measured, so each needs --data")
 
-    with open_job(original, wanted, calibration, runtime, progress or silent) as job:
-        if synthetic and budget.is_given and not evaluation:
-            found = generated.search(job, budget, judging)
-        elif calibration or evaluation or budget.is_given:
-            from quantizer.search.measured import find_model
 
-            found = find_model(job, budget, evaluation, judging, continues=data is not None and eval_data is None)
-        else:
-            found = Found(build(job, default_choices(job)))
-        job = found.job or job
-        checks = check and not no_check
-        if not found.is_interrupted:
-            if checks and data is None and eval_data is None:
-                job, found = generated.check(job, found, judging, may_repair=recipe is None and not budget.is_given)
-            may_repair = recipe is None and not budget.is_on_file
-            job, found = generated.for_members(job, found, evaluation, checks, may_repair)
-        elif checks and len(members_of(original)) > 1:
-            found = replace(found, warnings=(*found.warnings, _MEMBERS_UNCHECKED))
-    found = replace(found, built=with_compiler_figures(found.built, job.target))
-    result = Result(job, budget, found, evaluation, entry.signature)
-    if found.is_interrupted:
-        raise KeyboardInterrupt if strict and result.warnings else SearchInterrupted(result)
-    if found.miss or (strict and result.warnings):
-        raise BudgetError(found.miss or f"--strict does not allow warnings: {'; '.join(result.warnings)}", result)
-    return result
+def _strict_objection(result: Result) -> str | None:
+    if result.warnings:
+        return f"--strict does not allow warnings: {'; '.join(result.warnings)}"
+    return (
+        f"--strict needs evidence, and there is {lack_of_evidence(result.verdict)}"
+        if result.verdict.evidence == "none"
+        else None
+    )

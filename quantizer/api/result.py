@@ -4,32 +4,31 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from quantizer.core.check import Check
 from quantizer.core.errors import OptionError, QuantizerError
 from quantizer.core.files import together, write_text
 from quantizer.core.ledger import current
 from quantizer.core.plan import LayerPlan
 from quantizer.core.timing import Latency
-from quantizer.evaluation.options import Judging
+from quantizer.core.verdict import Check, Verdict
 from quantizer.formats.opening import members_of
 from quantizer.formats.tflite.c_array import write_c_array
 from quantizer.formats.tflite.model import TfliteModel
-from quantizer.pipeline.job import Job
 from quantizer.pipeline.latency import latency_of
 from quantizer.pipeline.replay import exact_recipe
 from quantizer.recipe.files import as_toml, recipe_content
-from quantizer.report.warnings import result_warnings
+from quantizer.report.stored import plain
+from quantizer.report.warnings import leading_check, result_notes, result_warnings
+from quantizer.runtimes.engines import Runtime
 from quantizer.search.budget import Budget
-from quantizer.search.found import Found
+from quantizer.search.outcome import Outcome
 from quantizer.version import __version__
 
 if TYPE_CHECKING:
-    from quantizer.data.samples import Samples
     from quantizer.report.findings import OutputReport
     from quantizer.report.report import Report
 
@@ -42,45 +41,40 @@ class Result:
     Weights that were left alone are read from the input when it is saved, so saving fails if the input has changed.
     """
 
-    def __init__(
-        self,
-        job: Job,
-        budget: Budget,
-        found: Found,
-        held_out: Samples | None,
-        signature: str | None,
-    ) -> None:
+    def __init__(self, outcome: Outcome, budget: Budget, signature: str | None) -> None:
+        job, built, measured = outcome.job, outcome.built, outcome.measured
+        held_out = measured.subject.baseline.samples if measured and measured.subject.baseline else None
         #: Each layer: what was done, or why not.
-        self.plan: tuple[LayerPlan, ...] = found.built.plan
-        self.warnings = tuple(dict.fromkeys(result_warnings(job, found, budget, held_out)))
-        self.notes = (*found.notes, *found.built.notes)
+        self.plan: tuple[LayerPlan, ...] = built.plan
+        #: What was shown of the model, over all its signatures.
+        self.verdict: Verdict = outcome.verdict
+        self.warnings = tuple(dict.fromkeys(result_warnings(outcome, budget)))
+        self.notes = tuple(dict.fromkeys(result_notes(outcome)))
         #: The measurements of each judged output, on `samples` samples that did not calibrate.
         self.outputs: tuple[OutputReport, ...] = ()
         #: The task's own measures that apply, by name, each for its worst output.
         self.metrics: dict[str, float] = {}
-        if found.measurement:
+        self._measurement = measured.measurement if measured else None
+        if self._measurement:
             from quantizer.report.outputs import output_reports, task_metrics
 
-            self.outputs, self.metrics = output_reports(found.measurement), task_metrics(found.measurement)
+            self.outputs, self.metrics = output_reports(self._measurement), task_metrics(self._measurement)
         self.samples = len(held_out or ())
         self.is_held_out = not (held_out and held_out.repeats_calibration)
         #: How it measured on generated samples, where none were given. None if it was not checked.
-        self.check: Check | None = found.check
+        self.check: Check | None = None if measured else leading_check(outcome)
         self.bytes_before = job.original.size
         #: The working memory that it needs on the targets "micro" and "ethos-u"; None on the others.
-        self.arena_bytes = found.built.arena_bytes
-        self._model, self._curve, self._ledger = found.built.model, found.curve, current()
-        # Both read the model's file, so they are taken while it is known to be whole.
+        self.arena_bytes = built.arena_bytes
+        self._model, self._curve, self._ledger = built.model, outcome.curve, current()
+        # These read the model's file, so they are taken while it is known to be whole.
         self._size, self._runtime, self._releases = self._model.size, self._model.runtime, self._model.releases
         if isinstance(self._model, TfliteModel):  # external weights move into the file even if nothing else changes
             self._size = self._model.image.size
-        self._recipe, self._measurement = (
-            replace(exact_recipe(job, found.built), ranges=found.ranges),
-            found.measurement,
-        )
+        self._recipe, self._passes = exact_recipe(job, built), built.passes
         self._original, self._held_out, self._signature = job.original, held_out, signature
-        self._prepared, self._passes = job.model if found.built.passes else job.original, found.built.passes
-        self._target, self._timed_ratio = job.target, found.timed_ratio
+        self._prepared = job.model if built.passes else job.original
+        self._target, self._phases, self._timed_ratio = job.target, job.phases, outcome.timed_ratio
         self._engine, self._progress = job.runtime.engine, job.progress
 
     @property
@@ -105,19 +99,19 @@ class Result:
     @cached_property
     def latency(self) -> Latency:
         """Its time over the float model's: measured under `max_latency`, and else estimated."""
-        return latency_of(self._original, self._model, self._target, self._timed_ratio)
+        return latency_of(self._original, self._model, self._target, self._phases, self._timed_ratio)
 
     @cached_property
     def report(self) -> Report:
         """The layer-by-layer comparison that `compare` gives, made when first asked for."""
-        from quantizer.evaluation.comparison import compare_models
+        from quantizer.evaluation.comparison import Pair
         from quantizer.report.build import build_report
 
-        with self._ledger.watching():
-            comparison = compare_models(
-                self._original, self._model, self._held_out, Judging(), signature=self._signature,
-                engine=self._engine, measurement=self._measurement, progress=self._progress, prepared=self._prepared,
-            )  # fmt: skip
+        samples = [self._held_out] if self._held_out else []
+        count = sum(map(len, samples))
+        with self._ledger.watching(), Runtime(self._engine).for_job(self._original, self._phases, count) as runtime:
+            pair = Pair(self._original, self._prepared, self._model, runtime, self._progress)
+            comparison = pair.compare(samples, self._measurement, self._signature)
             return build_report(
                 comparison,
                 plan=self.plan,
@@ -126,6 +120,7 @@ class Result:
                 notes=self.notes,
                 latency=self.latency,
                 check=self.check,
+                verdict=self.verdict,
             )
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -165,7 +160,8 @@ class Result:
             "samples": self.samples,
             "outputs": [asdict(output) for output in self.outputs],
             "metrics": dict(self.metrics),
-            "latency": asdict(self.latency) | {"off_accelerator": list(self.latency.off_accelerator)},
+            "latency": plain(self.latency),
+            "verdict": plain(self.verdict),
             "check": self.check and asdict(self.check),
             "layers": [_layer_content(layer) for layer in self.plan],
             "passes": [{"name": each.name, "layers": list(each.layers)} for each in self._passes],

@@ -4,20 +4,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from quantizer.api.expected_size import Sizes
 from quantizer.core.encoding import FLOAT16, UNCHANGED
 from quantizer.core.errors import ModelError, OptionError
 from quantizer.core.model import Model, Prepared
-from quantizer.data.decoders.signatures import Undrivable, find_decoder
 from quantizer.formats.metadata import read_tokenizer
 from quantizer.formats.opening import members_of, target_for
 from quantizer.formats.tflite.model import TfliteModel
 from quantizer.pipeline.planning import Choices
 from quantizer.pipeline.preparing import prepare
-from quantizer.pipeline.trained import has_trained_ranges
+from quantizer.pipeline.qat import has_trained_ranges
 from quantizer.recipe.rules import Recipe, Settings, flag
 from quantizer.report.shell import command_line
-from quantizer.search.expected_size import Sizes
 from quantizer.targets.micro import Micro
+from quantizer.workloads.decoder.signatures import Undrivable, find_decoder
 
 _MICRO_BYTES = 500_000  # half the flash of a typical Cortex-M4 or M7 board
 _WORTH_IT = 0.95  # of the size, for a command that has no other purpose
@@ -71,7 +71,7 @@ def advice(original: Model, prepared: Prepared, sizes: Sizes, path: str) -> dict
 def _kind(original: Model, prepared: Prepared, default: Choices) -> tuple[str, list[str]]:
     """And why a language model cannot be given text, if so."""
     layers = prepared.model.layers
-    if prepared.trained:
+    if prepared.qat_layers:
         return "trained", []
     if all(choice.encoding == UNCHANGED for choice in default.values()):
         return "quantized" if any(x.weights and x.encoding.has_integer_weights for x in layers) else "other", []

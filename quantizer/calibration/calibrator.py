@@ -1,109 +1,95 @@
-"""What the calibration samples show of the float model. Each statistic is gathered when first needed."""
+"""What a set of calibration samples shows of the float model. Each statistic is gathered when first needed."""
 
-import gc
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import numpy as np
-
-from quantizer.calibration.decoder_route import decoder_route
+from quantizer.calibration.block_statistics import BlockStatistics
 from quantizer.calibration.headroom import with_headroom
 from quantizer.calibration.hessians import gather_hessians, operands_by_weight
 from quantizer.calibration.ranges import collect_distributions, without_outliers
-from quantizer.calibration.routes import Route, plain_route
-from quantizer.calibration.stage_statistics import StageStatistics
-from quantizer.calibration.walk import CannotWalk, advance, excerpt_for
-from quantizer.core.layers import Operand, Weight
+from quantizer.calibration.sweep import Sweep, sweeping
+from quantizer.core.blocks import Blocks
+from quantizer.core.layers import Layer, Operand, Weight
 from quantizer.core.model import Model
 from quantizer.core.progress import Progress
-from quantizer.core.statistics import InputStatistics
+from quantizer.core.runner import Executor
+from quantizer.core.statistics import InputStatistics, Need
 from quantizer.data.samples import Samples
 from quantizer.formats.opening import entry_point, member_for
 from quantizer.numerics.ranges import Distribution
-from quantizer.runtimes.engines import Executor, Runtime
-
-#: A decoder is calibrated on as many tokens as these multiply-adds allow: about a minute's for each pass.
-_WORK, _FEWEST_TOKENS, _MOST_TOKENS = 2.2e12, 1 << 12, 1 << 14
+from quantizer.runtimes.engines import Runtime
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Calibrator:
+    """In a bundle, it serves only the models that its samples run."""
+
     model: Model
     executor: Executor
     samples: Samples
     progress: Progress
     runtime: Runtime
+    #: Whether weights are rounded to suit the samples. If not, those only set activations' ranges and factors.
+    fits_weights: bool = True
     #: By tensor, the values beyond which the model's outputs hardly change.
     limits: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
     @cached_property
+    def layers(self) -> list[Layer]:
+        members = (member_for(self.model, entry_point(self.model, each)) for each in self.samples.signatures)
+        return [layer for member in dict.fromkeys(members) for layer in member.layers]
+
+    @cached_property
     def operands(self) -> dict[Weight, list[Operand]]:
-        return operands_by_weight(self.model.layers)
+        return operands_by_weight(self.layers)
 
     @cached_property
     def typical_samples(self) -> Samples:
-        return self.samples if self.samples.decoder else without_outliers(self.samples)
+        return without_outliers(self.samples)
 
     @cached_property
     def distributions(self) -> Mapping[str, Distribution]:
         found = collect_distributions(self.executor, self.samples, self.model.activations(), self.progress)
-        for signature, own in self.samples.by_signature().items() if self.samples.is_random else ():
-            # In a bundle, each model has its own first and last layers.
-            found = with_headroom(found, member_for(self.model, entry_point(self.model, signature)).layers, len(own))
-        return found
-
-    def within(self, ranges: Mapping[str, tuple[float, float]]) -> Mapping[str, Distribution]:
-        """The distributions, with those that have a range clipped to it."""
-        seen, ranges = self.distributions, {**self.limits, **ranges}
-        return {**seen, **{label: seen[label].clamped(*ends) for label, ends in ranges.items() if label in seen}}
+        return with_headroom(found, self.layers, len(self.samples)) if self.samples.is_generated else found
 
     @cached_property
-    def route(self) -> Route | None:
-        """For a walk with all the samples that are worth taking."""
-        samples = self.typical_samples
-        if not samples.decoder:
-            return plain_route(self.model, self.executor, samples)
-        tokens = int(np.clip(_WORK / samples.decoder.weights, _FEWEST_TOKENS, _MOST_TOKENS))
-        return decoder_route(self.model, self.executor, samples, tokens, _FEWEST_TOKENS)
+    def blocks(self) -> Blocks | None:
+        return self.samples.workload.blocks(self.model, self.executor, self.typical_samples)
 
-    def walking(self) -> AbstractContextManager[Runtime]:
-        """What runs the stages of a walk. The processes that held the whole model make room for it."""
-        self.executor.close()
-        self.runtime.end_idle_processes()
-        gc.collect()  # graphs are cyclic, so the models that a search has tried are still held
-        return self.runtime.for_results(self.model, bool(self.samples.decoder)).pooled()
+    def sweeping(self, blocks: Blocks) -> AbstractContextManager[Sweep]:
+        return sweeping(self.model, self.runtime, blocks, self.executor)
 
-    def stage_statistics(self, route: Route) -> StageStatistics:
-        return StageStatistics(route, self.operands, self._tables)
+    def block_statistics(self, blocks: Blocks) -> BlockStatistics:
+        return BlockStatistics(blocks, self.operands, self._tables)
 
     @cached_property
     def _tables(self) -> set[Weight]:
-        return {layer.weights[0] for layer in self.model.layers if layer.looks_up_rows}
+        return {layer.weights[0] for layer in self.layers if layer.looks_up_rows}
 
-    def statistics(self, weights: Sequence[Weight]) -> Iterator[InputStatistics]:
-        """In the float model. A decoder is walked, since its samples run whole would be slow and hold every block."""
-        left = dict.fromkeys(weights)
-        for found in self._walked(self.route, left) if self.samples.decoder and self.route else ():
-            yield found
-            for weight in found.corrects_bias:
-                left.pop(weight, None)
+    def statistics(self, needs: Mapping[Weight, Need]) -> Iterator[InputStatistics]:
+        """Yield those of the weights' inputs in the float model.
+
+        A decoder goes block by block, since its samples run whole would be slow and hold every block at once.
+        """
+        left = {weight: need for weight, need in needs.items() if weight in self.operands}
+        if left and self.samples.workload.logits and self.blocks:
+            yield from self._by_block(self.blocks, left)
         yield from gather_hessians(
             self.executor, self.typical_samples, left, self.operands, self._tables, self.progress
         )
 
-    def _walked(self, route: Route, wanted: Collection[Weight]) -> Iterator[InputStatistics]:
-        statistics, walkers = self.stage_statistics(route), route.start(self.executor)
-        last = max(
-            (at for at, stage in enumerate(route.stages) for x in stage.readers if x.weights[0] in wanted), default=0
-        )
-        with self.walking() as runtime, suppress(CannotWalk):
-            for done, stage in enumerate(route.stages[: last + 1]):
-                self.progress("Calibrating block by block", done, last + 1)
-                walkers = stage.entered(walkers)
-                for group in statistics.groups(stage):
-                    if any(layer.weights[0] in wanted for layer in group):
-                        yield statistics.of(group, walkers)
-                if done < last:
-                    walkers = advance(runtime, excerpt_for(self.model, stage, walkers[0]), stage, walkers)
+    def _by_block(self, blocks: Blocks, left: dict[Weight, Need]) -> Iterator[InputStatistics]:
+        """It takes each weight out of `left` as it comes to it."""
+        statistics = self.block_statistics(blocks)
+        within_reach = {layer.weights[0] for layer in statistics.layers}
+        with self.sweeping(blocks) as sweep:
+            for block in sweep.blocks(self.progress, "Calibrating block by block"):
+                for group in statistics.groups(block):
+                    if needs := {left[layer.weights[0]] for layer in group if layer.weights[0] in left}:
+                        yield statistics.of(group, sweep.exact.before, need=min(needs))  # "covariance" sorts first
+                        for layer in group:
+                            left.pop(layer.weights[0], None)
+                if within_reach.isdisjoint(left):
+                    return

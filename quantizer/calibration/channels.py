@@ -6,11 +6,10 @@ import numpy as np
 
 from quantizer.core.flow import Flow
 from quantizer.core.progress import Progress
-from quantizer.data.running import run_samples
+from quantizer.core.runner import Executor
 from quantizer.data.samples import Samples
 from quantizer.numerics import Array
 from quantizer.numerics.channels import ChannelObserver, Channels
-from quantizer.runtimes.engines import Executor
 
 
 def collect_channels(executor: Executor, samples: Samples, flow: Flow, progress: Progress) -> dict[str, Channels]:
@@ -26,7 +25,7 @@ def collect_channels(executor: Executor, samples: Samples, flow: Flow, progress:
             observers[label].add(values, flow.axis)
 
     with np.errstate(all="ignore"):
-        for _ in run_samples(executor, samples, progress, "Measuring channels", flow.shapes.keys(), on_tap):
+        for _ in samples.run(executor, progress, "Measuring channels", flow.shapes.keys(), on_tap):
             pass
         found = {label: observer.finish() for label, observer in observers.items() if label not in misshapen}
     executor.reset()

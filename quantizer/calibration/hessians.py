@@ -8,13 +8,12 @@ import numpy as np
 from quantizer.calibration.inputs import InputAccumulator, Unfold
 from quantizer.core.layers import Layer, Operand, Weight
 from quantizer.core.progress import Progress
-from quantizer.core.statistics import InputStatistics
-from quantizer.data.running import run_samples
+from quantizer.core.runner import Executor
+from quantizer.core.statistics import InputStatistics, Need
 from quantizer.data.samples import Samples
 from quantizer.numerics import Array
 from quantizer.numerics.hessian import Hessian, bytes_needed
 from quantizer.numerics.lanes import side_by_side
-from quantizer.runtimes.engines import Executor
 
 #: Bytes of Hessians held at one time. A model that needs more is run over the samples again for the rest.
 MAX_BYTES = 1 << 30
@@ -48,18 +47,22 @@ def for_tables(hessian: Hessian | None, weights: Iterable[Weight], tables: Conta
 def gather_hessians(
     executor: Executor,
     samples: Samples,
-    weights: Iterable[Weight],
+    needs: Mapping[Weight, Need],
     operands: Mapping[Weight, list[Operand]],
     tables: Container[Weight],
     progress: Progress,
 ) -> Iterator[InputStatistics]:
-    """Of these weights' inputs, each once for all the weights that share it."""
+    """Yield the statistics of these weights' inputs, each once for all the weights that share it."""
     sharing: dict[_Input, dict[Weight, bool]] = defaultdict(dict)
     for weight, own in operands.items():
         sharing[_input_of(own)][weight] = len(own) == 1 and own[0].corrects_bias
-    needs = {_input_of(operands[w]): bytes_needed(operands[w][0].groups, w.columns) for w in weights}
-    for batch in _batches(needs):
-        accumulators = _accumulate(executor, samples, batch, progress)
+    wanted, sizes = dict[_Input, Need](), dict[_Input, int]()
+    for weight, need in needs.items():
+        if wanted.get(shared := _input_of(operands[weight])) != "covariance":
+            wanted[shared] = need
+            sizes[shared] = bytes_needed(operands[weight][0].groups, weight.columns, need == "variance")
+    for batch in _batches(sizes):
+        accumulators = _accumulate(executor, samples, {shared: wanted[shared] for shared in batch}, progress)
         for shared in batch:
             with np.errstate(all="ignore"):
                 hessian = accumulators.pop(shared).finish()
@@ -84,10 +87,10 @@ def _batches(needs: Mapping[_Input, int]) -> Iterator[list[_Input]]:
 
 
 def _accumulate(
-    executor: Executor, samples: Samples, inputs: Sequence[_Input], progress: Progress
+    executor: Executor, samples: Samples, inputs: Mapping[_Input, Need], progress: Progress
 ) -> dict[_Input, InputAccumulator]:
     def fresh(shared: _Input) -> InputAccumulator:
-        return InputAccumulator([unfold for _, unfold in shared], len(samples))
+        return InputAccumulator([unfold for _, unfold in shared], len(samples), inputs[shared])
 
     accumulators = {shared: fresh(shared) for shared in inputs}
     readers: dict[str, list[tuple[_Input, int]]] = defaultdict(list)
@@ -111,10 +114,10 @@ def _accumulate(
             held = 0
 
     with np.errstate(all="ignore"):  # a Hessian that is not finite is dropped afterwards
-        for _ in run_samples(executor, samples, progress, "Calibrating", readers.keys(), on_tap):
+        for _ in samples.run(executor, progress, "Calibrating", readers.keys(), on_tap):
             pass
         side_by_side(add, list(waiting))
     # Rounding fitted to some of a weight's readers would put its error where the others may feel it most. But a
     # decoder's signatures only repeat each other.
-    partial = () if samples.decoder else (shared for label in unreached for shared, _ in readers[label])
+    partial = () if samples.workload.signatures else (shared for label in unreached for shared, _ in readers[label])
     return accumulators | {shared: fresh(shared) for shared in partial}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from quantizer.core.statistics import Need
 from quantizer.numerics import Array
 from quantizer.numerics.hessian import Hessian, HessianAccumulator
 from quantizer.numerics.lags import LagAccumulator, has_lags
@@ -52,9 +53,11 @@ class Positions:
 class InputAccumulator:
     """For all that one weight is multiplied by: a tensor for each way of unfolding."""
 
-    def __init__(self, unfolds: Sequence[Unfold], samples: int) -> None:
+    def __init__(self, unfolds: Sequence[Unfold], samples: int, need: Need = "covariance") -> None:
         self._positions = [Positions(unfold, samples) for unfold in unfolds]
         self._sums: HessianAccumulator | LagAccumulator | None = None
+        if need == "variance":
+            self._sums = HessianAccumulator(is_diagonal=True)
 
     def add(self, which: int, value: Array) -> None:
         positions = self._positions[which]

@@ -7,11 +7,10 @@ from functools import partial
 import numpy as np
 
 from quantizer.core.progress import Progress, silent
-from quantizer.data.running import run_samples
+from quantizer.core.runner import Executor
 from quantizer.data.samples import Samples
 from quantizer.numerics import Array
 from quantizer.numerics.ranges import Distribution, HistogramObserver
-from quantizer.runtimes.engines import Executor
 
 #: Ranges have long settled by this many samples. Of more, this many are taken from all over.
 MAX_RANGE_SAMPLES = 2048
@@ -41,7 +40,7 @@ def collect_distributions(
 
 def without_outliers(samples: Samples) -> Samples:
     """Without those whose inputs stand far above the rest, which would swamp any sum of squares. Runs no model."""
-    if samples.stateful:
+    if samples.workload.is_serial or samples.workload.logits:
         return samples
     kept = np.flatnonzero(~_has_outlying_input(samples))
     return samples if 2 * len(kept) < len(samples) else samples.select(kept.tolist())
@@ -59,7 +58,7 @@ def _observe(
         if values.dtype.kind in "fiub":
             peaks[rows[label], done] = max(peaks[rows[label], done], observers[label].add(values))
 
-    for _ in run_samples(executor, samples, progress, task, rows.keys(), on_tap):
+    for _ in samples.run(executor, progress, task, rows.keys(), on_tap):
         done += 1
     executor.reset()
     return observers, peaks

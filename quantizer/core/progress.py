@@ -1,5 +1,7 @@
 """How long work reports its progress."""
 
+import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol, get_args, runtime_checkable
@@ -36,3 +38,26 @@ class Staged(Protocol):
 def announce(progress: Progress, stage: Stage) -> None:
     if isinstance(progress, Staged):
         progress.enter(stage)
+
+
+class OutOfTime(BaseException):
+    """A search's time limit has passed. Like KeyboardInterrupt, it is no error for the work that it ends to handle."""
+
+
+class Deadline:
+    """A Progress that passes reports on to another and, while it is armed, raises OutOfTime once its time is up."""
+
+    def __init__(self, progress: Progress, seconds: float | None) -> None:
+        self._progress, self._end, self.is_armed = progress, time.monotonic() + (seconds or math.inf), False
+
+    def __call__(self, task: str, done: int, total: int) -> None:
+        self._check()
+        self._progress(task, done, total)
+
+    def enter(self, stage: Stage) -> None:
+        self._check()
+        announce(self._progress, stage)
+
+    def _check(self) -> None:
+        if self.is_armed and time.monotonic() > self._end:
+            raise OutOfTime

@@ -1,19 +1,17 @@
 """What a runtime has to provide."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Literal, NamedTuple, Protocol, cast, runtime_checkable
+from typing import Literal, NamedTuple, Protocol, Self, runtime_checkable
 
+from quantizer.core.model import Model
 from quantizer.numerics import Array
+from tflite_schema.pages import release
 
-Engine = Literal["reference", "litert"]
+Engine = Literal["auto", "reference", "litert"]
+#: Real values, by port name.
+Outputs = dict[str, Array]
+_RELEASED_ELEMENTS = 1 << 16  # a smaller weight is not worth the system call
 
-
-class _Default(str):
-    __slots__ = ()
-
-
-#: Equal to "reference". It is told apart by identity, since a decoder is measured on LiteRT unless an engine is named.
-DEFAULT_ENGINE = cast(Engine, _Default("reference"))
 #: Called with a tensor's label and its real values, each time that it is computed. Must not change the array.
 Tap = Callable[[str, Array], None]
 
@@ -57,3 +55,36 @@ class Carrying(Protocol):
     def run_carrying(self, feeds: Mapping[str, Array], cache: Mapping[str, str], is_first: bool) -> dict[str, Array]:
         """As `run`, but the outputs that `cache` names are kept and not returned. They are the next call's inputs, in
         this runner or a sibling, so only the first call takes those from `feeds`."""
+
+
+class Executor:
+    """A model's runners by signature, each opened on first use. They share the model's state."""
+
+    def __init__(self, open_runner: Callable[[str | None], Runner], model: Model | None = None) -> None:
+        self._open, self._model, self._runners = open_runner, model, dict[str | None, Runner]()
+
+    def __getitem__(self, signature: str | None) -> Runner:
+        if signature not in self._runners:
+            self._runners[signature] = self._open(signature)
+        return self._runners[signature]
+
+    def reset(self) -> None:
+        for runner in self._runners.values():
+            runner.reset()
+
+    def close(self) -> None:
+        for runner in self._runners.values():
+            runner.close()
+
+    def release(self) -> None:
+        """Give back the runtime's memory and the model's mapped pages. Using it takes them again."""
+        self.close()
+        for weight in {weight for layer in (self._model.layers if self._model else ()) for weight in layer.weights}:
+            if weight.size >= _RELEASED_ELEMENTS:
+                release(weight.load())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()

@@ -2,10 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from quantizer.core.layers import Weight
 from quantizer.numerics.hessian import Hessian
 from quantizer.numerics.refit import Gap
+
+#: What an algorithm takes of a layer's input: the mean and variance of each column, or their whole covariance.
+Need = Literal["variance", "covariance"]
 
 
 @dataclass(frozen=True)

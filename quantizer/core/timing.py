@@ -1,10 +1,23 @@
 """A fixed model of how long layers take. It knows no clock, so that the same input always gives the same bytes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from quantizer.core.encoding import Encoding
+
+#: What the reference interpreter spends, in multiply-adds: on a depthwise product, on an element of an activation, on
+#: fetching a weight, and on starting an operator. It does about 5e10 of them in a second.
+_DEPTHWISE, _ELEMENT, _WEIGHT, _OPERATOR = 16, 30, 10, 1e6
+
+
+class Phase(NamedTuple):
+    """One kind of call that an application makes, such as a language model's prefill."""
+
+    signature: str | None = None
+    shapes: Mapping[str, tuple[int, ...]] = {}  # by port name; an input that is left out has its declared shape
+    name: str = ""  # only where a workload has several
+    repeats: int = 1  # in one sample
 
 
 class Work(NamedTuple):
@@ -14,6 +27,12 @@ class Work(NamedTuple):
     elements: int = 0  # activations that it reads and writes
     weights: int = 0  # that it reads
     is_depthwise: bool = False
+
+    @property
+    def effort(self) -> float:
+        """What running it costs this tool, in multiply-adds. That decides how many samples a task can afford."""
+        products = self.products * (_DEPTHWISE if self.is_depthwise else 1)
+        return products + _ELEMENT * self.elements + _WEIGHT * self.weights + _OPERATOR
 
 
 class Rate(NamedTuple):
@@ -57,3 +76,5 @@ class Latency:
     measured: bool  # on this machine's real runtime; otherwise estimated
     off_accelerator: tuple[str, ...] = ()  # the layers that quantizing took off the target's fast path
     fast_path: str = ""  # what that is called
+    #: The estimate for each phase of a workload that has several: a language model's "prefill" and "decode".
+    phases: dict[str, float] = field(default_factory=dict, hash=False)

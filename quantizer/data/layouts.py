@@ -1,5 +1,6 @@
 """Telling pictures and waveforms by their shapes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from quantizer.core.model import Port
 from quantizer.numerics import Array
 
+USUAL_RATE = 16_000  # hertz, of most models that take sound
 _CHANNELS = (1, 3, 4)
 _SMALLEST_SIDE = 8  # the smallest pictures in common use are scikit-learn's 8 by 8 digits
 
@@ -17,6 +19,11 @@ class Layout:
     width: int | None
     channels: int
     channel_axis: int | None  # None where a grey input has none
+
+    @property
+    def has_sides(self) -> bool:
+        """Whether it is high and wide enough for a picture, or may be."""
+        return all(side is None or side >= _SMALLEST_SIDE for side in (self.height, self.width))
 
     def to_channels_last(self, values: Array) -> Array:
         """From the input's shape to (height, width, channels)."""
@@ -50,6 +57,18 @@ def layout_of(shape: list[int | None]) -> Layout | None:
 def as_picture(values: Array) -> Array | None:
     """One input's values as (height, width, channels), if they have a picture's shape and size."""
     layout = layout_of(list(values.shape))
-    if not layout or values.dtype.kind not in "fiu" or min(layout.height or 0, layout.width or 0) < _SMALLEST_SIDE:
+    if not layout or values.dtype.kind not in "fiu" or not layout.has_sides or not values.size:
         return None
     return layout.to_channels_last(values)
+
+
+def squeezed(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(length for length in shape if length != 1)
+
+
+def stretch(rate: int) -> float:
+    """Return how many samples at this rate last as long as one at the usual rate.
+
+    It stops at 8 kHz, below which the highest pitch would not fit, and at 192 kHz, which bounds a second's size.
+    """
+    return min(max(rate, 8000), 192_000) / USUAL_RATE

@@ -9,15 +9,14 @@ from typing import Any, TypeGuard
 
 from quantizer.core.errors import DataError
 from quantizer.core.ledger import current
-from quantizer.core.model import Model
+from quantizer.core.model import EntryPoint, Model
 from quantizer.data.folders import files_under, is_hidden, is_note, is_side_file
 from quantizer.data.options import Data, SampleOptions
 from quantizer.data.ranges import with_ranges_checked
 from quantizer.data.readers import arrays, audio, images, objects, preprocess, text
-from quantizer.data.readers.request import MAX_SAMPLES, Request, too_many
-from quantizer.data.samples import Samples, joined
+from quantizer.data.readers.request import MAX_SAMPLES, ReadsText, Request, too_many
+from quantizer.data.samples import Samples, Workload, joined
 from quantizer.data.sources import is_path, possible_paths, sources
-from quantizer.data.state import checked_state
 from quantizer.data.tokenizers import tokenizer_file
 from quantizer.formats.metadata import read_metadata
 from quantizer.formats.opening import entry_point, member_for
@@ -47,19 +46,25 @@ _APPLIES_TO = {
 }
 
 
-def load_samples(data: Data, model: Model, options: SampleOptions) -> Samples:
-    """The samples of every signature that the data has some for."""
+def read_samples(
+    data: Data,
+    model: Model,
+    options: SampleOptions,
+    workload: Workload,
+    find_decoder: Callable[[EntryPoint], ReadsText | None],
+) -> Samples:
+    """Return the samples of every signature that the data has some for. All but a decoder's text get `workload`."""
     for path in filter(is_path, (*possible_paths(data), options.labels, preprocess.script_of(options.preprocess))):
         current().protect(path)
     if options.tokenizer is not None:
         current().protect(tokenizer_file(options.tokenizer))
     default, metadata = entry_point(model, options.signature), read_metadata(model)
-    state, used = checked_state(model.entry_points, options.state), set[str]()
+    used = set[str]()
 
     @cache
     def request_for(signature: str | None) -> Request:
         entry = entry_point(model, signature)
-        return Request(model, entry, options, read_metadata(member_for(model, entry)), state, used)
+        return Request(model, entry, options, read_metadata(member_for(model, entry)), workload, find_decoder, used)
 
     def request_for_pair(signature: str) -> Request | None:
         if default.signature is None:  # a converter's representative dataset names one even if the model has none
@@ -76,14 +81,14 @@ def load_samples(data: Data, model: Model, options: SampleOptions) -> Samples:
     read = [
         _read(part, request_for(default.signature if name is None else name), request_for_pair) for name, part in parts
     ]
-    if len({each.decoder is None for each in read}) > 1:
+    if len({each.workload is workload for each in read}) > 1:
         raise DataError("text for a language model cannot be mixed with other samples")
     if len(read) > 1:  # two files each have a sample #0
         read = [_with_source_in_names(each) for each in read]
-    samples = replace(joined(read), stateful=options.stateful, state=state)
+    samples = joined(read)
     if len(samples) > MAX_SAMPLES:
         raise too_many(samples.source)
-    for signature in () if samples.decoder else samples.signature_positions():
+    for signature in () if samples.workload.logits else samples.signature_positions():
         samples = with_ranges_checked(samples, request_for(signature))
     return samples.with_warnings(*warnings, *_unused_options(samples, request_for(default.signature)))
 

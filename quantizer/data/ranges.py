@@ -6,8 +6,8 @@ import numpy as np
 
 from quantizer.core.model import Port
 from quantizer.data import pixels
+from quantizer.data.generators.black_and_white import plausible_ranges
 from quantizer.data.generators.pixel_range import BYTES
-from quantizer.data.generators.source import plausible_ranges
 from quantizer.data.layouts import as_picture, fixed_sizes, layout_of
 from quantizer.data.readers.request import Request
 from quantizer.data.samples import Samples
@@ -34,7 +34,11 @@ def with_ranges_checked(samples: Samples, request: Request) -> Samples:
     """
     first = list(samples.select(samples.signature_positions()[request.entry.signature][:CHECKED_SAMPLES]))
     for port in request.entry.inputs:
-        arrays = [each.feeds[port.name] for each in first if port.name in each.feeds and port.name not in samples.state]
+        arrays = [
+            each.feeds[port.name]
+            for each in first
+            if port.name in each.feeds and port.name not in request.workload.state
+        ]
         if arrays := [values for values in arrays if values.size and values.dtype.kind == "f"]:
             low, high = min(float(each.min()) for each in arrays), max(float(each.max()) for each in arrays)
             found = f"{samples.source} gives input {port.name!r} values from {low:.4g} to {high:.4g}"

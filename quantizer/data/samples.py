@@ -1,19 +1,25 @@
-"""A sample, and a set of samples that is read one at a time."""
+"""Samples, the workload that runs them, and the source that generates them where the user has none."""
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import numpy as np
 
+from quantizer.core.blocks import Blocks
 from quantizer.core.errors import DataError
-from quantizer.core.runner import Call
+from quantizer.core.model import EntryPoint, Model, Port
+from quantizer.core.progress import Progress, silent
+from quantizer.core.runner import Call, Executor, Outputs, Tap
+from quantizer.core.timing import Phase
 from quantizer.data import positions
-from quantizer.data.decoders.decoder import Decoder
 from quantizer.data.duplicates import find_groups
+from quantizer.data.options import SampleOptions
 from quantizer.data.tokenizers import Tokenizer
 from quantizer.numerics import Array
+from quantizer.recipe.rules import Generated
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -27,6 +33,7 @@ class Sample:
     #: A window of text, for a decoder. It is what is run; `calls` then shows its prefill and one decode step, each
     #: with an empty cache.
     tokens: Array | None = None
+    expected: Callable[[], Outputs] | None = None  # the float model's outputs, if generating the sample gave them
 
     @property
     def feeds(self) -> Mapping[str, Array]:
@@ -41,16 +48,14 @@ class Samples:
     source: str  # what messages call them
     indices: Sequence[int]
     read: Callable[[Sequence[int]], Iterator[Sample]]
-    stateful: bool = False  # whether each follows on from the one before, so that state is kept between them
-    is_random: bool = False
+    workload: "Workload"
+    is_generated: bool = False
     repeats_calibration: bool = False
     warnings: tuple[str, ...] = ()
     guesses: tuple[str, ...] = ()  # those warnings that say why the values may be at the wrong scale
     notes: tuple[str, ...] = ()  # what was settled on the user's behalf
-    state: Mapping[str, str] = field(default_factory=dict)  # by port name: the output that is fed back into each input
     signature_of: Callable[[int], str | None] | None = None  # takes one of `indices`; None if all have the same
-    decoder: Decoder | None = None  # what runs them, if they are windows of text
-    tokenizer: Tokenizer | None = None  # of those windows, if it is known
+    tokenizer: Tokenizer | None = None  # of windows of text, if it is known
     assumed_rates: Mapping[str | None, int] = field(default_factory=dict)  # by signature, of sound not resampled
     _groups: list[Array] = field(default_factory=list)  # holds the result of `groups()` once it is known
 
@@ -59,6 +64,29 @@ class Samples:
 
     def __iter__(self) -> Iterator[Sample]:
         return self.read(self.indices)
+
+    def run(
+        self,
+        executor: Executor,
+        progress: Progress = silent,
+        task: str = "Running",
+        taps: Collection[str] = (),
+        on_tap: Tap | None = None,
+    ) -> Iterator[tuple[Sample, Outputs]]:
+        """Take them through a model as their workload does. Yield each, as it was really fed, with its outputs."""
+        progress(task, 0, len(self))
+        for done, result in enumerate(self.workload.run(executor, self, taps, on_tap), 1):
+            yield result
+            progress(task, done, len(self))
+
+    @property
+    def signatures(self) -> tuple[str | None, ...]:
+        """All that they run, or stand for."""
+        return tuple(dict.fromkeys((*self.signature_positions(), *self.workload.signatures)))
+
+    def phases(self) -> list[Phase]:
+        """Return the calls that the first sample of each signature makes."""
+        return [phase for own in self.by_signature().values() for phase in self.workload.phases(next(iter(own)))]
 
     def select(self, indices: Iterable[int]) -> "Samples":
         """Those at the given positions. Ascending order reads fastest."""
@@ -83,17 +111,17 @@ class Samples:
 
         The steps of a stream are never grouped: they differ by their state, whatever their inputs.
         """
-        if self.stateful or self.is_random or self.decoder:
+        if self.workload.is_serial or self.is_generated or self.workload.logits:
             return np.arange(len(self))
         if not self._groups:
             self._groups.append(find_groups(sample.calls for sample in self))
         return self._groups[0]
 
     def spread(self, count: int) -> "Samples":
-        """At most `count`, from all over and evenly from each signature; the first ones if they are stateful."""
+        """At most `count`, from all over and evenly from each signature; the first ones of a stream."""
         if count >= len(self):
             return self
-        return self.select(positions.spread_evenly(self.signature_positions().values(), count, self.stateful))
+        return self.select(positions.spread_evenly(self.signature_positions().values(), count, self.workload.is_serial))
 
     def split(self) -> tuple["Samples", "Samples"]:
         """Three quarters of each signature's distinct samples to calibrate on, and a quarter held out.
@@ -102,7 +130,7 @@ class Samples:
         """
         groups, is_held = self.groups(), np.zeros(len(self), bool)
         for part in self.signature_positions().values():
-            is_held[part] = positions.held_out(groups[part], self.stateful)
+            is_held[part] = positions.held_out(groups[part], self.workload.is_serial)
         return self.select(np.flatnonzero(~is_held).tolist()), self.select(np.flatnonzero(is_held).tolist())
 
     def with_groups(self, groups: Array) -> "Samples":
@@ -114,6 +142,84 @@ class Samples:
 
     def with_guesses(self, *guesses: str) -> "Samples":
         return replace(self.with_warnings(*guesses), guesses=(*self.guesses, *guesses))
+
+
+class Workload(Protocol):
+    """How an application drives a model: with single calls, over a stream, or as a decoder of text."""
+
+    @property
+    def is_serial(self) -> bool:
+        """Whether each sample follows on from the one before."""
+
+    @property
+    def state(self) -> Mapping[str, str]:
+        """By port name, the output that is fed back into each input from one sample to the next."""
+
+    @property
+    def logits(self) -> Port | None:
+        """The output that predicts the next token, if the samples are windows of text."""
+
+    @property
+    def signatures(self) -> Sequence[str | None]:
+        """Those that it runs beside a sample's own, or that only repeat them."""
+
+    def run(
+        self, executor: Executor, samples: Iterable[Sample], taps: Collection[str], on_tap: Tap | None
+    ) -> Iterator[tuple[Sample, Outputs]]:
+        """Yield each sample, as it was really fed, with its outputs."""
+
+    def verify(self, executor: Executor, name: str) -> None:
+        """Raise ModelError unless the model of that name answers as one that is driven in this way should."""
+
+    def single_calls(self, executor: Executor, samples: Samples, count: int) -> Samples:
+        """Return at most `count` samples that are each one call, fed the state that the model had by then."""
+
+    def split(
+        self, data: Samples | None, eval_data: Samples | None, for_budget: bool
+    ) -> tuple[Samples | None, Samples | None]:
+        """Return the samples that calibrate and those that measure, so that none does both."""
+
+    def blocks(self, model: Model, executor: Executor, samples: Samples, is_brief: bool = False) -> Blocks | None:
+        """Return the blocks that the samples go through, or None if they cannot be run a block at a time."""
+
+    def phases(self, sample: Sample) -> list[Phase]:
+        """Return the calls that a sample makes."""
+
+    def generate(
+        self, model: Model, entry: EntryPoint, options: SampleOptions, executor: Executor, progress: Progress
+    ) -> "Source":
+        """Return what makes up samples for the entry point. Raise a QuantizerError if nothing can."""
+
+
+class Source(Protocol):
+    """Generates seeded samples for one workload. Those that measure are never among those that calibrate."""
+
+    @property
+    def description(self) -> str:
+        """What a summary calls the samples, such as "generated pictures from 0 to 1 (as given)"."""
+
+    @property
+    def is_realistic(self) -> bool:
+        """Whether the samples stand for real ones. If not, they are only noise."""
+
+    @property
+    def doubts(self) -> Sequence[str]:
+        """What had to be guessed of their values, where a wrong guess would spoil a calibration."""
+
+    @property
+    def is_sure(self) -> bool:
+        """Whether their scale is known well enough to fit weights to them unasked."""
+
+    @property
+    def effort(self) -> float:
+        """What it costs to run one sample that measures, in multiply-adds."""
+
+    def to_measure(self, count: int) -> Samples: ...
+
+    def calibration(self, is_asked: bool) -> Generated:
+        """Return how a recipe records the samples that calibrate. They are fewer unless the user asked for them."""
+
+    def to_calibrate(self, recorded: Generated) -> Samples: ...
 
 
 def common_rates(parts: Iterable[Samples]) -> dict[str | None, int]:

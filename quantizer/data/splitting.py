@@ -6,7 +6,6 @@ import numpy as np
 
 from quantizer.data.duplicates import digest
 from quantizer.data.samples import Samples, common_rates, joined
-from quantizer.data.windows import split_text
 
 _MANY_DUPLICATES = 0.25  # the share that is held out; real data sets have a few percent, which needs no warning
 
@@ -18,8 +17,6 @@ def calibration_and_evaluation(
 
     Warnings are added to the samples that are returned. An empty side is None.
     """
-    if any(each and each.decoder for each in (data, eval_data)):
-        return split_text(data, eval_data)
     if data and eval_data:
         common_rates((data, eval_data))
         data, eval_data = _without_repeats(data, eval_data, for_budget)
@@ -48,9 +45,7 @@ def calibration_and_evaluation(
 
 
 def _without_repeats(data: Samples, eval_data: Samples, for_budget: bool) -> tuple[Samples, Samples]:
-    if data.is_random or eval_data.is_random:
-        return data, eval_data
-    if data.stateful:
+    if data.workload.is_serial:
         # No step can be taken out of a stream, and two real streams may well share some, such as silence.
         known = {digest(sample.calls) for sample in data}
         count = sum(digest(sample.calls) in known for sample in eval_data)

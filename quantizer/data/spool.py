@@ -5,15 +5,18 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from quantizer.core.blocks import Held
 from quantizer.core.errors import DataError
 from quantizer.numerics import Array
 
 IN_MEMORY_BYTES = 16 << 20
 
+_KEPT_BYTES = 48 << 20
 _Place = tuple[int, tuple[int, ...], np.dtype[Any]]
 
 
@@ -58,3 +61,20 @@ class Spool:
         start, shape, dtype = place
         self._file.seek(start)
         return np.frombuffer(self._file.read(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
+
+
+class Keeper:
+    """Holds one tensor's values for many samples, in memory at first and then on disk."""
+
+    def __init__(self) -> None:
+        self._bytes, self._spool = 0, Spool(1)
+
+    def hold(self, value: Array) -> Held:
+        self._bytes += value.nbytes
+        if self._bytes <= _KEPT_BYTES:
+            return lambda: value
+        self._spool.append({"": value})
+        return partial(self._read, len(self._spool) - 1)
+
+    def _read(self, index: int) -> Array:
+        return self._spool[index][""]

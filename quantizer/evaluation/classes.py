@@ -6,18 +6,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from quantizer.numerics import Array
+from quantizer.numerics.divergence import log_softmax
 
 #: A float model that gets less than this share of the way from guessing to perfect is not doing its task.
 _NEAR_CHANCE = 0.1
+#: A row whose best class gets less than this on average is more likely an embedding than scores.
+_CONFIDENT = 0.3
 
 
-class Picks:
+class ChosenClasses:
     """Accumulates one output, for as long as it could be a classifier's."""
 
     def __init__(self) -> None:
         self._picks: list[tuple[int, int]] | None = []  # the float model's class, and the quantized one's
         self._classes = math.inf
         self._is_row = self._sums_to_one = True
+        self._chances: list[tuple[float, float]] = []  # that the float model gives each of the two
         self.labels: Array | None = None  # set for the one output that the labels describe
         self.doubt = ""  # why the labels cannot judge it, if so
 
@@ -31,6 +35,20 @@ class Picks:
         self._is_row &= expected.size > 1
         self._sums_to_one &= bool(expected.min() >= 0 and abs(expected.sum(dtype=np.float64) - 1) < 0.02)
         self._picks.append((_pick(expected, expected), -1 if actual is None else _pick(actual, expected)))
+        if expected.size > 1:
+            chances = expected.reshape(-1) if self._sums_to_one else np.exp(log_softmax(expected.reshape(-1)))
+            self._chances.append((float(chances.max()), 0.0 if actual is None else float(chances[self._picks[-1][1]])))
+
+    @property
+    def expected_drop(self) -> float | None:
+        """The share of top-1 accuracy lost, were the float model's probabilities true. None unless it has any.
+
+        A change of class where two were nearly tied costs next to nothing, so this needs no labels.
+        """
+        if not self._picks or not self._chances:
+            return None
+        before, after = np.mean(self._chances, axis=0)
+        return float(before - after) if before >= _CONFIDENT else None
 
     def float_hits(self, labels: Array) -> int:
         """How many labels the float model gets right; -1 if they cannot describe this output."""
@@ -75,7 +93,7 @@ class Picks:
         return self.agrees is not None and (self.labels is not None or self._sums_to_one)
 
 
-def assign_labels(outputs: Sequence[Picks], labels: Array) -> None:
+def assign_labels(outputs: Sequence[ChosenClasses], labels: Array) -> None:
     """Labels describe one thing. Among several outputs, it is the one that the float model gets most right."""
     hits = [picks.float_hits(labels) for picks in outputs]
     for picks, count in zip(outputs, hits, strict=True):

@@ -1,29 +1,24 @@
 """Running a float model and a quantized one side by side."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from quantizer.core.blocks import leading_to
 from quantizer.core.errors import ModelError
 from quantizer.core.layers import Layer
 from quantizer.core.model import EntryPoint, Model
-from quantizer.core.progress import Progress, silent
-from quantizer.core.runner import Engine
-from quantizer.data.decoders.decoder import Decoder
-from quantizer.data.running import single_steps
+from quantizer.core.progress import Progress
+from quantizer.core.runner import Executor
 from quantizer.data.samples import Samples
-from quantizer.evaluation.matching import Translated, match_models
-from quantizer.evaluation.measure import Measurement, measure, record_baseline
-from quantizer.evaluation.options import Judging
-from quantizer.evaluation.outputs import find_outputs
+from quantizer.evaluation.matching import Match, Translated, match_models
+from quantizer.evaluation.measure import Baseline, Measurement, measure
 from quantizer.evaluation.probes import affordable_count
-from quantizer.evaluation.sensitivity import Candidate, Sensitivity, layer_sensitivities
-from quantizer.evaluation.state import unmeasured_state
+from quantizer.evaluation.sensitivity import Probed, Sensitivity, layer_sensitivities
 from quantizer.evaluation.timing import time_in_turns
 from quantizer.evaluation.weights import weight_snrs
-from quantizer.formats.opening import entry_point
-from quantizer.runtimes.engines import Executor, Runtime
+from quantizer.formats.opening import entry_point, member_for
+from quantizer.runtimes.engines import Runtime
 
 #: Measuring layers holds both models' weights in float, which for this many is 3 GB.
 _MOST_DECODER_WEIGHTS = 400_000_000
@@ -35,7 +30,7 @@ class Comparison:
     quantized: Model
     signature: str | None
     engine: str
-    samples: Samples | None
+    samples: Sequence[Samples]  # for each workload, the user's first
     twins: Mapping[Layer, Layer]  # the quantized model's layer for each of the float model's that it has
     #: Of the float model: those whose arithmetic quantizing can have changed, each with its weights' SNR.
     layers: Mapping[Layer, float | None]
@@ -47,94 +42,91 @@ class Comparison:
     notes: tuple[str, ...] = ()
 
 
-def compare_models(
-    original: Model,
-    quantized: Model,
-    samples: Samples | None,
-    judging: Judging,
-    *,
-    signature: str | None = None,
-    engine: Engine = "reference",
-    measurement: Measurement | None = None,
-    progress: Progress = silent,
-    prepared: Model | None = None,
-) -> Comparison:
-    """Without samples only the weights are compared. A `measurement` already made on them is not made again.
+class Pair:
+    """A float model and a quantized one, which any tool may have made.
 
-    Outputs are compared with the original's, and layers with those of `prepared`, if it was prepared.
+    Outputs are compared with the original's, and layers with those of `prepared`, which has the same layers folded.
     """
-    source, original = original, prepared or original
-    feeding = samples.by_signature() if samples else {}
-    entries = [entry_point(original, each) for each in feeding or [signature]]
-    decoder = samples.decoder if samples else None
-    running = [entry_point(original, each.signature) for each in decoder.entries] if decoder else entries
-    twin_entries = {entry.signature: _twin_entry(original, quantized, entry) for entry in running}
-    matches = {e.signature: match_models(original, e, quantized, twin_entries[e.signature]) for e in running}
-    twins = {layer: twin for match in reversed(matches.values()) for layer, twin in match.layers.items()}
-    integer = {layer.name for layer, twin in twins.items() if twin.encoding.is_full_integer}
-    listed = _each_once(original.layers, decoder) if decoder else original.layers
-    layers = weight_snrs([x for x in listed if x.weights or x.name in integer], twins, progress)
-    runtime = Runtime(engine).for_results(quantized, bool(decoder))
-    runtime_name = str(runtime.engine) if original.format == "tflite" else "onnxruntime"
-    found = Comparison(source, quantized, entries[0].signature, runtime_name, samples, twins, layers)
-    if not samples:
+
+    def __init__(
+        self, original: Model, prepared: Model, quantized: Model, runtime: Runtime, progress: Progress
+    ) -> None:
+        self._original, self._prepared, self._quantized = original, prepared, quantized
+        self._runtime, self._progress = runtime, progress
+        self._matches: dict[str | None, tuple[EntryPoint, Match]] = {}
+
+    def match(self, signature: str | None) -> tuple[EntryPoint, Match]:
+        """Return the quantized model's entry point for one of the float model's, and what in it stands for what."""
+        entry = entry_point(self._prepared, signature)
+        if entry.signature not in self._matches:
+            twin = _twin_entry(self._prepared, self._quantized, entry)
+            self._matches[entry.signature] = twin, match_models(self._prepared, entry, self._quantized, twin)
+        return self._matches[entry.signature]
+
+    def measure(self, baseline: Baseline) -> Measurement:
+        with self._runtime.load(self._quantized) as theirs:
+            # Only LiteRT's own runners can keep a cache to themselves, so none is wrapped without need.
+            is_alike = baseline.samples.workload.logits and all(map(self._has_same_ports, baseline.samples.signatures))
+            return measure(
+                baseline, theirs if is_alike else Executor(partial(self._translated, theirs)), self._progress
+            )
+
+    def compare(self, samples: Sequence[Samples], measurement: Measurement | None, signature: str | None) -> Comparison:
+        """Return the layers' figures beside the measurement. Without samples, only the weights are compared."""
+        model, running = self._prepared, [key for each in samples for key in each.signatures] or [signature]
+        twins = {layer: twin for key in reversed(running) for layer, twin in self.match(key)[1].layers.items()}
+        integer = {layer.name for layer, twin in twins.items() if twin.encoding.is_full_integer}
+        is_decoder = any(each.workload.logits for each in samples)
+        listed = (
+            _each_once(model, [key for each in samples for key in each.by_signature()]) if is_decoder else model.layers
+        )
+        layers = weight_snrs([x for x in listed if x.weights or x.name in integer], twins, self._progress)
+        engine = self._runtime.runner_for(member_for(self._quantized, self.match(running[0])[0]))
+        first = entry_point(model, running[0]).signature
+        found = Comparison(self._original, self._quantized, first, engine, samples, twins, layers, measurement)
+        if not (samples and measurement):
+            return found
+        if is_decoder and sum(layer.elements for layer in listed) > _MOST_DECODER_WEIGHTS:
+            return replace(found, notes=("The model is too large to measure its layers one by one.",))
+        return self._with_sensitivities(found, measurement, integer)
+
+    def _with_sensitivities(self, found: Comparison, measurement: Measurement, integer: set[str]) -> Comparison:
+        model, load, names = self._prepared, self._runtime.for_layers.load, [layer.name for layer in found.layers]
+        with load(model) as ours, load(self._original) as exact, load(self._quantized) as theirs:
+            ours = exact if model is self._original else ours
+            key, feeds = next(iter(found.samples[0])).calls[-1]
+            twin, twin_feeds = theirs[self.match(key)[0].signature], self._translated(theirs, key).feeds(feeds)
+            found = replace(found, seconds=time_in_turns(exact[key], feeds, twin, twin_feeds))
+            try:
+                for key, own in (pair for each in found.samples for pair in each.by_signature().items()):
+                    criteria = [c for each in measurement.outputs for c in each.output.snrs if c.signature == key]
+                    count = min(len(own), affordable_count(ours[key], model.layers, next(iter(own)).feeds))
+                    (more,) = layer_sensitivities(
+                        ours[key], entry_point(model, key), model.layers,
+                        [Probed(self._translated(theirs, key), names, integer)],
+                        own.workload.single_calls(ours, own, count), criteria, count=count, progress=self._progress,
+                    )  # fmt: skip
+                    found = replace(found, sensitivities={**more, **found.sensitivities}, layer_samples=count)
+            except ModelError as error:  # the verdict stands without them
+                return replace(found, warnings=(f"layers could not be measured one by one: {error}",))
         return found
 
-    def translated(executor: Executor, key: str | None) -> Translated:
-        return Translated(executor[twin_entries[key].signature], matches[key])
+    def _translated(self, executor: Executor, signature: str | None) -> Translated:
+        twin, match = self.match(signature)
+        return Translated(executor[twin.signature], match)
 
-    load = Runtime(engine).load
-    with load(original) as ours, load(source) as exact, load(quantized) as theirs:
-        ours = exact if original is source else ours
-        if measurement is None:
-            baseline = record_baseline(exact, samples, find_outputs(original, ours, samples, judging), progress)
-            with nullcontext(theirs) if runtime.engine == engine else runtime.load(quantized) as measured:
-                # Only LiteRT's own runners can keep a cache to themselves, so none is wrapped without need.
-                is_alike = decoder and all(_has_same_ports(each, twin_entries[each.signature]) for each in running)
-                measurement = measure(
-                    baseline, measured if is_alike else Executor(partial(translated, measured)), progress
-                )
-            state = unmeasured_state(original, ours, samples)
-            found = found if samples.is_random else replace(found, warnings=state.warnings, notes=state.notes)
-        found = replace(found, measurement=measurement)
-        if decoder and decoder.weights > _MOST_DECODER_WEIGHTS:
-            return replace(found, notes=(*found.notes, "The model is too large to measure its layers one by one."))
-        key, feeds = next(iter(samples)).calls[-1]
-        twin_feeds = translated(theirs, key).feeds(feeds)
-        found = replace(
-            found, seconds=time_in_turns(exact[key], feeds, theirs[twin_entries[key].signature], twin_feeds)
-        )
-        try:
-            for entry, own in zip(entries, feeding.values(), strict=True):
-                reference = ours[entry.signature]
-                candidate = Candidate(translated(theirs, entry.signature), [layer.name for layer in layers], integer)
-                criteria = [c for o in measurement.outputs for c in o.output.snrs if c.signature == entry.signature]
-                count = min(len(own), affordable_count(reference, original.layers, next(iter(own)).feeds))
-                (more,) = layer_sensitivities(
-                    reference, entry, original.layers, [candidate], single_steps(ours, own, count), criteria,
-                    count=count, progress=progress,
-                )  # fmt: skip
-                found = replace(found, sensitivities={**more, **found.sensitivities}, layer_samples=count)
-        except ModelError as error:  # the verdict stands without them
-            return replace(found, warnings=(*found.warnings, f"layers could not be measured one by one: {error}"))
-    return found
+    def _has_same_ports(self, signature: str | None) -> bool:
+        entries = entry_point(self._prepared, signature), self.match(signature)[0]
+        ours, theirs = ([{(p.name, p.shape, p.dtype) for p in end} for end in (x.inputs, x.outputs)] for x in entries)
+        return entries[0].signature == entries[1].signature and ours == theirs
 
 
-def _each_once(layers: Sequence[Layer], decoder: Decoder) -> list[Layer]:
-    """Without prefill's copies of the layers that decoding runs."""
-    needed = {port.label for entry in (decoder.decode, *decoder.embedders.values()) for port in entry.outputs}
-    decoding = set[Layer]()
-    for layer in reversed(layers):
-        if not needed.isdisjoint(layer.outputs):
-            decoding.add(layer)
-            needed.update(layer.inputs)
-    shared = {weight for layer in decoding for weight in layer.weights}
-    return [layer for layer in layers if layer in decoding or not shared.issuperset(layer.weights)]
-
-
-def _has_same_ports(entry: EntryPoint, twin: EntryPoint) -> bool:
-    ours, theirs = ([{(p.name, p.shape, p.dtype) for p in end} for end in (x.inputs, x.outputs)] for x in (entry, twin))
-    return entry.signature == twin.signature and ours == theirs
+def _each_once(model: Model, signatures: Sequence[str | None]) -> list[Layer]:
+    """Return the layers without prefill's copies of those that these signatures run."""
+    outputs = [port.label for each in signatures for port in entry_point(model, each).outputs]
+    own = set(leading_to(model.layers, outputs))
+    shared = {weight for layer in own for weight in layer.weights}
+    return [layer for layer in model.layers if layer in own or not shared.issuperset(layer.weights)]
 
 
 def _twin_entry(original: Model, quantized: Model, entry: EntryPoint) -> EntryPoint:

@@ -1,24 +1,23 @@
 """A candidate's outputs against the float model's, a sample at a time."""
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from quantizer.core.check import Check
 from quantizer.core.progress import Progress, silent
-from quantizer.data.running import run_samples
-from quantizer.data.samples import Sample, Samples
+from quantizer.core.runner import Executor, Outputs
+from quantizer.data.samples import Sample, Samples, joined
 from quantizer.data.spool import Spool
-from quantizer.evaluation.classes import Picks, assign_labels
+from quantizer.evaluation.classes import ChosenClasses, assign_labels
 from quantizer.evaluation.metrics.kl import Kl, mean_and_error
 from quantizer.evaluation.outputs import Criterion, Output
 from quantizer.evaluation.predictions import Predictions
 from quantizer.numerics import Array
 from quantizer.numerics.snr import comparable, energy, snr_db
-from quantizer.runtimes.engines import Executor
 
 WORST_SAMPLES = 5
 #: A stream's steps are not independent, so for a margin it counts as this many samples, each a run of steps.
@@ -35,14 +34,21 @@ class Baseline:
     #: The start of a stream. It is run but not judged, so that the samples meet the error that the state has gathered.
     lead_in: Samples | None = None
 
-    def run(self, executor: Executor, progress: Progress, task: str) -> Iterator[tuple[Sample, dict[str, Array]]]:
-        return run_samples(executor, self.samples, progress, task, lead_in=self.lead_in)
+    #: Tensors that are judged as if they were outputs, by label.
+    taps: frozenset[str] = frozenset()
+
+    def run(self, executor: Executor, progress: Progress, task: str) -> Iterator[tuple[Sample, Outputs]]:
+        tapped, samples = Outputs(), joined([self.lead_in, self.samples]) if self.lead_in else self.samples
+        on_tap = (lambda label, value: tapped.update({label: value.copy()})) if self.taps else None
+        steps = samples.run(executor, progress, task, self.taps, on_tap)
+        for sample, outputs in itertools.islice(steps, len(self.lead_in or ()), None):
+            yield sample, outputs | tapped
 
     @property
     def groups(self) -> Array:
         """For each sample, a number that it shares with those that are not independent of it."""
         count = len(self.samples)
-        return np.arange(count) * _STREAM_RUNS // count if self.samples.stateful else self.samples.groups()
+        return np.arange(count) * _STREAM_RUNS // count if self.samples.workload.is_serial else self.samples.groups()
 
     @property
     def independent_count(self) -> int:
@@ -55,12 +61,19 @@ def record_baseline(
     outputs: Sequence[Output],
     progress: Progress = silent,
     lead_in: Samples | None = None,
+    taps: Collection[str] = (),
 ) -> Baseline:
-    baseline = Baseline(samples, tuple(outputs), Spool(), lead_in)
-    for sample, results in baseline.run(executor, progress, "Running the float model"):
-        baseline.values.append({o.name: results[o.name] for o in outputs if o.signature == sample.calls[-1].signature})
-    if samples.decoder:  # the largest of models must make room for the quantized one
-        executor.set_down()
+    """Run the float model, and keep what it gives for `outputs`, or for all of its outputs if that names none."""
+    baseline = Baseline(samples, tuple(outputs), Spool(), lead_in, frozenset(taps))
+    if next(iter(samples)).expected:
+        results = ((sample, sample.expected()) for sample in samples if sample.expected)
+    else:
+        results = (each for each in baseline.run(executor, progress, "Running the float model"))
+    for sample, values in results:
+        names = [each.name for each in outputs if each.signature == sample.calls[-1].signature] or values
+        baseline.values.append({name: values[name] for name in names})
+    if samples.workload.logits:  # the largest of models must make room for the quantized one
+        executor.release()
     return baseline
 
 
@@ -76,6 +89,10 @@ class Score(NamedTuple):
         return self.criterion.metric.estimate(self.terms)
 
     @property
+    def lower_bound(self) -> float:
+        return min(self.value, self.criterion.metric.lower_bound(self.independent_terms))
+
+    @property
     def independent_terms(self) -> Array:
         """The mean of each group's, so that duplicates count once."""
         _, places, counts = np.unique(self.groups, return_inverse=True, return_counts=True)
@@ -85,9 +102,11 @@ class Score(NamedTuple):
 class OutputMeasurement:
     """Accumulates one output over the samples of its signature."""
 
-    def __init__(self, output: Output) -> None:
-        self.output, self.name, self.picks = output, output.name, Picks()
+    def __init__(self, output: Output, samples: Samples | None = None) -> None:
+        self.samples = samples
+        self.output, self.name, self.picks = output, output.name, ChosenClasses()
         self.positions: list[int] = []  # of those samples, among all
+        self.sample_names: dict[int, str] = {}  # by position
         self.max_error = 0.0
         self.broken = 0  # samples for which the quantized model gave NaN, infinity or another size
         self.float_nans = 0  # those for which the float model itself gave NaN
@@ -155,8 +174,7 @@ class OutputMeasurement:
 @dataclass(frozen=True, slots=True, eq=False)
 class Measurement:
     outputs: tuple[OutputMeasurement, ...]
-    sample_names: tuple[str, ...]
-    is_labelled: bool
+    is_labelled: bool = False
     predictions: Predictions | None = None  # of a decoder
 
     @property
@@ -183,24 +201,41 @@ class Measurement:
         """Of a decoder, in nats a token."""
         return next((mean_and_error(score.terms)[0] for score in self.scores(Kl.name)), None)
 
-    def as_check(self, inputs: str) -> Check:
-        """For samples that were generated, which `inputs` describes."""
-        return Check(self.snr_db, len(self.sample_names), False, inputs, kl=self.kl)
+    def lower_bound(self, metric: str, calibrating: "Measurement | None" = None) -> float:
+        """Return the value that fresh samples should reach nine times in ten.
+
+        The error of a softmax or a detector sits in rare samples, which a few dozen can miss. A measurement on samples
+        that calibrated shows those. It flatters the model, so it can only lower the bound.
+        """
+        others = {score.criterion: score for score in calibrating.scores(metric)} if calibrating else {}
+        bounds = []
+        for score in self.scores(metric):
+            bounds.append(score.lower_bound)
+            if other := others.get(score.criterion):
+                both = np.concatenate([score.independent_terms, other.independent_terms])
+                bounds.append(score.criterion.metric.lower_bound(both))
+        return min(bounds, default=1.0)
+
+
+def merged(measurements: Sequence[Measurement]) -> Measurement:
+    """Return the measurements of different signatures as one."""
+    outputs = tuple(output for each in measurements for output in each.outputs)
+    return Measurement(outputs, any(each.is_labelled for each in measurements), measurements[0].predictions)
 
 
 def measure(
     baseline: Baseline, quantized: Executor, progress: Progress = silent, task: str = "Measuring"
 ) -> Measurement:
-    outputs, groups = list(map(OutputMeasurement, baseline.outputs)), baseline.groups
-    names, labels, predictions = [], [], Predictions(baseline.samples) if baseline.samples.decoder else None
+    outputs, groups = [OutputMeasurement(each, baseline.samples) for each in baseline.outputs], baseline.groups
+    labels, predictions = [], Predictions(baseline.samples) if baseline.samples.workload.logits else None
     for index, (sample, results) in enumerate(baseline.run(quantized, progress, task)):
         expected = baseline.values[index]
         for each in outputs:
             if each.output.signature == sample.calls[-1].signature:
                 each.add(expected[each.name], results[each.name], index, int(groups[index]))
+                each.sample_names[index] = sample.name
                 if predictions and sample.tokens is not None:
                     predictions.add(sample.name, sample.tokens, expected[each.name], results[each.name])
-        names.append(sample.name)
         labels.append(sample.label)
     outputs = [each for each in outputs if each.positions]
     is_labelled = False
@@ -210,4 +245,4 @@ def measure(
         if None not in truth:
             assign_labels([each.picks for each in own], np.array(truth))
             is_labelled = True
-    return Measurement(tuple(outputs), tuple(names), is_labelled, predictions)
+    return Measurement(tuple(outputs), is_labelled, predictions)

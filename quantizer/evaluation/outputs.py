@@ -1,17 +1,16 @@
 """The outputs that are judged: their parts, and the metrics that suit each."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from quantizer.core.errors import ModelError, OptionError
-from quantizer.core.model import EntryPoint, Model
+from quantizer.core.model import EntryPoint, Model, Port
 from quantizer.core.quoting import quoted
-from quantizer.data.decoders.decoder import Decoder
-from quantizer.data.decoders.driving import verify
-from quantizer.data.running import run_samples
+from quantizer.core.runner import Executor, Outputs
 from quantizer.data.samples import Samples
 from quantizer.evaluation.metrics.base import Fit, Metric, Share, Thresholded
 from quantizer.evaluation.metrics.kl import Kl
@@ -23,7 +22,6 @@ from quantizer.evaluation.parts import Part, Tails, find_parts, joined_kinds
 from quantizer.evaluation.profile import Profile
 from quantizer.formats.opening import entry_point
 from quantizer.numerics import Array
-from quantizer.runtimes.engines import Executor
 
 #: The samples that show what an output is. Large outputs get fewer.
 _EXAMPLES, _EXAMPLE_BYTES = 8, 32 << 20
@@ -62,17 +60,22 @@ class Output:
 _SNR = Snr()
 
 
-def find_outputs(model: Model, executor: Executor, samples: Samples, judging: Judging) -> tuple[Output, ...]:
-    """Those of every signature that the samples feed."""
-    if samples.decoder:
-        return (_logits(samples.decoder, judging, executor, model),)
+def find_outputs(
+    model: Model, executor: Executor, samples: Samples, judging: Judging, known: Iterable[Outputs] | None = None
+) -> tuple[Output, ...]:
+    """Return those of every signature that the samples feed. `known` has a lone signature's, if they were run."""
+    if port := samples.workload.logits:
+        output = _logits(next(iter(samples.signatures)), port, judging)
+        samples.workload.verify(executor, model.name)
+        return (output,)
     feeding = {entry_point(model, signature): own for signature, own in samples.by_signature().items()}
     selected, tails = judging.select(list(feeding)), Tails(model.layers)
     if not selected:
         raise OptionError("the model has no outputs to measure")
     outputs, profiles = [], {}
     for entry, own in feeding.items():
-        found = _profiles(model, executor, entry, own, tails)
+        runs = known or (results for _, results in own.spread(_EXAMPLES).run(executor))
+        found = _profiles(model, executor, entry, own, tails, runs)
         for port in entry.outputs:
             if (entry.signature, port.name) in selected:
                 outputs.append(Output(entry.signature, port.name, port.label, tuple(filter(None, found[port.name]))))
@@ -83,25 +86,23 @@ def find_outputs(model: Model, executor: Executor, samples: Samples, judging: Ju
     )
 
 
-def _logits(decoder: Decoder, judging: Judging, executor: Executor, model: Model) -> Output:
+def _logits(signature: str | None, port: Port, judging: Judging) -> Output:
     """A decoder's cache is no result. It is judged by what it does to the logits."""
-    signature, port = decoder.decode.signature, decoder.logits
     if judging.metric not in (None, Top1.name) or not {port.name, port.label}.issuperset(judging.output_names):
         raise OptionError(
             f"on text, a language model is judged by output '{port.name}', with --max-kl or --metric top1"
         )
-    verify(decoder, executor, model.name)
-    top1 = Top1(Profile(port.name, [np.zeros((1, decoder.vocabulary))]), judging.threshold)
+    top1 = Top1(Profile(port.name, [np.zeros((1, port.shape[-1]))]), judging.threshold)
     tasks = Criterion(signature, port.name, Kl()), Criterion(signature, port.name, top1, fit=Fit.LIKELY)
     return Output(signature, port.name, port.label, tasks=tasks)
 
 
 def _profiles(
-    model: Model, executor: Executor, entry: EntryPoint, samples: Samples, tails: Tails
+    model: Model, executor: Executor, entry: EntryPoint, samples: Samples, tails: Tails, runs: Iterable[Outputs]
 ) -> dict[str, dict[Part | None, Profile]]:
     """For each output, of the whole (under None) and of each part."""
     examples: list[dict[str, Array]] = []
-    for _, results in run_samples(executor, samples.spread(_EXAMPLES)):
+    for results in itertools.islice(runs, _EXAMPLES):
         examples.append(results)
         if len(examples) * sum(value.nbytes for value in results.values()) > _EXAMPLE_BYTES:
             break
@@ -134,7 +135,7 @@ def _tracer(
         try:
             if not known:
                 taps = {each for layer in model.layers for each in (*layer.inputs, *layer.outputs)}
-                ((sample, _),) = run_samples(executor, samples.select([0]), taps=taps, on_tap=known.__setitem__)
+                ((sample, _),) = samples.select([0]).run(executor, taps=taps, on_tap=known.__setitem__)
                 known.update({port.label: sample.feeds[port.name] for port in entry.inputs})
             runner = executor[entry.signature]
             return joined_kinds(tails, runner, known, name, label, examples) if label in known else None

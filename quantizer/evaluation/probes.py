@@ -14,6 +14,7 @@ import numpy as np
 
 from quantizer.core.layers import Layer
 from quantizer.core.runner import Runner
+from quantizer.core.timing import Work
 from quantizer.evaluation.outputs import Criterion
 from quantizer.numerics import Array
 
@@ -21,8 +22,6 @@ SAMPLES, _FEWEST_SAMPLES, _MOST_SAMPLES = 8, 2, 128
 #: The probes get the work of this many runs of the model, or `SMALL_WORK` (a few seconds) if that is more.
 RUNS = 64
 SMALL_WORK = 1.5e11
-#: What the interpreter spends beside its multiply-adds, for each operator and for each element that it writes.
-_OPERATOR_WORK, _ELEMENT_WORK = 1e6, 60
 _NEIGHBOURS = 3  # on each side
 
 
@@ -32,12 +31,12 @@ class Probe(NamedTuple):
 
 
 def layer_work(layers: Sequence[Layer], sizes: Mapping[str, int]) -> Array:
-    """What each layer costs to run, given the sizes of the tensors that were computed."""
+    """Return each layer's effort, from the sizes of the tensors that were computed, in all the turns of a loop."""
 
     def cost(layer: Layer) -> float:
         made = [sizes[label] for label in layer.outputs if label in sizes]
         row = sum(weight.size // max(weight.channels, 1) for weight in layer.weights)
-        return _OPERATOR_WORK + sum(made) * (_ELEMENT_WORK + row) if made else 0.0
+        return Work(sum(made) * row, 2 * sum(made)).effort if made else 0.0
 
     return np.array([cost(layer) for layer in layers])
 
@@ -97,4 +96,4 @@ class Gains:
             return noise
         at = bisect.bisect(self._layers, layer)
         near = [layer] if layer in self._gains else self._layers[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS]
-        return noise * statistics.median([self._gains[each][output] for each in near] or [1.0])
+        return noise * statistics.median([self._gains[each].get(output, 1.0) for each in near] or [1.0])

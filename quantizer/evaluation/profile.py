@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from quantizer.data.layouts import squeezed
 from quantizer.numerics import Array
 
 _SUM_TOLERANCE = 0.02  # a quantized softmax sums to 1 only within a few of its steps
@@ -51,7 +52,3 @@ class Profile:
 
     def is_called(self, *words: str) -> bool:
         return any(word in self.name.lower() for word in words)
-
-
-def squeezed(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(length for length in shape if length != 1)

@@ -30,7 +30,7 @@ _MOST_TURNS = 64  # of a loop, from all over it, on which a layer is run alone
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Candidate:
+class Probed:
     """A quantized model that knows tensors by the float model's labels, and the names of its layers to measure."""
 
     runner: Runner
@@ -54,7 +54,7 @@ def layer_sensitivities(
     reference: Runner,
     entry: EntryPoint,
     layers: Sequence[Layer],
-    candidates: Sequence[Candidate],
+    candidates: Sequence[Probed],
     samples: Samples,
     outputs: Sequence[Criterion],
     *,
@@ -109,7 +109,7 @@ class _Study:
         reference: Runner,
         entry: EntryPoint,
         layers: Sequence[Layer],
-        candidates: Sequence[Candidate],
+        candidates: Sequence[Probed],
         outputs: Sequence[Criterion],
         lanes: int,
     ) -> None:
@@ -217,7 +217,7 @@ class _Study:
                 self.injected.add(probe, *energies(known[label], value))
                 fits = value.size == known[label].size
                 results = self.reference.resume(known, label, value.reshape(known[label].shape)) if fits else None
-                for criterion in self.outputs if results else ():
+                for criterion in (each for each in self.outputs if each.output in (results or ())):
                     assert results is not None
                     signals[criterion], noise = energies(criterion.view(expected), criterion.view(results))
                     noises[criterion] += noise
@@ -235,8 +235,9 @@ class _Study:
         found: list[dict[str, Sensitivity]] = [{} for _ in self.candidates]
         for probe in self.probes:
             own, outputs = local.get(probe), measured.get(probe)
-            if outputs is None and own is not None:
-                outputs = {criterion: gains.estimate(probe.layer, criterion, own) for criterion in self.outputs}
+            if own is not None:
+                unmeasured = (each for each in self.outputs if each not in (outputs or ()))
+                outputs = {each: gains.estimate(probe.layer, each, own) for each in unmeasured} | (outputs or {})
             if own is not None or probe in cumulative:
                 result = Sensitivity(own, cumulative.get(probe), outputs, probe in measured or own == 0)
                 found[probe.candidate][self.layers[probe.layer].name] = result

@@ -64,13 +64,14 @@ def in_spans(rows: Array, spans: int) -> Array:
     return rows.reshape(rows.shape[1], spans, -1).swapaxes(0, 1) if spans > 1 else rows
 
 
-def bytes_needed(groups: int, columns: int) -> int:
+def bytes_needed(groups: int, columns: int, is_diagonal: bool = False) -> int:
     width = columns // spans_for(groups, columns)
-    return 4 * groups * columns * (BATCH_ROWS + _EXAMPLES + (width if width <= MAX_COLUMNS else 1))
+    return 4 * groups * columns * (BATCH_ROWS + _EXAMPLES + (1 if is_diagonal or width > MAX_COLUMNS else width))
 
 
 class HessianAccumulator:
-    def __init__(self) -> None:
+    def __init__(self, is_diagonal: bool = False) -> None:
+        self._is_diagonal = is_diagonal
         self._pending: list[Array] = []
         self._pending_rows = self._rows = 0
 
@@ -91,7 +92,8 @@ class HessianAccumulator:
             self._examples = rows[:, :: -(-rows.shape[1] // _EXAMPLES)].copy()
         rows -= self._origin
         total = rows.sum(1, dtype=np.float64)
-        products = rows.mT @ rows if rows.shape[2] <= MAX_COLUMNS else np.einsum("gij,gij->gj", rows, rows)
+        is_diagonal = self._is_diagonal or rows.shape[2] > MAX_COLUMNS
+        products = np.einsum("gij,gij->gj", rows, rows) if is_diagonal else rows.mT @ rows
         if not self._rows:
             self._sum, self._products = total, products
         else:

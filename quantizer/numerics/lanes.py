@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 from quantizer.numerics.shared import SharedChange
 
 Item = TypeVar("Item")
-Outcome = TypeVar("Outcome")
+Answer = TypeVar("Answer")
 
 
-def in_lanes(function: Callable[[Item], Outcome], items: Sequence[Item], lanes: int) -> list[Outcome]:
+def in_lanes(function: Callable[[Item], Answer], items: Sequence[Item], lanes: int) -> list[Answer]:
     """In order. BLAS keeps to one thread meanwhile: on a layer's products, two of its own are only 1.3 times as quick
     as one, and many times slower when the machine is busy."""
     if min(lanes, len(items)) < 2:
@@ -27,7 +27,7 @@ def in_lanes(function: Callable[[Item], Outcome], items: Sequence[Item], lanes: 
             pool.shutdown(cancel_futures=True)
 
 
-def side_by_side(function: Callable[[Item], Outcome], items: Sequence[Item]) -> list[Outcome]:
+def side_by_side(function: Callable[[Item], Answer], items: Sequence[Item]) -> list[Answer]:
     """The same with the threads that BLAS would use, if there are items enough to keep them all busy."""
     threads = max((each["num_threads"] for each in _libraries().select(user_api="blas").info()), default=1)
     return in_lanes(function, items, threads if threads <= len(items) else 1)

@@ -2,20 +2,13 @@
 
 from dataclasses import replace
 
+from quantizer.algorithms.rotation import asked_group, worthwhile_group
 from quantizer.core.encoding import FLOAT16, UNCHANGED, Encoding
 from quantizer.core.layers import Layer, Weight
 from quantizer.numerics.encoded import Method
-from quantizer.numerics.rotation import group_for
 from quantizer.pipeline.encoding.streaming import Form
 from quantizer.pipeline.job import Job
 from quantizer.pipeline.planning import Choices
-
-_SMALLEST_GROUP = 32  # fewer columns spread an outlier too little to repay the operators reliably
-#: A rotation multiplies in float, so a layer needs this many channels for each column of a group to hide that time.
-_CHANNELS_PER_COLUMN = 4
-#: The model needs this many weights for each element of the Hadamard matrix, which then adds 1% to it at 4 bits.
-_WEIGHTS_PER_ELEMENT = 800
-_FEWEST_PER_ELEMENT = 16  # even where a rotation is asked for, it should not take back most of what was saved
 
 Readers = list[tuple[Layer, Encoding]]
 
@@ -41,33 +34,27 @@ def _form(job: Job, weight: Weight, readers: Readers) -> Form:
     request, encoding = job.requests[readers[0][0]], readers[-1][1]
     if encoding == FLOAT16:
         return Form(16)
-    is_coarse, method = encoding.codec.is_coarse, request.rounding
+    is_coarse, method, calibrator = encoding.codec.is_coarse, request.rounding, job.calibrator_of(weight)
     if method in ("auto", "calibrated"):
         # At 8 bits, balancing gains nothing on dense layers and tables, which are most of a large model.
         without_data: Method = "balanced" if weight.kernel_axes or is_coarse else "nearest"
-        method = "calibrated" if job.calibrator and weight in job.calibrator.operands else without_data
+        method = "calibrated" if calibrator and job.fits_to(calibrator) else without_data
     form = Form(encoding.bits, encoding.granularity, encoding.block_size, method)
-    if (method == "nearest" and request.rotation != "hadamard") or not _may_change_basis(weight, readers):
+    if not _may_change_basis(weight, readers):
         return form
     operands = [layer.operand for layer, _ in readers if layer.operand]
     rotates = all(operand.rotates_input for operand in operands)
-    # Smoothing a convolution lowers its activations' noise, which does not count beside that of narrower weights.
-    may_scale = method == "calibrated" and len(operands) == len(readers) and not (is_coarse and weight.kernel_axes)
-    form = replace(form, may_scale=may_scale)
-    if (
-        rotates
-        and request.rotation == "hadamard"
-        and (group := _group_within(weight, job.elements // _FEWEST_PER_ELEMENT)) > 1
-    ):
-        return replace(form, group=group, must_rotate=True)
+    if calibrator and request.rounding in ("auto", "calibrated") and len(operands) == len(readers):
+        # Smoothing lowers the activations' noise, which does not count beside that of narrow weights. A dense layer's
+        # can be scaled for their own sake, but only by the covariance that calibrated rounding has.
+        form = replace(form, may_scale=not is_coarse or (method == "calibrated" and not weight.kernel_axes))
+    if rotates and request.rotation == "hadamard" and (group := asked_group(weight, job.elements)):
+        return replace(form, group=group, must_rotate=True, may_scale=form.may_scale and method == "calibrated")
     # Without data only the weights' outliers are known, and blocks already confine those. On SmolLM2 and MiniLM,
     # rotating blocks then measured no better, except in a table.
-    is_promising = is_coarse and (not form.block_size or len(operands) < len(readers))
+    is_promising = is_coarse and method != "nearest" and (not form.block_size or len(operands) < len(readers))
     if rotates and request.rotation == "auto" and (method == "calibrated" or is_promising):
-        group = _group_within(
-            weight, min(job.elements // _WEIGHTS_PER_ELEMENT, (weight.channels // _CHANNELS_PER_COLUMN) ** 2)
-        )
-        return replace(form, group=group) if group >= _SMALLEST_GROUP else form
+        return replace(form, group=worthwhile_group(weight, job.elements))
     return form
 
 
@@ -82,11 +69,3 @@ def _may_change_basis(weight: Weight, readers: Readers) -> bool:
             for layer, encoding in readers
         )
     )
-
-
-def _group_within(weight: Weight, elements: int) -> int:
-    """The largest rotation of its rows whose matrix has no more than that many elements."""
-    group = group_for(weight.columns)
-    while group * group > elements:
-        group //= 2
-    return group

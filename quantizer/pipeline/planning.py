@@ -16,9 +16,6 @@ Choices = dict[Layer, Choice]
 NO_GAIN = Choice(UNCHANGED, "would make the file larger")
 UNFIT = Choice(UNCHANGED, "no integer kernel takes the zero points or scales that it was trained with")
 _SHARED = "shares a weight with a layer that cannot take it"
-#: Raising a layer of a full-integer model adds conversions. These prices were not measured. They only order the
-#: choices: both exceed the 200 bytes of two conversions, and float costs more than 16 bits as it leaves an NPU.
-_RAISED_BYTES = {"int8": 0, "int16x8": 400, "other": 1000}
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,11 +26,10 @@ class Request:
     rounding: Rounding
     is_open: bool  # whether a budget may give it another encoding
     rotation: Rotation = "auto"
+    is_precaution: bool = False  # whether only real samples can show that it bears less
 
 
-def requests(
-    model: Model, recipe: Recipe, target: Target, original: Model | None = None, has_real_samples: bool = False
-) -> dict[Layer, Request]:
+def requests(model: Model, recipe: Recipe, target: Target, original: Model | None = None) -> dict[Layer, Request]:
     """For the layers with weights and, where arithmetic is to be in integers, for the others too.
 
     `original` is what the model was prepared from.
@@ -55,10 +51,10 @@ def requests(
             request = _request(layer, rule, settings, encoding, target)
             result[layer] = replace(request, rotation=settings.rotation) if settings.rotation else request
     wanted = {layer: request.choice.encoding for layer, request in result.items() if request.is_open}
-    # Small columns may only be unimportant ones, which a budget can find out on real samples.
-    scalers, transforms = folded_scalers(model, wanted, target), fixed_transforms(wanted)
-    for precise, is_open in ((scalers, has_real_samples), (transforms, False)):
-        result |= {layer: replace(result[layer], choice=choice, is_open=is_open) for layer, choice in precise.items()}
+    for layer, choice in folded_scalers(model, wanted, target).items():
+        result[layer] = replace(result[layer], choice=choice, is_precaution=True)
+    for layer, choice in fixed_transforms(wanted).items():
+        result[layer] = replace(result[layer], choice=choice, is_open=False)
     return result
 
 
@@ -208,10 +204,3 @@ def ladder(settings: Settings, target: Target) -> Iterator[Encoding]:
         yield FLOAT16
     if target.may_raise_to_float or not base.is_full_integer:
         yield UNCHANGED
-
-
-def price(target: Target, recipe: Recipe, layer: Layer, encoding: Encoding) -> float:
-    """The bytes that a search counts for a layer."""
-    size = target.size(layer, encoding) if layer.weights else 0
-    raised = _RAISED_BYTES.get(encoding.scheme, _RAISED_BYTES["other"]) * recipe.settings.encoding().is_full_integer
-    return size + raised * (1 + layer.elements / 10_000)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from quantizer.evaluation.state import state_pairs
+from quantizer.data.state import state_pairs
 from quantizer.formats.metadata import read_metadata
 from quantizer.numerics.ranges import Distribution
 from quantizer.pipeline.job import Job
@@ -21,11 +21,13 @@ def tied_states(job: Job, ranges: Mapping[str, Distribution]) -> tuple[dict[str,
 
     A state is known by its input's name, so that signatures which hand it to each other agree too.
     """
-    named, states = job.calibrator.samples.state if job.calibrator else {}, dict[str, str]()
+    named, states = dict[str, str](), dict[str, str]()
+    for calibrator in job.calibrators:
+        named |= calibrator.samples.workload.state
     for entry in job.model.entry_points:
         inputs, outputs = ({port.name: port.label for port in end} for end in (entry.inputs, entry.outputs))
         guessed = {given: made for given, made in state_pairs(entry) if made not in named.values()}
-        for given, made in (guessed | dict(named)).items():
+        for given, made in (guessed | named).items():
             labels = inputs.get(given, ""), outputs.get(made, "")
             if all(label in ranges for label in labels):
                 before, after = (ranges[label].peak for label in labels)

@@ -15,6 +15,7 @@ from tflite_schema.pages import DeferredRelease, release
 _BATCH = 1024  # probes, so that their spectra take little memory
 _SAMPLED_ELEMENTS, _FEWEST_ROWS = 1 << 18, 32
 _JOINS = ("CONCATENATION", "PACK", "Concat")
+_UNEVEN = "raised, since 8 bits would lose its smaller columns"
 _RAW = "seems to take raw readings, which 8 bits would lose"
 
 
@@ -44,6 +45,20 @@ def folded_scalers(model: Model, wanted: Mapping[Layer, Encoding], target: Targe
             elif uneven:
                 is_half = not encoding.is_full_integer and all(map(units.fit_float16, uneven))
                 found[layer] = Choice(FLOAT16 if is_half else UNCHANGED, _RAW)
+    return found
+
+
+def uneven_layers(choices: Mapping[Layer, Choice]) -> dict[Layer, Choice]:
+    """Return what those layers get that one scale for a row may ruin, should their small columns matter.
+
+    That cannot be told without samples that stand for real ones.
+    """
+    found = {}
+    for layer, choice in choices.items():
+        is_rounded = choice.encoding.has_integer_weights and not choice.encoding.is_full_integer
+        weights = layer.weights if is_rounded and not layer.looks_up_rows else ()
+        if uneven := [sizes for sizes in map(_column_sizes, weights) if units.are_uneven(sizes)]:
+            found[layer] = Choice(FLOAT16 if all(map(units.fit_float16, uneven)) else UNCHANGED, _UNEVEN)
     return found
 
 

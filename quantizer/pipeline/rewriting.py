@@ -1,6 +1,6 @@
 """The last stage: from each layer's choice and encoded weights to the quantized model."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from quantizer.core.encoding import UNCHANGED
@@ -18,13 +18,13 @@ from quantizer.core.plan import (
     Plan,
 )
 from quantizer.core.target import Target
-from quantizer.formats.float_passes import ROTATION, SMOOTHING
+from quantizer.graph.float_passes import ROTATION, SMOOTHING
+from quantizer.graph.qat_ranges import qat_ranges
 from quantizer.numerics.encoded import Encoded
-from quantizer.numerics.ranges import Distribution
 from quantizer.pipeline.added_layers import with_added_layers
 from quantizer.pipeline.job import Job
 from quantizer.pipeline.planning import NO_GAIN, Choices
-from quantizer.pipeline.trained import as_written
+from quantizer.pipeline.qat import as_written
 
 _NOT_INTEGER = IntegerInputs()
 _HAS_RANGES = "It computes in float. Where activations have trained 8-bit ranges, --scheme int8 needs no data."
@@ -55,12 +55,11 @@ def rewrite(
     job: Job,
     choices: Choices,
     weights: Mapping[Weight, Encoded],
-    distributions: Callable[[], Mapping[str, Distribution]],
 ) -> Built:
     model, original, target, prepared = job.model, job.original, job.target, job.prepared
     plan = Plan(target, with_added_layers(job, choices), weights)
     may_grow = plan.is_integer or not target.folds_constants
-    ranges = {**distributions(), **model.trained_ranges()} if plan.is_integer else {}
+    ranges = {**job.distributions(), **qat_ranges(model)} if plan.is_integer else {}
     if target.has_integer_ends:
         from quantizer.pipeline.ports import pixel_ranges, tied_states
 
@@ -69,7 +68,7 @@ def rewrite(
     plan = model.decide(plan, ranges)
     rewritten = model.rewrite(plan)
     # With nothing more to gain, the result is the user's own file, unless preparing has stored its trained codes.
-    least = prepared if prepared.trained else Prepared(original)
+    least = prepared if prepared.qat_layers else Prepared(original)
     if rewritten.model is model:
         rewritten, prepared = replace(rewritten, model=least.model), least
     elif not may_grow and rewritten.model.size >= least.model.size:
@@ -79,10 +78,10 @@ def rewrite(
         rewritten = least.model.rewrite(least.model.decide(Plan(target), {}))  # a target may need float passes even so
     passes = *prepared.passes, *_applied(plan)
     notes = *(_NOTES[x.name].format(len(x.layers)) for x in passes if x.name in _NOTES), *rewritten.notes
-    if prepared.trained and not plan.is_integer:
+    if prepared.qat_layers and not plan.is_integer:
         notes = *[_HAS_RANGES] * any(layer.operator in ("QUANTIZE", "FAKE_QUANT") for layer in model.layers), *notes
     warnings = *prepared.warnings, *plan.warnings, *rewritten.warnings
-    warnings += () if job.calibrator else tuple(_lacking_ranges(choices, plan, ranges))
+    warnings += () if job.calibrators else tuple(_lacking_ranges(choices, plan, ranges))
     return Built(
         rewritten.model, choices, _layer_plans(job, plan), warnings, notes, rewritten.arena_bytes, passes=passes
     )
@@ -129,7 +128,7 @@ def _layer_plans(job: Job, plan: Plan) -> tuple[LayerPlan, ...]:
     floats = {
         layer.name: layer.weights
         for layer in job.original.layers
-        if job.is_equalized or layer.name in job.prepared.trained
+        if job.is_equalized or layer.name in job.prepared.qat_layers
     }
     for layer, planned in plan.choices.items():
         choice, weights = as_written(job.prepared, layer, planned), floats.get(layer.name) or layer.weights

@@ -12,14 +12,9 @@ from quantizer.pipeline.planning import Choices
 from quantizer.pipeline.rewriting import Built, rewrite
 
 
-def default_choices(job: Job) -> Choices:
-    wanted = {layer: request.choice for layer, request in job.requests.items()}
-    return planning.plan(job.model, wanted, job.target)
-
-
 def encode_together(job: Job, plans: Iterable[Choices]) -> None:
     """Encode the weights of several plans ahead of `build`, so that the samples are run once for all of them."""
-    job.encoder.encode(task for choices in plans for task in weight_forms(job, choices).items())
+    job.encode(task for choices in plans for task in weight_forms(job, choices).items())
 
 
 def build(job: Job, choices: Choices, ready: Mapping[Weight, Encoded] | None = None) -> Built:
@@ -28,24 +23,14 @@ def build(job: Job, choices: Choices, ready: Mapping[Weight, Encoded] | None = N
     while True:
         forms = weight_forms(job, choices)
         tasks = [(weight, form) for weight, form in forms.items() if weight not in ready]
-        job.encoder.encode(tasks)
+        job.encode(tasks)
         refused = {task[0]: job.encoder.refused[task] for task in tasks if task in job.encoder.refused}
         if not refused:
             break
         choices, refusals = planning.after_refusals(job.model, choices, refused, job.target), refusals | refused
     weights = {weight: ready.get(weight) or job.encoder.encoded[weight, form] for weight, form in forms.items()}
-    calibrator = job.calibrator
-    built = rewrite(job, choices, weights, lambda: calibrator.within(job.recipe.ranges) if calibrator else {})
+    built = rewrite(job, choices, weights)
     warnings = [
         f"weight '{weight.name}' was left as it was: {why}" for weight, why in refusals.items() if weight not in forms
     ]
     return replace(built, warnings=(*warnings, *built.warnings), is_sequential=bool(ready))
-
-
-def build_uncalibrated(job: Job, choices: Choices) -> Built:
-    """With the weights rounded as if there were no samples. Activations keep their ranges."""
-    requests = {
-        layer: request if request.rounding == "nearest" else replace(request, rounding="balanced")
-        for layer, request in job.requests.items()
-    }
-    return build(replace(job, requests=requests), choices)

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from quantizer.core.errors import OptionError
-from quantizer.recipe.rules import Generated, finite_number, whole_number
+from quantizer.recipe.rules import Generated, finite_number, truth, whole_number
 from quantizer.recipe.table import listed, table, text
 
-KEYS = ("generated_samples", "generated_black", "generated_white")
+KEYS = ("generated_samples", "generated_black", "generated_white", "generated_fits_weights")
 MEMBERS = "generated_members"
 MAX_SAMPLES = 4096
 
@@ -19,11 +19,11 @@ def read(entries: Mapping[str, Any], where: str) -> Generated | None:
     if count > MAX_SAMPLES:
         raise OptionError(f"{where}: {KEYS[0]} is over the limit of {MAX_SAMPLES:,}")
     black, white = (
-        tuple(finite_number(x, f"{where}: {key}") for x in listed(entries.get(key, []))) for key in KEYS[1:]
+        tuple(finite_number(x, f"{where}: {key}") for x in listed(entries.get(key, []))) for key in KEYS[1:3]
     )
     if len(black) != len(white) or (black and black == white):
         raise OptionError(f"{where}: {KEYS[1]} and {KEYS[2]} must differ, and have as many values as each other")
-    return Generated(count, black, white)
+    return Generated(count, black, white, truth(entries.get(KEYS[3], True), f"{where}: {KEYS[3]}"))
 
 
 def read_members(entries: Mapping[str, Any], where: str) -> dict[str, Generated]:
@@ -37,5 +37,8 @@ def members_content(members: Mapping[str, Generated]) -> dict[str, Any]:
 
 
 def content(generated: Generated | None) -> dict[str, Any]:
-    values = (generated.samples, generated.black, generated.white) if generated else ()
-    return {key: value for key, value in zip(KEYS, values, strict=False) if value}
+    if generated is None:
+        return {}
+    values = generated.samples, generated.black, generated.white
+    entries = {key: value for key, value in zip(KEYS, values, strict=False) if value}
+    return entries if generated.fits_weights else entries | {KEYS[3]: False}

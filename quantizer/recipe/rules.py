@@ -28,7 +28,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "input_type": END_TYPES,
     "output_type": END_TYPES,
     "statistics": ("sequential", "float"),
-    "engine": ("reference", "litert"),
+    "engine": ("auto", "reference", "litert"),
 }
 _BITS = [bits for bits, codec in CODECS.items() if not codec.is_float]
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -83,6 +83,7 @@ class Generated:
     samples: int
     black: tuple[float, ...] = ()  # for pictures: one value, or one for each channel
     white: tuple[float, ...] = ()
+    fits_weights: bool = True  # otherwise they only set activations' ranges and factors
 
 
 @dataclass(frozen=True, slots=True)

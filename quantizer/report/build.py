@@ -5,21 +5,21 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from quantizer.core.check import Check
+from quantizer.core.curve import Curve
 from quantizer.core.layers import Layer, Weight
 from quantizer.core.plan import LayerPlan
 from quantizer.core.timing import Latency
+from quantizer.core.verdict import Check, Verdict
 from quantizer.data.pictures import thumbnail
-from quantizer.data.samples import Samples
 from quantizer.evaluation.comparison import Comparison
-from quantizer.evaluation.measure import Measurement
+from quantizer.evaluation.measure import OutputMeasurement
+from quantizer.evaluation.quality import poor_metrics
 from quantizer.evaluation.weights import histogram, weight_pairs
 from quantizer.numerics.snr import decibels
 from quantizer.report.findings import LayerReport, ModelReport, Picture, SamplesReport
-from quantizer.report.outputs import output_reports, poor_metrics, task_metrics
+from quantizer.report.outputs import output_reports, task_metrics
 from quantizer.report.passages import worst_passages
 from quantizer.report.report import Report
-from quantizer.search.curve import Curve
 from quantizer.version import __version__
 
 HISTOGRAMS = 6
@@ -41,11 +41,14 @@ def build_report(
     notes: Iterable[str] = (),
     latency: Latency | None = None,
     check: Check | None = None,
+    verdict: Verdict | None = None,
 ) -> Report:
-    layers, measurement, samples = _layers(found, plan), found.measurement, found.samples
+    layers, measurement, samples = _layers(found, plan), found.measurement, found.samples[0] if found.samples else None
     before, after = (1000 * seconds for seconds in found.seconds) if found.seconds else (None, None)
     warnings = (*warnings, *(samples.warnings if samples else ()), *found.warnings, *_warnings(found, layers))
-    sampled = SamplesReport(samples.source, len(samples), found.layer_samples, samples.is_random) if samples else None
+    sampled = (
+        SamplesReport(samples.source, len(samples), found.layer_samples, samples.is_generated) if samples else None
+    )
     poor = poor_metrics(measurement) if measurement else ()
     return Report(
         snr_db=measurement.snr_db if measurement else None,
@@ -66,18 +69,19 @@ def build_report(
         latency=latency,
         metric=metric,
         min_metric=min_metric,
-        pictures=tuple(_pictures(measurement, samples)) if measurement and samples and not samples.decoder else (),
+        pictures=tuple(_pictures(measurement.worst)) if measurement and not measurement.predictions else (),
         check=check,
         max_kl=max_kl,
+        verdict=verdict,
         passages=worst_passages(measurement.predictions) if measurement and measurement.predictions else (),
     )
 
 
-def _pictures(measurement: Measurement, samples: Samples) -> Iterator[Picture]:
-    for position, snr in measurement.worst.worst_samples():
-        (sample,) = samples.select([position])
-        if image := thumbnail(sample):
-            yield Picture(sample.name, snr, base64.b64encode(image).decode())
+def _pictures(worst: OutputMeasurement) -> Iterator[Picture]:
+    for position, snr in worst.worst_samples():
+        for sample in worst.samples.select([position]) if worst.samples else ():
+            if image := thumbnail(sample):
+                yield Picture(sample.name, snr, base64.b64encode(image).decode())
 
 
 def _layers(found: Comparison, plan: Sequence[LayerPlan]) -> tuple[LayerReport, ...]:

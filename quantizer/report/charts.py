@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from quantizer.core.curve import Curve, CurvePoint
 from quantizer.evaluation.weights import WeightHistogram
 from quantizer.numerics.snr import SNR_LIMIT_DB
 from quantizer.report.findings import LayerReport
 from quantizer.report.words import size_text
-from quantizer.search.curve import Curve, CurvePoint
 
 _MOST_MARKS = 240
 _SHOWN_DB = (-20.0, 100.0)

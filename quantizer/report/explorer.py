@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from quantizer.numerics.snr import SNR_LIMIT_DB
+from quantizer.numerics.snr import POOR_DB, SNR_LIMIT_DB
 from quantizer.report.findings import Findings
-from quantizer.report.verdict import GOOD_DB, POOR_DB
+from quantizer.report.headline import GOOD_DB
 
 _COLOURS = {POOR_DB: "#f2867d", GOOD_DB: "#f7c266", GOOD_DB + 10: "#e3ec9a", SNR_LIMIT_DB: "#b4e3c0"}
 

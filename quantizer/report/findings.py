@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from quantizer.core.check import Check
+from quantizer.core.curve import Curve
 from quantizer.core.timing import Latency
+from quantizer.core.verdict import Check, Verdict
 from quantizer.evaluation.weights import WeightHistogram
-from quantizer.search.curve import Curve
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,6 +159,7 @@ class Findings:
     check: Check | None = None  # on generated samples, where `snr_db` is None
     max_kl: float | None = None
     passages: tuple[Passage, ...] = ()  # those that hold a decoder's most changed predictions
+    verdict: Verdict | None = None
 
     @property
     def kl(self) -> float | None:

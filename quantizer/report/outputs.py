@@ -3,20 +3,22 @@
 import math
 from collections.abc import Container, Iterator
 
-from quantizer.evaluation.measure import Measurement, OutputMeasurement, Score
-from quantizer.evaluation.metrics.base import Fit, Share
+from quantizer.evaluation.findings import Finding
+from quantizer.evaluation.measure import Measurement, OutputMeasurement
+from quantizer.evaluation.metrics.base import Share
 from quantizer.evaluation.metrics.kl import mean_and_error
-from quantizer.evaluation.metrics.registry import TASK_METRICS
 from quantizer.evaluation.predictions import Predictions
+from quantizer.evaluation.quality import poor_metrics, poor_snrs, task_scores
 from quantizer.numerics import Array
 from quantizer.numerics.divergence import POOR_KL
+from quantizer.numerics.snr import POOR_DB
 from quantizer.report.findings import OutputReport, PartReport, WorstSample
-from quantizer.report.verdict import POOR_DB
 from quantizer.report.words import metric_title
+from quantizer.search.budget import Budget
 
-_POOR_DROP = 0.05  # of top-1 accuracy
 #: A perplexity over this power of the vocabulary is near guessing. Small models get 0.3 to 0.4 on ordinary text.
 _LOST = 0.75
+_FEW_SAMPLES, _FEW_TOKENS = 16, 128
 
 
 def output_reports(measurement: Measurement) -> tuple[OutputReport, ...]:
@@ -24,6 +26,7 @@ def output_reports(measurement: Measurement) -> tuple[OutputReport, ...]:
 
     def described(output: OutputMeasurement) -> OutputReport:
         picks, parts = output.picks, [(score.criterion.part, score.value) for score in output.scores("snr")]
+        predictions = measurement.predictions if output.scores("kl") else None
         float_correct, correct = picks.correct or (None, None)
         # A lone row of numbers may well be logits. One of several is more often boxes or landmarks.
         may_be_classes = picks.is_classifier or len(measurement.outputs) == 1
@@ -37,10 +40,10 @@ def output_reports(measurement: Measurement) -> tuple[OutputReport, ...]:
             top1_agreement=_share(picks.agrees) if may_be_classes else None,
             top1_accuracy=_share(correct),
             float_top1_accuracy=_share(float_correct),
-            worst_samples=tuple(WorstSample(measurement.sample_names[i], snr) for i, snr in output.worst_samples()),
+            worst_samples=tuple(WorstSample(output.sample_names[i], snr) for i, snr in output.worst_samples()),
             parts=tuple(PartReport(part.axis, part.start, part.stop, snr) for part, snr in parts if part),
-            metrics=task_metrics(measurement if measurement.predictions else output),
-            tokens=measurement.predictions.count if measurement.predictions else None,
+            metrics=task_metrics(measurement if predictions else output),
+            tokens=predictions.count if predictions else None,
             signature=output.output.signature if has_signatures else None,
         )
 
@@ -50,28 +53,69 @@ def output_reports(measurement: Measurement) -> tuple[OutputReport, ...]:
 def task_metrics(measured: Measurement | OutputMeasurement) -> dict[str, float]:
     """By name, the worst value."""
     found: dict[str, float] = {}
-    for score in _task_scores(measured):
+    for score in task_scores(measured):
         name = score.criterion.metric.name
         found[name] = min(score.value, found.get(name, 1.0))
     if isinstance(measured, Measurement) and measured.predictions:
         (kl, error), (before, after) = mean_and_error(measured.scores("kl")[0].terms), measured.predictions.perplexities
-        found = {"kl": kl, **({} if error is None else {"kl_error": error}), **found}
+        found = {"kl": kl, "kl_error": error, **found}
         found |= {"perplexity": after, "float_perplexity": before}
     return found
 
 
-def poor_metrics(measurement: Measurement) -> Iterator[tuple[OutputMeasurement, Score]]:
-    """Those that surely describe the task, and show it done badly. With labels, accuracy outranks agreement."""
-    outputs = {(each.output.signature, each.name): each for each in measurement.outputs}
-    for score in _task_scores(measurement):
-        output, metric, (kept, total) = outputs[score.criterion[:2]], score.criterion.metric, score.terms.sum(0)
-        assert isinstance(metric, Share)
-        is_poor = score.value < metric.poor and total - kept >= metric.fewest_misses
-        if metric.name == "top1" and output.picks.correct and not output.picks.doubt:
-            before, after = (int(each.sum()) for each in output.picks.correct)
-            is_poor = before - after >= max(_POOR_DROP * total, metric.fewest_misses)
-        if is_poor and score.criterion.fit == Fit.SURE:
-            yield output, score
+def finding_warnings(finding: Finding, budget: Budget | None) -> Iterator[str]:
+    """Yield what is poor or doubtful in one workload. What the budget covers needs no second bar."""
+    measurement, check, budget = finding.measurement, finding.check, budget or Budget({})
+    if finding.is_broken:
+        yield finding.subject.cause
+    if not measurement:
+        return
+    # A budget in a task's metric covers only the outputs and parts that the metric is about.
+    is_covered = budget.judges_accuracy and (budget.min_snr is not None or not budget.task)
+    tasks = [each for output in measurement.outputs for each in output.output.tasks if each.metric.name == budget.task]
+    covered = {(each.signature, each.output, each.part) for each in tasks}
+    for score, snr_db in () if is_covered else poor_snrs(measurement, finding.exempt):
+        if covered.isdisjoint((*score.criterion[:2], part) for part in (None, score.criterion.part)):
+            where = f"{'a part of ' if score.criterion.part else ''}output '{score.criterion.output}'"
+            advice = "--min-snr 30 would keep the sensitive layers in more bits"
+            if check:
+                noun = check.inputs.partition(" from ")[0]
+                remedy = f"With real samples, --data SAMPLES {advice}"
+                yield f"the result is poor on {noun}: {snr_db:.1f} dB in {where}. {remedy}"
+            else:
+                yield f"the result is poor: {snr_db:.1f} dB in {where}. {advice}"
+            break
+    if not check:
+        yield from _too_few(finding, budget)
+        budgeted = [budget.task, None if budget.max_drop is None else "top1", "kl" if budget.judges_accuracy else None]
+        yield from measurement_warnings(measurement, budgeted)
+    elif (check.kl or 0) > POOR_KL and not budget.judges_accuracy:
+        yield (
+            f"the result is poor on {check.inputs}: a KL divergence of {check.kl:.2g} nats a token. "
+            "Calibrating with --data TEXT would lower it, and --max-kl 0.1 would keep the sensitive layers in more bits"
+        )
+
+
+def _too_few(finding: Finding, budget: Budget) -> Iterator[str]:
+    """Yield a warning if the samples are too few to show that the budget is met."""
+    measurement, baseline = finding.measurement, finding.subject.baseline
+    assert measurement and baseline
+    count = len(baseline.samples)
+    if not baseline.samples.workload.is_serial:
+        count = min(len(output.whole.independent_terms) for output in measurement.outputs)
+    drop, least = budget.max_drop, budget.floors.get(budget.task or "", 1)
+    scores = measurement.scores(budget.task or "")
+    counted = [s for s in scores if isinstance(s.criterion.metric, Share) and s.criterion.metric.fewest_misses]
+    cases = min((score.independent_terms[:, 1].sum() for score in counted), default=math.inf)
+    if drop and count * drop < 100:
+        yield f"{count} samples cannot show a drop of {drop:g} points; measure on {math.ceil(100 / drop)} or more"
+    elif least < 1 and cases * (1 - least) < 0.999:
+        yield f"the samples hold too few cases to show {budget.task} of {least:g}; measure on more"
+    elif measurement.predictions:
+        if budget.needs_samples and (tokens := measurement.predictions.count) < _FEW_TOKENS:
+            yield f"the budget was verified on only {tokens} token(s); give more text"
+    elif budget.needs_samples and count < _FEW_SAMPLES:
+        yield f"the budget was verified on only {count} sample(s) that differ; measure on {_FEW_SAMPLES} or more"
 
 
 def measurement_warnings(measurement: Measurement, budgeted: Container[str | None] = ()) -> Iterator[str]:
@@ -89,11 +133,11 @@ def measurement_warnings(measurement: Measurement, budgeted: Container[str | Non
 
 
 def _text_warnings(predictions: Predictions, kl: float | None) -> Iterator[str]:
-    decoder, (perplexity, _) = predictions.samples.decoder, predictions.perplexities
-    if decoder and perplexity > decoder.vocabulary**_LOST:
+    logits, (perplexity, _) = predictions.samples.workload.logits, predictions.perplexities
+    if logits and perplexity > logits.shape[-1] ** _LOST:
         yield (
             f"the float model itself can hardly predict this text (perplexity {perplexity:,.0f} among "
-            f"{decoder.vocabulary:,} tokens), so the figures say little. Check that the tokenizer is the model's own"
+            f"{logits.shape[-1]:,} tokens), so the figures say little. Check that the tokenizer is the model's own"
         )
     if kl is not None and kl > POOR_KL:
         yield (
@@ -108,11 +152,6 @@ def _label_warnings(measurement: Measurement) -> Iterator[str]:
         yield "the labels fit no output, so accuracy was not measured" + "".join(f": {doubt}" for doubt in doubts[:1])
     elif doubts:
         yield f"top-1 accuracy says nothing here, since {doubts[0]}"
-
-
-def _task_scores(measured: Measurement | OutputMeasurement) -> list[Score]:
-    """Without those that have nothing to count, as when no score of either model passes the threshold."""
-    return [score for name in TASK_METRICS for score in measured.scores(name) if score.terms.any()]
 
 
 def _share(hits: Array | None) -> float | None:

@@ -5,7 +5,7 @@ from pathlib import PureWindowsPath
 import jinja2
 
 from quantizer.numerics.divergence import GOOD_KL, POOR_KL
-from quantizer.report import charts, verdict, words
+from quantizer.report import charts, headline, words
 from quantizer.report.findings import Findings
 from tflite_schema.graph import printable
 
@@ -35,12 +35,12 @@ def render_page(report: Findings) -> str:
     )
     return environment.get_template("page.html").render(
         report=report,
-        verdict=verdict.verdict(report),
-        classifier=verdict.classifier(report),
-        random_inputs=verdict.RANDOM_INPUTS,
-        change=lambda *args: verdict.change(*args).replace("x ", "\N{MULTIPLICATION SIGN} "),
-        poor_db=verdict.POOR_DB,
-        good_db=verdict.GOOD_DB,
+        verdict=headline.headline(report),
+        classifier=headline.classifier(report),
+        random_inputs=headline.RANDOM_INPUTS,
+        change=lambda *args: headline.change(*args).replace("x ", "\N{MULTIPLICATION SIGN} "),
+        poor_db=headline.POOR_DB,
+        good_db=headline.GOOD_DB,
         good_kl=GOOD_KL,
         poor_kl=POOR_KL,
         costliest=[layer for layer in report.layers[:_COSTLIEST] if layer.error_share],
@@ -55,7 +55,7 @@ def render_page(report: Findings) -> str:
 
 
 def _grade(snr_db: float | None) -> str:
-    return "" if snr_db is None or snr_db >= verdict.GOOD_DB else "fair" if snr_db >= verdict.POOR_DB else "poor"
+    return "" if snr_db is None or snr_db >= headline.GOOD_DB else "fair" if snr_db >= headline.POOR_DB else "poor"
 
 
 def _file_name(path: str) -> str:

@@ -48,6 +48,8 @@ _hints = functools.cache(typing.get_type_hints)
 def _typed(kind: Any, value: Any) -> Any:
     if isinstance(kind, types.UnionType):
         return None if value is None else _typed(typing.get_args(kind)[0], value)
+    if typing.get_origin(kind) is typing.Literal:
+        kind = str
     if typing.get_origin(kind) is tuple and isinstance(value, list):
         return tuple(_typed(typing.get_args(kind)[0], item) for item in value)
     if typing.get_origin(kind) is dict and isinstance(value, dict):

@@ -10,7 +10,7 @@ from quantizer.core.encoding import UNCHANGED
 from quantizer.core.plan import LayerPlan
 from quantizer.core.timing import Latency
 from quantizer.report.columns import columns, counted
-from quantizer.report.verdict import change
+from quantizer.report.headline import change
 from quantizer.report.words import (
     metric_title,
     prediction_lines,
@@ -49,6 +49,9 @@ def plan_lines(plan: Sequence[LayerPlan]) -> list[str]:
 def latency_line(latency: Latency) -> str:
     how = "measured on this machine" if latency.measured else "by estimate"
     line = f"Takes {ratio_text(latency)} the float model's time, {how}."
+    if latency.phases and not latency.measured:
+        each = [f"{ratio_text(Latency(ratio, False))} for {name}" for name, ratio in sorted(latency.phases.items())]
+        line = f"Takes, of the float model's time, {' and '.join(each)}, {how}."
     if names := latency.off_accelerator:
         shown = ", ".join(shortened(name, 40) for name in names[:_MOST_NAMES]) + ", ..." * (len(names) > _MOST_NAMES)
         line += f" Off {latency.fast_path}: {counted(len(names), 'layer')} ({shown})."

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from quantizer.report.columns import columns
 from quantizer.report.findings import Findings, Guess
-from quantizer.report.verdict import change, classifier, verdict
+from quantizer.report.headline import change, classifier, headline
 from quantizer.report.words import metric_title, prediction_lines, share_text, shortened, size_text, snr_text, time_text
 from tflite_schema.graph import printable
 
@@ -15,7 +15,7 @@ _LAYERS = 5
 
 def render_text(report: Findings, width: int = 100) -> str:
     """Its first line is the verdict's title. Warnings are left to the caller, as they go elsewhere."""
-    found = verdict(report)
+    found = headline(report)
     head = [
         found.title,
         *(line for text in (found.detail, *report.notes) for line in textwrap.wrap(printable(text), width)),

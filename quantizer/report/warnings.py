@@ -1,64 +1,85 @@
-"""What a user has to be told about a quantized model."""
+"""What a user has to be told about a quantized model: its warnings and its notes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from quantizer.core.encoding import UNCHANGED
-from quantizer.pipeline.job import Job
-from quantizer.report.verdict import POOR_DB
+from quantizer.core.verdict import Check
+from quantizer.report.headline import check_line
 from quantizer.search.budget import Budget
-from quantizer.search.found import Found
+from quantizer.search.outcome import Outcome
 
 if TYPE_CHECKING:
     from quantizer.data.samples import Samples
+    from quantizer.evaluation.findings import Finding
+
+_FITTED = "--rounding calibrated fits the weights to generated samples, so real ones can miss the budget by far"
 
 
-def result_warnings(job: Job, found: Found, budget: Budget, held_out: Samples | None) -> Iterator[str]:
-    calibration, rounding = job.calibrator.samples if job.calibrator else None, job.recipe.settings.rounding
-    plan, measurement = found.built.plan, found.measurement
-    yield from (warning for samples in (calibration, held_out) if samples for warning in samples.warnings)
-    yield from (*job.target.doubts(), *found.warnings, *found.built.warnings)
+def result_warnings(outcome: Outcome, budget: Budget) -> Iterator[str]:
+    job, plan, measured = outcome.job, outcome.built.plan, outcome.measured
+    rounding, calibrations = job.recipe.settings.rounding, [each.samples for each in job.calibrators]
+    yield from (warning for samples in _all_samples(outcome) for warning in samples.warnings)
+    yield from job.target.doubts()
+    if outcome.unseen:
+        advice = "; give each signature its own, with --data SIGNATURE=PATH" if job.model.entry_points[1:] else ""
+        yield f"the samples do not reach {outcome.unseen} layer(s), so the budget does not cover them{advice}"
+    if budget.max_size is not None and not budget.own and all(each.evidence == "none" for each in outcome.findings):
+        yield "without samples, layers were ranked by their weights' error alone, and nothing was measured"
+    if budget.needs_samples and rounding == "calibrated" and not measured:
+        yield _FITTED
+    yield from outcome.built.warnings
     if all(layer.encoding == UNCHANGED for layer in plan):
         reasons = "; ".join(dict.fromkeys(layer.reason for layer in plan if layer.reason))
         yield f"nothing was quantized, so the output is a copy of the input ({reasons or 'it has no weights'})"
-    if (
-        rounding in ("balanced", "calibrated")
-        and job.recipe.settings.scheme == "float16"
-        and not any(layer.rounding for layer in plan)
-    ):
+    is_unused = job.recipe.settings.scheme == "float16" and not any(layer.rounding for layer in plan)
+    if rounding in ("balanced", "calibrated") and is_unused:
         yield f"--rounding {rounding} was not used: it is for integer weights, and float16 is always rounded to nearest"
-    if calibration and calibration.decoder and any(layer.encoding.is_full_integer for layer in plan):
+    if any(each.workload.logits for each in calibrations) and any(layer.encoding.is_full_integer for layer in plan):
         yield (
             "activations' ranges were taken from the start of each text, so a full-integer language model can be wrong "
             "at later positions and in a second prefill, which were not measured; the default scheme has no such ranges"
         )
-    if calibration and len(calibration) == 1 and not measurement:
+    if calibrations and len(calibrations[0]) == 1 and not measured:
         yield "one sample leaves none to measure on; give more, or --eval-data"
-    if not measurement:
-        return
-    from quantizer.report.outputs import measurement_warnings
+    for finding in outcome.findings:
+        from quantizer.report.outputs import finding_warnings
 
-    # A budget in a task's metric covers only the outputs and parts that the metric is about. Logits that were
-    # clipped on purpose are judged by their metric alone.
-    is_covered = budget.judges_accuracy and (budget.min_snr is not None or not budget.task)
-    tasks = [each for output in measurement.outputs for each in output.output.tasks if each.metric.name == budget.task]
-    covered = {(each.signature, each.output, each.part) for each in tasks}
-    covered |= {
-        (each.output.signature, each.name, None) for each in measurement.outputs if each.output.label in found.ranges
-    }
-    others = [
-        s
-        for s in measurement.scores("snr")
-        if covered.isdisjoint((*s.criterion[:2], part) for part in (None, s.criterion.part))
-    ]
-    worst = min(others, key=lambda score: score.value, default=None)
-    if worst and worst.value < POOR_DB and not is_covered and not measurement.predictions:
-        where = f"{'a part of ' * bool(worst.criterion.part)}output '{worst.criterion.output}'"
-        yield (
-            f"the result is poor: {worst.value:.1f} dB in {where}. "
-            "--min-snr 30 would keep the sensitive layers in more bits"
-        )
-    budgeted = budget.task, "top1" * (budget.max_drop is not None), "kl" * budget.judges_accuracy
-    yield from measurement_warnings(measurement, budgeted)
+        prefix = f"{finding.subject.name}: " if outcome.findings[1:] and finding is not measured else ""
+        is_covered = finding is measured or not measured
+        yield from (prefix + text for text in finding_warnings(finding, budget if is_covered else None))
+
+
+def result_notes(outcome: Outcome) -> Iterator[str]:
+    yield from (note for samples in _all_samples(outcome) for note in samples.notes)
+    for finding in outcome.findings:
+        for output in finding.subject.baseline.outputs if finding.subject.baseline else ():
+            if ends := outcome.job.recipe.ranges.get(output.label):
+                yield (
+                    f"Output '{output.name}' is clipped to {ends[0]:.3g} to {ends[1]:.3g}, where its decision lies, "
+                    "so its SNR may be low."
+                )
+    # The summary ends with the leading check, which says it all if that is the only figure.
+    for finding in outcome.findings if outcome.measured or outcome.checks[1:] else ():
+        if finding.check:
+            yield f"{finding.subject.name}: {check_line(finding.check)}"
+    yield from (*outcome.notes, *outcome.built.notes)
+
+
+def leading_check(outcome: Outcome) -> Check | None:
+    """Return the check of a language model, or else the worst. It names its workload if there are several."""
+    first: Finding | None = next(iter(outcome.checks), None)
+    if not (first and first.check):
+        return None
+    inputs = first.check.inputs
+    if outcome.findings[1:] or (first.subject.member and first.check.kl is None):
+        inputs += f" in '{first.subject.name}'"
+    return replace(first.check, inputs=inputs, repaired=any(x.check and x.check.repaired for x in outcome.checks))
+
+
+def _all_samples(outcome: Outcome) -> list[Samples]:
+    measured = outcome.measured and outcome.measured.subject.baseline
+    return [*(each.samples for each in outcome.job.calibrators), *([measured.samples] if measured else [])]

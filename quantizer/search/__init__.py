@@ -1,1 +1,1 @@
-"""The smallest model within a budget."""
+"""The best model for a goal: the user's budget, or else the default's floor."""

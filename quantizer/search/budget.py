@@ -1,7 +1,7 @@
-"""What a result has to meet."""
+"""What the user says that a result has to meet."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from quantizer.core.errors import OptionError
@@ -22,6 +22,7 @@ class Budget:
     max_latency: float | None = None
     max_arena: int | None = None
     max_kl: float | None = None  # in nats. It is among the floors too, in decibels
+    time_limit: float | None = None  # in seconds
 
     @classmethod
     def checked(
@@ -34,6 +35,7 @@ class Budget:
         max_latency: Any = None,
         max_arena: Any = None,
         max_kl: Any = None,
+        time_limit: Any = None,
     ) -> "Budget":
         """`metric` is a function, or a name that has been checked."""
         floors = {} if min_snr is None else {"snr": finite_number(min_snr, "--min-snr")}
@@ -52,6 +54,8 @@ class Budget:
         max_latency = None if max_latency is None else finite_number(max_latency, "--max-latency")
         if max_latency is not None and max_latency <= 0:
             raise OptionError(f"--max-latency is a ratio to the float model's time, such as 1.1, not {max_latency:g}")
+        if time_limit is not None and (time_limit := finite_number(time_limit, "--time-limit")) <= 0:
+            raise OptionError(f"--time-limit is in seconds, above 0, not {time_limit:g}")
         size = None if max_size is None else byte_count(max_size, "--max-size")
         return cls(
             floors,
@@ -61,6 +65,7 @@ class Budget:
             max_latency,
             None if max_arena is None else byte_count(max_arena, "--max-arena"),
             max_kl,
+            time_limit,
         )
 
     @property
@@ -85,21 +90,24 @@ class Budget:
         return self.trades_accuracy or self.max_latency is not None or self.max_arena is not None
 
     @property
-    def is_on_file(self) -> bool:
-        """Whether it is about the whole file, so that a change to a part that no sample reaches could break it."""
-        return any(limit is not None for limit in (self.max_size, self.max_latency, self.max_arena, self.own))
-
-    @property
     def trades_accuracy(self) -> bool:
         """Whether it says how far accuracy may be given up for size. A limit on time or memory alone does not."""
         return self.judges_accuracy or self.max_size is not None
 
-    def check_kl(self, has_text: bool) -> None:
+    def with_margin(self, margin_db: float) -> "Budget":
+        """Return the budget that allows so many decibels less error."""
+        share = 10 ** (-margin_db / 20)
+        floors = {key: x + margin_db if key in ("snr", "kl") else 1 - (1 - x) * share for key, x in self.floors.items()}
+        return replace(self, floors=floors, max_drop=self.max_drop and self.max_drop * share)
+
+    def check_text(self, has_text: bool) -> None:
         if self.max_kl is not None and not has_text:
             raise OptionError(
                 "--max-kl is for a model that predicts the next token, and needs text, a flat array of token ids "
                 "or --synthetic"
             )
+        if self.max_drop is not None and has_text:
+            raise OptionError("--max-drop is for classifiers; on text, use --max-kl or --metric top1 with --min-metric")
 
     def check(self, target: Target) -> None:
         if self.max_latency is not None and not target.is_timed_here:

@@ -10,7 +10,6 @@ from quantizer.core.errors import ModelError
 from quantizer.core.layers import Layer
 from quantizer.core.model import Model
 from quantizer.core.runner import Call, Runner
-from quantizer.data.samples import Samples
 from quantizer.evaluation.timing import Timed, time_in_turns
 from quantizer.formats.opening import entry_point
 from quantizer.numerics import Array
@@ -24,12 +23,17 @@ _MOST_LAYERS = 1000  # each is loaded once for each plan. More keep their estima
 
 
 class Stopwatch(ExitStack):
-    def __init__(self, job: Job, samples: Samples | None) -> None:
-        """Each signature is timed on its first sample. Without samples, the default one is timed on ones."""
+    def __init__(self, job: Job) -> None:
+        """Each signature is timed on its first calibration sample. Without any, the default one is timed on ones."""
         super().__init__()
-        self._job, self._runtime, entry = job, real_runtime(job.model), entry_point(job.model)
-        self._calls = [next(iter(each)).calls[-1] for each in samples.by_signature().values()] if samples else []
-        self._calls = self._calls or [Call(entry.signature, {p.name: np.ones(p.shape, p.dtype) for p in entry.inputs})]
+        self._job, self._runtime = job, real_runtime(job.model)
+        parts = (own for each in job.calibrators for own in each.samples.by_signature().values())
+        self._calls = [next(iter(each)).calls[-1] for each in parts]
+        if not self._calls:
+            phase = next((each for each in reversed(job.phases) if each.name), job.phases[0])
+            inputs = entry_point(job.model, phase.signature).inputs
+            ones = {port.name: np.ones(phase.shapes.get(port.name, port.shape), port.dtype) for port in inputs}
+            self._calls = [Call(phase.signature, ones)]
         self._float = self.enter_context(self._runtime.load(job.original))
         self._float[self._calls[0].signature]  # so that a missing runtime is named before the long work
 

@@ -3,12 +3,12 @@ import pytest
 
 from quantizer.evaluation import probes
 from quantizer.evaluation.outputs import Output
-from quantizer.evaluation.sensitivity import Candidate, layer_sensitivities
+from quantizer.evaluation.sensitivity import Probed, layer_sensitivities
 from quantizer.formats.opening import open_model
 from quantizer.numerics.snr import decibels
-from quantizer.runtimes.engines import open_runner
 from support import litert
 from support.builder import Builder
+from support.runners import open_runner
 from support.samples import random_samples
 
 
@@ -40,7 +40,7 @@ def study(*noises, **options):
     original = open_model(chain([0] * len(noises[0])))
     entry, names = original.entry_points[0], [layer.name for layer in original.layers]
     reference, samples = Counting(open_runner(original, entry)), random_samples(entry.inputs, 4)
-    candidates = [Candidate(open_runner(open_model(chain(each)), entry), names) for each in noises]
+    candidates = [Probed(open_runner(open_model(chain(each)), entry), names) for each in noises]
     found = layer_sensitivities(
         reference, entry, original.layers, candidates, samples, Output(None, names[-1]).snrs, **options
     )

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from quantizer.core.model import Port
+from quantizer.core.runner import Executor
 from quantizer.evaluation.measure import measure, record_baseline
 from quantizer.evaluation.outputs import Output
 from quantizer.numerics.snr import energies, snr_db
 from quantizer.report.outputs import output_reports
-from quantizer.runtimes.engines import Executor
 from support.samples import samples_for
 
 INDEX = Port("i", "i", (), (), np.dtype(np.int64))

@@ -7,7 +7,7 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 import quantizer
-from quantizer.numerics import gptq
+from quantizer.algorithms.gptq import gptq
 from quantizer.numerics.codecs import INT4, INT8
 from quantizer.numerics.hessian import HessianAccumulator
 from quantizer.runtimes import suiting

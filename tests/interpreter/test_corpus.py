@@ -7,10 +7,10 @@ import pytest
 
 from quantizer.api.interpreter import Interpreter
 from quantizer.formats.opening import entry_point, open_model
-from quantizer.runtimes.engines import open_runner
-from quantizer.runtimes.interpreter.program import find_kernel
+from quantizer.runtimes.interpreter.registry import find_kernel
 from support import litert
 from support.corpus import corpus_file, models, needs_corpus
+from support.runners import open_runner
 from support.samples import random_samples
 from tflite_schema.enums import Op
 from tflite_schema.reader import read_model

@@ -11,10 +11,10 @@ import pytest
 from quantizer.api.interpreter import Interpreter
 from quantizer.core.errors import ModelError, OptionError
 from quantizer.formats.opening import entry_point, open_model
-from quantizer.runtimes.engines import open_runner
 from support import graphs
 from support.builder import Builder
 from support.kernels import assert_same, normal
+from support.runners import open_runner
 from tflite_schema.enums import Op
 
 

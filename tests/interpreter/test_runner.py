@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from quantizer.formats.opening import entry_point, open_model
-from quantizer.runtimes.engines import open_runner
 from quantizer.runtimes.interpreter import limits
 from quantizer.runtimes.interpreter.step import Step
 from support import graphs
 from support.builder import Builder
 from support.kernels import assert_same, normal
+from support.runners import open_runner
 from tflite_schema.enums import Op
 
 X = normal(1, 4)

@@ -9,14 +9,14 @@ import quantizer
 from quantizer.calibration.hessians import gather_hessians
 from quantizer.core.encoding import UNCHANGED, Choice
 from quantizer.core.progress import silent
-from quantizer.data.decoders.driving import predict
 from quantizer.formats.opening import open_model
 from quantizer.numerics.divergence import divergences
 from quantizer.pipeline.job import open_job
-from quantizer.pipeline.stages import build, default_choices
+from quantizer.pipeline.stages import build
 from quantizer.recipe.files import load_recipe
 from quantizer.runtimes.engines import Runtime
 from quantizer.search import decoder_sensitivity
+from quantizer.workloads.decoder.driving import predict
 from support import litert
 from support.decoders import TinyDecoder, text_samples
 
@@ -68,7 +68,7 @@ def test_a_layers_sensitivity_is_the_divergence_with_only_it_quantized(form, mon
     monkeypatch.setattr(decoder_sensitivity, "_TOKENS", 10**6)
     monkeypatch.setattr(decoder_sensitivity, "_PREDICTIONS", 10**6)
     with job_for(FORMS[form](), bits=4, rounding="nearest", granularity="block") as job:
-        plan, decoder = default_choices(job), job.calibrator.samples.decoder
+        plan, decoder = job.default_choices, job.calibrator.samples.decoder
         build(job, plan)
         noise = decoder_sensitivity.decoder_noise(job, [plan], job.calibrator.samples)
         assert {layer for layer, _ in noise} == {x for x, choice in plan.items() if choice.encoding != UNCHANGED}

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from quantizer import ModelError
-from quantizer.data.decoders.driving import open_decoder, predict, verify
-from quantizer.data.decoders.signatures import find_decoder
 from quantizer.formats.opening import open_model
 from quantizer.runtimes.engines import Runtime
+from quantizer.workloads.decoder.driving import open_decoder, predict, verify
+from quantizer.workloads.decoder.signatures import find_decoder
 from support import bundles, onnx_graphs
 from support.decoders import TinyDecoder
 from tflite_schema.enums import Op

@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quantizer import DataError, OptionError
-from quantizer.data.loading import load_samples
 from quantizer.data.options import SampleOptions
 from quantizer.data.splitting import calibration_and_evaluation
 from quantizer.data.tokenizers import open_tokenizer
 from quantizer.formats.opening import open_model
+from quantizer.workloads.registry import load_samples
 from support import bundles, onnx_graphs
 from support.decoders import START, TinyDecoder, text_samples
 

@@ -11,10 +11,10 @@ from quantizer.core.model import EntryPoint, Port
 from quantizer.data.generators.drawing import draw
 from quantizer.data.generators.pictures import picture
 from quantizer.data.generators.pixel_range import BYTES, COMMON, SIGNED, UNIT
-from quantizer.data.generators.roles import Lengths, find_roles, sized
 from quantizer.data.generators.source import open_source
 from quantizer.data.generators.waveforms import waveform
 from quantizer.data.options import SampleOptions
+from quantizer.data.roles import Lengths, find_roles, sized
 from quantizer.formats.opening import open_model
 from quantizer.runtimes.engines import Runtime
 from support import metadata, onnx_graphs, pictures

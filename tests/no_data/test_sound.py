@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 import quantizer
 from quantizer.core.metadata import InputMetadata, Metadata
-from quantizer.data.generators.roles import find_roles
-from quantizer.data.generators.source import Source, open_source
+from quantizer.data.generators.source import open_source
 from quantizer.data.options import SampleOptions
+from quantizer.data.roles import find_roles
+from quantizer.data.samples import Source
 from quantizer.formats.opening import open_model
 from quantizer.runtimes.engines import Runtime
 from support import onnx_graphs

@@ -6,15 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from quantizer.algorithms.gptq import bias_shift, block_gptq, factorize, gptq
+from quantizer.algorithms.squant import squant
 from quantizer.core.layers import Weight
 from quantizer.core.progress import silent
 from quantizer.core.statistics import InputStatistics
 from quantizer.numerics import hessian, scaling
-from quantizer.numerics.block_gptq import block_gptq
 from quantizer.numerics.codecs import CODECS, INT4, Codec
-from quantizer.numerics.gptq import bias_shift, factorize, gptq
 from quantizer.numerics.refit import GapAccumulator, refit
-from quantizer.numerics.squant import squant
 from quantizer.pipeline.encoding import store, streaming
 from quantizer.pipeline.encoding.calibrated import SharedInput
 from quantizer.pipeline.encoding.encoder import WeightEncoder

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
 from quantizer.formats.opening import open_model
-from quantizer.runtimes.engines import open_runner
 from support.onnx_graphs import (
     constant,
     dense,
@@ -27,6 +26,7 @@ from support.onnx_graphs import (
     snr,
     worst_snr,
 )
+from support.runners import open_runner
 
 X, W = normal(5, 64), normal(64, 96)
 IDS = np.array([[3, 0, -1], [39, 7, 7]])

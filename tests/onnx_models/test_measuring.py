@@ -10,9 +10,9 @@ from onnxruntime import quantization
 import quantizer
 from quantizer.core.errors import ModelError
 from quantizer.formats.opening import open_model
-from quantizer.runtimes.engines import open_runner
 from quantizer.runtimes.onnxruntime import runner as runner_module
 from support.onnx_graphs import dense, model, node, normal, quantized, run, snr, worst_snr
+from support.runners import open_runner
 
 FEEDS = {"ids": np.arange(12)[None]}
 

@@ -12,7 +12,7 @@ import quantizer
 from quantizer.core.progress import silent
 from quantizer.formats.opening import open_model
 from quantizer.pipeline.job import open_job
-from quantizer.pipeline.stages import build, default_choices
+from quantizer.pipeline.stages import build
 from quantizer.recipe.rules import Recipe, Settings
 from quantizer.runtimes.engines import Runtime
 from support.onnx_graphs import dense, model, node, normal, operators, quantized, run, snr, worst_snr
@@ -115,7 +115,7 @@ def test_a_size_budget_tries_two_bits_only_on_a_release_that_has_them():
 def within_limit(original, settings):
     recipe = Recipe(settings, targeting={"max_folded_bytes": LIMIT})
     with open_job(open_model(original), recipe, None, Runtime("reference", 1), silent) as job:
-        built = build(job, default_choices(job))
+        built = build(job, job.default_choices)
         written = onnx.load_from_string(built.model.to_bytes())
     onnx.checker.check_model(written, full_check=True)
     return built.plan, written

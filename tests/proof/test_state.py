@@ -5,7 +5,7 @@ import pytest
 
 import quantizer
 from quantizer.core.model import EntryPoint, Port
-from quantizer.evaluation.state import state_pairs
+from quantizer.data.state import state_pairs
 from support import litert, onnx_graphs
 from support.builder import Builder
 from support.onnx_graphs import node

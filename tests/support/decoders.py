@@ -12,9 +12,9 @@ import numpy as np
 from flatbuffers import flexbuffers
 from onnx import helper
 
-from quantizer.data.loading import load_samples
 from quantizer.data.options import SampleOptions
 from quantizer.data.splitting import calibration_and_evaluation
+from quantizer.workloads.registry import load_samples
 from support import onnx_graphs
 from support.builder import Builder
 from tflite_schema.enums import Op, TensorType

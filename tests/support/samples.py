@@ -6,11 +6,11 @@ import numpy as np
 from PIL import Image
 
 from quantizer.core.model import EntryPoint
-from quantizer.data.generators.roles import Role
-from quantizer.data.generators.source import Source
-from quantizer.data.loading import load_samples
 from quantizer.data.options import SampleOptions
+from quantizer.data.roles import Role
+from quantizer.data.samples import Source
 from quantizer.formats.opening import open_model
+from quantizer.workloads.registry import load_samples
 
 
 class BarePorts(NamedTuple):

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import quantizer
+from quantizer.algorithms.squant import squant
 from quantizer.numerics import scaling
 from quantizer.numerics.codecs import INT2
-from quantizer.numerics.squant import squant
 from support import integer, litert, onnx_graphs, reading
 from support.builder import Builder
 from support.layers import LAYERS, layer_model

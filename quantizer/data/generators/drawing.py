@@ -1,42 +1,21 @@
 """Seeded samples for inputs whose roles are known."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.random import Generator
 
-from quantizer.core.runner import Call
 from quantizer.data import feeds
 from quantizer.data.generators import tokens
 from quantizer.data.generators.pictures import picture
 from quantizer.data.generators.pixel_range import PixelRange
-from quantizer.data.generators.roles import Role
 from quantizer.data.generators.spectrograms import spectrogram
 from quantizer.data.generators.waveforms import waveform
-from quantizer.data.samples import Sample, Samples
-from quantizer.data.spool import Spool
+from quantizer.data.roles import Role
 from quantizer.numerics import Array
 
 _MOST_DRAWN = 8  # for one input; a larger batch repeats them
-
-
-def draw_samples(
-    roles: Sequence[Role], signature: str | None, seeds: range, pixels: PixelRange, source: str
-) -> Samples:
-    """One for each seed, drawn when first read."""
-    for role in roles:
-        feeds.check_storage(role.port.shape, role.port.dtype, role.port, "the model")
-    drawn, places = Spool(), dict[int, int]()
-
-    def read(indices: Sequence[int]) -> Iterator[Sample]:
-        for seed in indices:
-            if seed not in places:
-                places[seed] = len(drawn)
-                drawn.append(draw(roles, seed, pixels))
-            yield Sample((Call(signature, drawn[places[seed]]),), None, f"generated #{seed}")
-
-    return Samples(source, seeds, read, is_random=True)
 
 
 def draw(roles: Sequence[Role], seed: int, pixels: PixelRange) -> dict[str, Array]:
@@ -64,7 +43,10 @@ def _values(role: Role, roles: Sequence[Role], rng: Generator, pixels: PixelRang
             loudest = 32767 if port.dtype.kind == "i" and not port.quantization else 1
             return loudest * _tiled(shape, [time], lambda length: waveform(rng, length, role.rate))
         case "spectrogram":
-            axes = sorted(range(len(shape)), key=lambda axis: -shape[axis])[:2]
+            axes = sorted(
+                range(len(shape)), key=lambda axis: (shape[axis] == 1, axis == role.channel_axis, -shape[axis])
+            )
+            axes = axes[:2]
             return _tiled(shape, axes, lambda frames, bands: spectrogram(rng, frames, bands))
         case "tokens":
             return tokens.token_ids(rng, shape, role.vocabulary) * tokens.padding_mask(shape, filled)
@@ -79,11 +61,11 @@ def _values(role: Role, roles: Sequence[Role], rng: Generator, pixels: PixelRang
             return np.full(shape, max(sequences[0][1:]) if sequences else 1)
         case "sample rate":
             return np.full(shape, role.rate)
-        case "zeros":
+        case "zeros" | "uses cache":
             return np.zeros(shape)
         case "state":  # not zeros, which would hide the weights that multiply it
             return np.asarray(np.tanh(0.5 * rng.standard_normal(shape, np.float32)))
-        case "noise":
+        case "noise" | "embeddings":
             return rng.standard_normal(shape, np.float32)
         case "uniform":
             return _uniform(role, rng)

@@ -1,116 +1,143 @@
-"""From a model to a source of generated samples that it runs on."""
+"""A source of samples that are drawn at random, for inputs whose roles and shapes have been found."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from quantizer.core.errors import DataError, ModelError, QuantizerError
+from quantizer.core.errors import DataError, ModelError, OptionError
 from quantizer.core.layers import Layer, readers_by_label
-from quantizer.core.metadata import Normalization
-from quantizer.core.model import EntryPoint, Model, Port
-from quantizer.core.runner import Runner
-from quantizer.data import pixels
+from quantizer.core.model import EntryPoint, Model
+from quantizer.core.runner import Call, Executor
+from quantizer.core.timing import Phase
+from quantizer.data import feeds
 from quantizer.data.generators import drawing
-from quantizer.data.generators.pixel_range import UNIT, UNKNOWN, PixelRange, infer_ranges
-from quantizer.data.generators.roles import Kind, Lengths, Role, find_roles, first_sized_by, sized
+from quantizer.data.generators.black_and_white import pixel_ranges
+from quantizer.data.generators.pixel_range import UNIT, PixelRange
 from quantizer.data.options import SampleOptions
-from quantizer.data.samples import Samples
-from quantizer.data.state import checked_state
+from quantizer.data.roles import NOUNS, USUAL_LENGTHS, Lengths, Role, find_roles, first_sized_by, is_realistic, sized
+from quantizer.data.samples import Sample, Samples, Workload
+from quantizer.data.spool import Spool
 from quantizer.formats.metadata import read_metadata
-from quantizer.numerics import Array
-from quantizer.runtimes.engines import Runtime
+from quantizer.formats.opening import member_for
+from quantizer.recipe.rules import Generated
+from quantizer.runtimes.dry_run import dry_run, refuse_too_large
+from quantizer.runtimes.engines import effort_of
 
-#: Tried in turn. The first are the usual ones, and the second suit text lines and streaming audio.
-_LENGTHS = (Lengths(side=224, samples=16_000, sequence=64), Lengths(side=48, samples=512, sequence=16))
-#: What a summary calls the samples, by the first of these kinds that the model takes.
-_NOUNS: dict[Kind, str] = {
-    "picture": "pictures", "waveform": "sounds", "spectrogram": "spectrograms", "tokens": "token sequences",
-}  # fmt: skip
-_RANGE_PICTURES = 3
-
-Feeds = Mapping[str, Array]
+#: Tried in turn. A table of positions fixes a transformer's side or its frames, whatever its inputs declare. The last
+#: suit text lines and streaming audio.
+_LENGTHS = USUAL_LENGTHS, Lengths(256, 16_000, 128), Lengths(384, 16_000, 3000), Lengths(48, 512, 16)
+_CALIBRATION_SEED = 1000  # after the seeds that measure
+#: The samples that calibrate when the user asks for that, and the most that do otherwise, within a few seconds' effort.
+_ASKED, _UNASKED, _FEWEST, _EFFORT = 96, 48, 8, 1e11
 
 
 class Unbounded(DataError):
     """Values drawn for an input would set the size of a tensor."""
 
 
-@dataclass(frozen=True, slots=True)
-class Source:
+@dataclass(frozen=True, eq=False)
+class Drawn:
+    """Implements `Source`."""
+
     roles: Sequence[Role]
     signature: str | None
+    workload: Workload
+    effort: float = 1.0
     ranges: Sequence[PixelRange] = (UNIT,)  # those that are plausible, the likeliest first
     origin: str = ""  # where the range comes from, if there are pictures
-    stateful: bool = False
-    state: Mapping[str, str] = field(default_factory=dict)  # the output that is fed back into each input
     steps: int = 1  # of a stream, for each seed
 
     @property
-    def kind(self) -> Kind:
-        return next((kind for kind in _NOUNS if any(role.kind == kind for role in self.roles)), "noise")
-
-    @property
-    def noun(self) -> str:
-        return f"generated {_NOUNS.get(self.kind, 'random inputs')}{' in a stream' * self.stateful}"
-
-    @property
     def description(self) -> str:
-        """Such as "generated pictures from 0 to 1 (as given)"."""
+        nouns = (noun for kind, noun in NOUNS.items() if any(role.kind == kind for role in self.roles))
+        text = f"generated {next(nouns) if self.is_realistic else 'random inputs'}"
+        if self.workload.is_serial:
+            text += " in a stream"
         if not self.origin:
-            return self.noun
-        others = f"; may be {' or '.join(map(str, self.ranges[1:]))}" * (len(self.ranges) > 1)
-        return f"{self.noun} from {self.ranges[0]} ({self.origin}{others})"
+            return text
+        others = f"; may be {' or '.join(map(str, self.ranges[1:]))}" if self.ranges[1:] else ""
+        return f"{text} from {self.ranges[0]} ({self.origin}{others})"
 
-    def samples(self, seeds: range, pixel_range: PixelRange | None = None) -> Samples:
-        """Pictures have the likeliest range by default."""
-        seeds = range(seeds.start * self.steps, seeds.stop * self.steps)
-        drawn = drawing.draw_samples(self.roles, self.signature, seeds, pixel_range or self.ranges[0], self.description)
-        return replace(drawn, stateful=self.stateful, state=self.state)
+    @property
+    def is_realistic(self) -> bool:
+        return is_realistic(self.roles)
+
+    @property
+    def doubts(self) -> list[str]:
+        doubts = [f"the samples are {self.description}; give --image-range to be sure"] if self.ranges[1:] else []
+        return doubts + [
+            f"nothing says what values input '{role.port.name}' takes, so values of about 1 were generated. "
+            "If real ones are unlike them, the model will be wrong; give --data"
+            for role in self.roles
+            if role.kind in ("spectrogram", "noise", "uniform") and role.port.dtype.kind == "f"
+        ]
+
+    @property
+    def is_sure(self) -> bool:
+        """Sound may be in any units, so only pictures and tokens are."""
+        return self.is_realistic and not self.doubts and all(role.kind != "waveform" for role in self.roles)
+
+    def to_measure(self, count: int) -> Samples:
+        return self._samples(range(count), self.ranges[0])
+
+    def calibration(self, is_asked: bool) -> Generated:
+        """Pictures have the likeliest range alone. A few at a wrong one can outweigh the rest in every statistic."""
+        count = _ASKED if is_asked else int(np.clip(_EFFORT / self.effort, _FEWEST, _UNASKED))
+        return Generated(count, self.ranges[0].black, self.ranges[0].white) if self.origin else Generated(count)
+
+    def to_calibrate(self, recorded: Generated) -> Samples:
+        pixels = self.ranges[0]
+        if recorded.black and self.origin:
+            pixels = PixelRange(recorded.black, recorded.white)
+            for role in self.roles:
+                if role.kind == "picture" and len(pixels.black) not in (1, role.channels):
+                    raise OptionError(
+                        f"the recipe has pixel values for {len(pixels.black)} channels, not {role.channels}"
+                    )
+        return self._samples(range(_CALIBRATION_SEED, _CALIBRATION_SEED + recorded.samples), pixels)
+
+    def _samples(self, seeds: range, pixels: PixelRange) -> Samples:
+        """Each is drawn when it is first read."""
+        for role in self.roles:
+            feeds.check_storage(role.port.shape, role.port.dtype, role.port, "the model")
+        spool, places = self._drawn
+
+        def read(indices: Sequence[int]) -> Iterator[Sample]:
+            for seed in indices:
+                if (seed, pixels) not in places:
+                    spool.append(drawing.draw(self.roles, seed, pixels))
+                    places[seed, pixels] = len(spool) - 1
+                yield Sample((Call(self.signature, spool[places[seed, pixels]]),), None, f"generated #{seed}")
+
+        steps = range(seeds.start * self.steps, seeds.stop * self.steps)
+        return Samples(self.description, steps, read, self.workload, True, signature_of=lambda _: self.signature)
+
+    @cached_property
+    def _drawn(self) -> tuple[Spool, dict[tuple[int, PixelRange], int]]:
+        return Spool(), {}
 
 
-def open_source(model: Model, entry: EntryPoint, options: SampleOptions, runtime: Runtime) -> Source:
-    with runtime.load(model) as executor:
-        return find_source(model, entry, options, executor[entry.signature])
+def drawn_source(
+    model: Model, entry: EntryPoint, options: SampleOptions, executor: Executor, workload: Workload
+) -> Drawn:
+    """Return a source at shapes that the float model runs on. If it runs on none that are tried, raise its error."""
+    member = member_for(model, entry)
+    roles = find_roles(member.layers, entry, read_metadata(member), options.sample_rate)
+    _refuse_unbounded(roles, member.layers)
+    source = _first_that_runs(member, executor, [Drawn(each, entry.signature, workload) for each in _attempts(roles)])
+    ranges, origin = pixel_ranges(member, source.roles, options, executor[entry.signature])
+    return replace(source, ranges=ranges, origin=origin)
 
 
-def plain_source(entry: EntryPoint) -> Source:
-    """The declared shapes with values from 0 to 1. They are unlike real inputs, but ask the least of a model."""
-    return Source([Role(port, "uniform") for port in entry.inputs], entry.signature)
+def plain_source(entry: EntryPoint, workload: Workload) -> Drawn:
+    """Return the declared shapes with values from 0 to 1. They are unlike real inputs, but ask least of a model."""
+    return Drawn([Role(port, "uniform") for port in entry.inputs], entry.signature, workload)
 
 
-def find_source(
-    model: Model,
-    entry: EntryPoint,
-    options: SampleOptions,
-    runner: Runner,
-    try_out: Callable[[Feeds], Feeds] | None = None,
-) -> Source:
-    """`try_out` runs the float model, in place of `runner`. If nothing that is tried runs, its error is raised."""
-    metadata = read_metadata(model)
-    roles = find_roles(model.layers, entry, metadata, options.sample_rate)
-    _refuse_unbounded(roles, model.layers)
-    source = _first_that_runs(roles, entry.signature, try_out or runner.run)
-    runner.reset()
-    source = replace(source, stateful=options.stateful, state=checked_state(model.entry_points, options.state))
-    role = next((role for role in source.roles if role.kind == "picture"), None)
-    if role is None:
-        return source
-    stated = next(metadata.of(port) for port in entry.inputs if port.name == role.port.name).normalization
-    if known := _known_range(role, options, stated):
-        return replace(source, ranges=[known[0]], origin=known[1])
-    return replace(source, ranges=_inferred_ranges(model.layers, source.roles, role, runner), origin="inferred")
-
-
-def plausible_ranges(model: Model, entry: EntryPoint, port: Port) -> list[PixelRange]:
-    """Return the ranges that the first layer allows for an input's pixels, the likeliest first."""
-    with suppress(QuantizerError), Runtime().load(model) as executor:  # such as a missing kernel, which is no evidence
-        roles = [sized(role, _LENGTHS[0]) for role in find_roles(model.layers, entry, read_metadata(model))]
-        role = next((each for each in roles if each.port.name == port.name and each.kind == "picture"), None)
-        if role and _first_activations(model.layers, port.label)[0]:
-            return _inferred_ranges(model.layers, roles, role, executor[entry.signature])
-    return UNKNOWN
+def phase_of(roles: Sequence[Role], signature: str | None) -> Phase:
+    return Phase(signature, {role.port.name: role.port.shape for role in roles})
 
 
 def _refuse_unbounded(roles: Sequence[Role], layers: Sequence[Layer]) -> None:
@@ -126,75 +153,27 @@ def _refuse_unbounded(roles: Sequence[Role], layers: Sequence[Layer]) -> None:
             )
 
 
-def _first_that_runs(roles: Sequence[Role], signature: str | None, run: Callable[[Feeds], Feeds]) -> Source:
-    """Without NaN in its outputs, if possible."""
-    outcome: Source | ModelError | None = None
-    for attempt in dict.fromkeys(_attempts(roles)):
-        source = Source(attempt, signature)
+def _first_that_runs(model: Model, executor: Executor, sources: Sequence[Drawn]) -> Drawn:
+    """One without NaN in its outputs is preferred."""
+    errors, with_nans = [], []
+    for source in sources:
+        phase = phase_of(source.roles, source.signature)
         try:
-            outputs = run(next(iter(source.samples(range(1)))).feeds)
+            refuse_too_large(model, [phase])
+            outputs = dry_run(model, executor, next(iter(source.to_measure(1))).calls[0])
         except ModelError as error:
-            outcome = outcome or error
+            errors.append(error)
             continue
+        source = replace(source, effort=max(effort_of(model, [phase]), 1))
         if not any(values.dtype.kind in "fc" and np.isnan(values).any() for values in outputs.values()):
             return source
-        outcome = outcome if isinstance(outcome, Source) else source
-    if isinstance(outcome, Source):
-        return outcome
-    assert outcome is not None
-    raise outcome
+        with_nans.append(source)
+    if not with_nans:
+        raise errors[0]
+    return with_nans[0]
 
 
-def _attempts(roles: Sequence[Role]) -> Iterator[tuple[Role, ...]]:
-    """From the likeliest guess to the safest."""
-    yield from (tuple(sized(role, lengths) for role in roles) for lengths in _LENGTHS)
-    yield tuple(roles)
-    yield tuple(Role(role.port, "uniform") for role in roles)
-
-
-def _known_range(role: Role, options: SampleOptions, stated: Normalization | None) -> tuple[PixelRange, str] | None:
-    """As for a folder of images."""
-    ends = np.repeat(np.array([[0], [255]], np.float32), role.channels, axis=1)
-    if options.scales_pixels:
-        values, origin = pixels.scaled(ends, options), "as given"
-    elif role.port.dtype.kind in "iu":
-        values, origin = pixels.as_codes(ends, role.port), "by the input's type"
-    elif stated and stated.channels in (1, role.channels):
-        values, origin = pixels.normalized(ends, stated), "by the model's metadata"
-    else:
-        return None
-    black, white = (values[:, :1] if (values == values[:, :1]).all() else values).tolist()
-    return PixelRange(tuple(black), tuple(white)), origin
-
-
-def _inferred_ranges(layers: Sequence[Layer], roles: Sequence[Role], role: Role, runner: Runner) -> list[PixelRange]:
-    feeds = drawing.draw(roles, 0, UNIT)
-    given = {each.port.label: feeds[each.port.name] for each in roles}
-    first, label = _first_activations(layers, role.port.label)
-    if first is None or runner.compute(label, given) is None:
-        return UNKNOWN
-
-    def respond(drawn: Array) -> Array:
-        values = runner.compute(label, given | {role.port.label: drawn.astype(role.port.dtype)})
-        assert values is not None
-        return values
-
-    pictures = [drawing.draw([role], seed, UNIT)[role.port.name] for seed in range(_RANGE_PICTURES)]
-    return infer_ranges(respond, pictures, first.weights[0].channels)
-
-
-def _first_activations(layers: Sequence[Layer], start: str) -> tuple[Layer | None, str]:
-    """The first layer that weighs the picture, and what the next such layer reads of it: its result after any
-    normalization and activation function."""
-    reached, weighed, first = {start}, set[str](), None
-    for layer in layers:
-        is_product = layer.operand is not None or bool(layer.weights and layer.weights[0].kernel_axes)
-        if first and is_product and (read := [label for label in layer.inputs if label in weighed]):
-            return first, read[0]
-        if first is None and is_product and not reached.isdisjoint(layer.inputs):
-            # A product with so few channels converts colours, and was not trained.
-            first = layer if layer.weights[0].channels > 4 else None
-        for labels in (reached, weighed):
-            if not labels.isdisjoint(layer.inputs) or layer is first:
-                labels.update(layer.outputs)
-    return None, start
+def _attempts(roles: Sequence[Role]) -> list[tuple[Role, ...]]:
+    """Return the inputs' roles and shapes to try, from the likeliest guess to the safest."""
+    guesses = (tuple(sized(role, lengths) for role in roles) for lengths in _LENGTHS)
+    return list(dict.fromkeys([*guesses, tuple(roles), tuple(Role(role.port, "uniform") for role in roles)]))

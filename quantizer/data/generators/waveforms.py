@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.random import Generator
 
+from quantizer.data.layouts import USUAL_RATE, stretch
 from quantizer.numerics import Array
 
-USUAL_RATE = 16_000  # hertz, of most models that take sound
 _VOICES, _HARMONICS = 3, 8
 #: Pitches in radians a sample: 80 Hz to 2 kHz at 16 kHz.
 _LOWEST, _HIGHEST = 0.03, 0.8
@@ -13,14 +13,6 @@ _SYLLABLE = 2500  # samples at 16 kHz between changes of pitch and loudness
 #: One sound in eight has a hiss about as loud as its tones, like rain or an "s". Otherwise, weights that are calibrated
 #: on these sounds push their error into the high bands, which tones leave empty.
 _RARE_HISS, _LOUD_HISS = -2 - 1.5 / 8, 0.3
-
-
-def stretch(rate: int) -> float:
-    """Return how many samples at this rate last as long as one at the usual rate.
-
-    It stops at 8 kHz, below which the highest pitch would not fit, and at 192 kHz, which bounds a second's size.
-    """
-    return min(max(rate, 8000), 192_000) / USUAL_RATE
 
 
 def waveform(rng: Generator, length: int, rate: int = USUAL_RATE) -> Array:

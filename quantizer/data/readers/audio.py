@@ -11,8 +11,7 @@ import numpy as np
 from quantizer.core.errors import DataError
 from quantizer.core.model import Port
 from quantizer.data.feeds import shape_text
-from quantizer.data.generators.waveforms import USUAL_RATE
-from quantizer.data.layouts import fixed_sizes
+from quantizer.data.layouts import USUAL_RATE, fixed_sizes
 from quantizer.data.options import model_rate
 from quantizer.data.readers.class_folders import labelled_by_folder
 from quantizer.data.readers.request import MAX_SAMPLES, Request, too_many

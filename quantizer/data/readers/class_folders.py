@@ -11,7 +11,6 @@ from quantizer.core.errors import DataError, QuantizerError
 from quantizer.data.folders import is_hidden, natural_key
 from quantizer.data.labels import ClassNames
 from quantizer.data.readers.request import Request
-from quantizer.data.running import run_samples
 from quantizer.data.samples import Sample, Samples
 from quantizer.runtimes.engines import Runtime
 
@@ -84,7 +83,7 @@ def _by_order(samples: Samples, classes: Sequence[str], every: Collection[str], 
     disputed = [at for at, name in enumerate(classes) if len({each[name] for each in numberings.values()}) > 1]
     if not disputed:
         return _labelled(samples, classes, usual)
-    trial = replace(samples, stateful=False).select(disputed).spread(_TRIAL_SAMPLES)
+    trial = samples.select(disputed).spread(_TRIAL_SAMPLES)
     best = _confirmed(trial, [classes[index] for index in trial.indices], numberings, request)
     if best is None and not is_numeric and _scores_classes(request, len(every)):
         first, second = next(pair for pair in zip(*orders.values(), strict=True) if pair[0] != pair[1])
@@ -107,7 +106,7 @@ def _confirmed(
     hits: Counter[tuple[str, str]] = Counter()
     try:
         with Runtime().load(request.model) as executor:
-            for name, (_, outputs) in zip(classes, run_samples(executor, trial), strict=True):
+            for name, (_, outputs) in zip(classes, trial.run(executor), strict=True):
                 picks = {key: row.argmax() for key, row in outputs.items() if row.size > 1 and row.dtype.kind in "fiu"}
                 hits.update(
                     (title, key) for title, each in numberings.items() for key in picks if picks[key] == each[name]

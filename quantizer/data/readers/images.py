@@ -10,11 +10,12 @@ from quantizer.core.errors import DataError
 from quantizer.core.model import Port
 from quantizer.data import pixels
 from quantizer.data.feeds import shape_text
-from quantizer.data.generators.source import plausible_ranges
+from quantizer.data.generators.black_and_white import plausible_ranges
 from quantizer.data.layouts import fixed_sizes, layout_of
 from quantizer.data.readers.class_folders import labelled_by_folder
 from quantizer.data.readers.image_files import read_pixels, scan
 from quantizer.data.readers.request import Request
+from quantizer.data.roles import with_channels
 from quantizer.data.samples import Sample, Samples
 from quantizer.formats.opening import member_for
 from quantizer.numerics import Array
@@ -25,7 +26,7 @@ _OVERSHOOT = 0.25  # of its width, by which a calibrated range may fall short of
 
 def read_folder(folder: Path, files: Sequence[Path], request: Request) -> Samples:
     port, options = request.only_input(f"{folder} holds images"), request.options
-    layout = layout_of(fixed_sizes(port))
+    layout = layout_of(fixed_sizes(with_channels(port, request.model.layers)))
     if layout is None:
         raise DataError(f"{folder} holds images, but input {port.name!r} of shape {shape_text(port)} is not one image")
     request.used.update(("image_range", "image_mean", "image_std", "image_fit", "image_channels"))

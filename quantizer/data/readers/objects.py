@@ -10,7 +10,7 @@ from quantizer.data import feeds, labels
 from quantizer.data.readers.array_files import MAX_EXPANDED_BYTES
 from quantizer.data.readers.arrays import read_columns
 from quantizer.data.readers.request import MAX_SAMPLES, Request, too_many
-from quantizer.data.samples import Sample, Samples
+from quantizer.data.samples import Sample, Samples, Workload
 from quantizer.data.spool import Spool
 from quantizer.numerics import Array
 
@@ -26,7 +26,7 @@ def read_object(data: object, request: Request, request_for: Callable[[str], Req
         raise DataError(
             f"data must be a path, a dict of arrays, an iterable or a generator function, not {type(items).__name__}"
         )
-    kept = KeptSamples("data")
+    kept = KeptSamples("data", request.workload)
     for position, item in enumerate(items):
         if position == MAX_SAMPLES:
             raise too_many("data")
@@ -41,8 +41,8 @@ def read_object(data: object, request: Request, request_for: Callable[[str], Req
 class KeptSamples:
     """Samples that the user's code gave once. An iterator cannot be read twice, and a function may vary."""
 
-    def __init__(self, source: str) -> None:
-        self._source, self._spool = source, Spool()
+    def __init__(self, source: str, workload: Workload) -> None:
+        self._source, self._workload, self._spool = source, workload, Spool()
         self._details: list[tuple[str | None, int | None, str, bool]] = []
         self._unused: dict[str, str] = {}  # a warning for each name that only sounds like labels
 
@@ -76,7 +76,12 @@ class KeptSamples:
     def samples(self) -> Samples:
         warnings = tuple(self._unused.values())
         return Samples(
-            self._source, range(len(self)), self._read, warnings=warnings, signature_of=lambda at: self._details[at][0]
+            self._source,
+            range(len(self)),
+            self._read,
+            self._workload,
+            warnings=warnings,
+            signature_of=lambda at: self._details[at][0],
         )
 
     def _label(self, value: object, name: str, request: Request, where: str) -> int | None:

@@ -42,7 +42,7 @@ def sample_files(files: Sequence[Path]) -> list[Path]:
 def read_files(source: Path, files: Sequence[Path], request: Request) -> Samples:
     """`source` is the folder that the files are in, or the only file."""
     request.used.add("preprocess")
-    kept, taken = KeptSamples(str(source)), []
+    kept, taken = KeptSamples(str(source), request.workload), []
     with _function(request.options.preprocess) as function:
         for path in files:
             with _users_code(DataError, f"--preprocess failed on {str(path)!r}"):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 
@@ -11,16 +12,26 @@ from quantizer.core.metadata import Metadata
 from quantizer.core.model import EntryPoint, Model, Port
 from quantizer.core.runner import Call
 from quantizer.data import feeds, labels, layouts, pixels
-from quantizer.data.decoders.decoder import Decoder
-from quantizer.data.decoders.driving import open_decoder
 from quantizer.data.options import SampleOptions
 from quantizer.data.readers.array_files import MAX_EXPANDED_BYTES
-from quantizer.data.samples import Sample, Samples
+from quantizer.data.samples import Sample, Samples, Workload
 from quantizer.data.tokenizers import Tokenizer, open_tokenizer
 from quantizer.formats.opening import member_for
 from quantizer.numerics import Array
 
 MAX_SAMPLES = 1_000_000
+
+
+class ReadsText(Protocol):
+    """A workload that takes a long text, which it cuts into windows itself."""
+
+    @property
+    def vocabulary(self) -> int: ...
+
+    def takes_as_inputs(self, arrays: int) -> bool:
+        """Tell whether that many arrays with a row for each sample are the model's inputs as they stand."""
+
+    def windows(self, ids: Array, tokenizer: Tokenizer | None, source: str) -> Samples: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +42,8 @@ class Request:
     entry: EntryPoint
     options: SampleOptions
     metadata: Metadata
-    state: Mapping[str, str]  # by port name: the output that is fed back into each input
+    workload: Workload  # of any samples but a decoder's text
+    find_decoder: Callable[[EntryPoint], ReadsText | None]
     used: set[str] = field(default_factory=set)  # the names of the options that had an effect
     as_bytes: set[Port] = field(default_factory=set)  # the inputs that were given uint8 pictures as they are
 
@@ -41,10 +53,9 @@ class Request:
         return labels.class_names(self.options.labels, own, self.entry)
 
     @cached_property
-    def decoder(self) -> Decoder | None:
+    def decoder(self) -> ReadsText | None:
         """None if the user drives the model by hand, or has chosen an entry point that is no part of the decoder."""
-        is_chosen = self.options.signature is not None or self.entry != self.model.entry_points[0]
-        return None if self.options.stateful else open_decoder(self.model, self.entry if is_chosen else None)
+        return self.find_decoder(self.entry)
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -53,7 +64,9 @@ class Request:
 
     def inputs_among(self, names: Collection[str] = ()) -> list[Port]:
         """The inputs that arrays of these names must fill: all but the state that they leave out."""
-        return [port for port in self.entry.inputs if port.name not in self.state or feeds.name_for(port, names)]
+        return [
+            port for port in self.entry.inputs if port.name not in self.workload.state or feeds.name_for(port, names)
+        ]
 
     def only_input(self, what: str) -> Port:
         inputs = self.inputs_among()
@@ -76,7 +89,9 @@ class Request:
         self, source: str, count: int, read: Callable[[Sequence[int]], Iterator[Sample]], warnings: Sequence[str] = ()
     ) -> Samples:
         signature = self.entry.signature
-        return Samples(source, range(count), read, warnings=tuple(warnings), signature_of=lambda _: signature)
+        return Samples(
+            source, range(count), read, self.workload, warnings=tuple(warnings), signature_of=lambda _: signature
+        )
 
     def _feed(self, array: Array, port: Port, where: str) -> Array:
         values = feeds.feed(array, port, where)

@@ -7,14 +7,12 @@ import numpy as np
 
 from quantizer.core.errors import DataError
 from quantizer.core.model import Port
-from quantizer.data.decoders.decoder import Decoder
-from quantizer.data.generators.roles import find_roles
 from quantizer.data.readers.array_files import StoredArray
 from quantizer.data.readers.records import record_text
-from quantizer.data.readers.request import MAX_SAMPLES, Request, too_many
+from quantizer.data.readers.request import MAX_SAMPLES, ReadsText, Request, too_many
+from quantizer.data.roles import find_roles
 from quantizer.data.samples import Sample, Samples
 from quantizer.data.tokenizers import Tokenizer
-from quantizer.data.windows import Windows
 from quantizer.numerics import Array
 
 SUFFIXES = (".txt", ".jsonl")
@@ -52,7 +50,7 @@ def read_texts(texts: Mapping[str, str], request: Request, source: str) -> Sampl
     tokenizer = _tokenizer(request, source)
     ids = np.concatenate([np.zeros(0, int), *(np.array(tokenizer.encode(chunk), int) for chunk in _chunks(joined))])
     _check_ids(ids, request.decoder.vocabulary, f"the tokenizer is not this model's: for {source} it gives")
-    return Windows(request.decoder, tokenizer).tiled(ids, source)
+    return request.decoder.windows(ids, tokenizer, source)
 
 
 def token_ids(arrays: Mapping[str, StoredArray | Array], request: Request, source: str) -> Samples | None:
@@ -60,8 +58,8 @@ def token_ids(arrays: Mapping[str, StoredArray | Array], request: Request, sourc
     named = [array for name, array in arrays.items() if name != "attention_mask"]
     if len(named) != 1 or named[0].dtype.kind not in "iu" or not (decoder := request.decoder):
         return None
-    if not decoder.cache and len(named[0].shape) > 1 and len(arrays) == len(decoder.decode.inputs):
-        return None  # they are the model's inputs as they stand
+    if len(named[0].shape) > 1 and decoder.takes_as_inputs(len(arrays)):
+        return None
     if np.prod(named[0].shape, dtype=float) > MAX_TOKENS:
         raise _too_long(source, f"{MAX_TOKENS:,} tokens")
     ids, mask = _whole(named[0]), arrays.get("attention_mask")
@@ -70,11 +68,11 @@ def token_ids(arrays: Mapping[str, StoredArray | Array], request: Request, sourc
     return _windows(ids.ravel() if mask is None else ids[_whole(mask) != 0], decoder, request.tokenizer, source)
 
 
-def _windows(ids: Array, decoder: Decoder, tokenizer: Tokenizer | None, source: str) -> Samples:
+def _windows(ids: Array, decoder: ReadsText, tokenizer: Tokenizer | None, source: str) -> Samples:
     _check_ids(ids, decoder.vocabulary, f"{source} holds")
-    windows = Windows(decoder, tokenizer)
-    is_started = np.array_equal(ids[: len(windows.start)], windows.start)
-    return windows.tiled(ids[len(windows.start) * is_started :].astype(np.int64), source)
+    start = tokenizer.before if tokenizer else ()
+    is_started = np.array_equal(ids[: len(start)], start)
+    return decoder.windows(ids[len(start) if is_started else 0 :].astype(np.int64), tokenizer, source)
 
 
 def _whole(array: StoredArray | Array) -> Array:

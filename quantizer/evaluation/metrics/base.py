@@ -11,8 +11,8 @@ from quantizer.evaluation.profile import Profile
 from quantizer.numerics import Array
 from quantizer.numerics.snr import comparable
 
-#: The usual one-sided 97.5%. With fewer, two of the 13 benchmark models missed an SNR budget by over 1 dB on fresh
-#: samples.
+#: With this many, 300 fresh samples cleared the bound on SNR 94 times in 100, over 25 quantized public models and from
+#: 8 to 64 samples. It would be 97.5 if errors had no heavy tails.
 STANDARD_ERRORS = 2.0
 
 
@@ -43,10 +43,6 @@ class Metric(ABC):
     @abstractmethod
     def lower_bound(self, terms: Array) -> float:
         """The bottom of the estimate's confidence interval, taking the rows as independent."""
-
-    @abstractmethod
-    def tolerated(self, value: float) -> float:
-        """The highest budget whose promise fresh samples of this value still keep."""
 
     @abstractmethod
     def spare_db(self, value: float, least: float) -> float | None:
@@ -101,10 +97,6 @@ class Share(Metric):
         error = np.linalg.norm(terms[:, 0] - value * terms[:, 1]) / terms[:, 1].sum()
         # A handful of samples understates its own scatter.
         return max(value - STANDARD_ERRORS * float(error) * math.sqrt(1 + 8 / telling), 0.0)
-
-    def tolerated(self, value: float) -> float:
-        """Fresh samples may lose half as much again as the budget allows: 0.85 for 0.9."""
-        return 1 - (1 - value) / 1.5
 
     def spare_db(self, value: float, least: float) -> float | None:
         if max(value, least) >= 1:

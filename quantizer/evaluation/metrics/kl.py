@@ -9,8 +9,9 @@ from quantizer.numerics import Array
 from quantizer.numerics.divergence import divergences, log_softmax
 from quantizer.numerics.snr import decibels
 
-#: On fresh text a result may have a tenth more than its budget.
-_TOLERATED_DB = 10 * math.log10(1.1)
+#: A window's divergence varies by about this share of the mean, on SmolLM2 and DistilGPT2. A few windows can agree far
+#: better than that by chance, so it counts as much as this many of them.
+_USUAL_SCATTER, _USUAL_WINDOWS = 0.4, 4
 
 
 class Kl(Metric):
@@ -26,10 +27,7 @@ class Kl(Metric):
 
     def lower_bound(self, terms: Array) -> float:
         mean, error = mean_and_error(terms)
-        return decibels(mean + STANDARD_ERRORS * (mean if error is None else error))
-
-    def tolerated(self, value: float) -> float:
-        return value + _TOLERATED_DB
+        return decibels(mean + STANDARD_ERRORS * error)
 
     def spare_db(self, value: float, least: float) -> float | None:
         return value - least
@@ -39,10 +37,10 @@ class Kl(Metric):
         return np.exp(log_softmax(values) / 2)
 
 
-def mean_and_error(terms: Array) -> tuple[float, float | None]:
-    """In nats a token. The standard error takes only windows as independent, so a lone one has none."""
+def mean_and_error(terms: Array) -> tuple[float, float]:
+    """Return the mean in nats a token, and its standard error, which takes only windows as independent."""
     (nats, tokens), count = terms.T, len(terms)
     mean = float(nats.sum() / tokens.sum())
-    if count < 2:
-        return mean, None
-    return mean, float(np.linalg.norm(nats - mean * tokens) / tokens.sum() * math.sqrt(count / (count - 1)))
+    squares = float(np.square((nats - mean * tokens) / tokens.mean()).sum())
+    expected = (squares + _USUAL_WINDOWS * (_USUAL_SCATTER * mean) ** 2) / (count - 1 + _USUAL_WINDOWS)
+    return mean, math.sqrt(max(expected, squares / max(count - 1, 1)) / count)

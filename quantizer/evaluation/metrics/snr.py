@@ -36,9 +36,5 @@ class Snr(Metric):
         root = 1 - relative_error**2 / 9 - STANDARD_ERRORS * relative_error / 3
         return snr_db(float(signal), float(noise) / max(root, _SMALLEST_ROOT) ** 3)
 
-    def tolerated(self, value: float) -> float:
-        """Fresh samples may measure 1 dB below the budget."""
-        return value + 1
-
     def spare_db(self, value: float, least: float) -> float | None:
         return value - least

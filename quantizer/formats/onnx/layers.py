@@ -54,8 +54,21 @@ class Layers:
                 layer.name = names.claim(layer.name)
                 self.places[layer] = place
 
+    def values(self, value: Value | None) -> Array | None:
+        """Return the values of a constant that is not made of codes, or None if they cannot be had."""
+        if value is None or value not in self.constants:
+            return None
+        if constant := self.constants[value]:
+            return None if constant.source.bits else constant.load()
+        return dict(self.compute([value])).get(value)
+
+    def compute(self, wanted: Iterable[Value]) -> Iterator[tuple[Value, Array]]:
+        from quantizer.formats.onnx.weights.evaluation import computed
+
+        return computed(wanted, self.constants, self.model.opset)
+
     def with_computed_weights(self) -> list[Layer]:
-        """Those with a sizeable constant operand that only the runtime can work out, and so no weight to encode."""
+        """Return the layers with a sizeable constant operand that only the runtime can work out, and so no weight."""
         large: set[Value] = set()
         for node in self.model.nodes:
             if node.outputs and node.outputs[0] in self.constants:
@@ -100,7 +113,7 @@ def _layer(place: Place, coded: Coded | None, constants: Constants, scaffolding:
 
 
 def _after(node: Node) -> Iterator[Node]:
-    """The added nodes that lead from a layer's own node to its outputs."""
+    """Yield the added nodes that lead from a layer's own node to its outputs."""
     for value in node.outputs:
         while value.name.startswith(ADDED) and value.consumers and value.consumers[0].outputs:
             yield value.consumers[0]
@@ -128,7 +141,10 @@ def _reads(nodes: list[Node], constants: Constants, helpers: Collection[Node]) -
 
 
 def _is_within_qdq(node: Node) -> bool:
-    """Whether it reads and writes quantized tensors. An activation function may be fused with what it follows."""
+    """Tell whether a node reads and writes quantized tensors.
+
+    An activation function may be fused with what it follows.
+    """
     reader = node.outputs[0].only_reader
     if node.operator.rpartition(".")[2].startswith("QLinear"):
         return True
@@ -199,7 +215,7 @@ def _operand(place: Place) -> Operand | None:
 
 
 def _before(node: Node) -> Iterator[Node]:
-    """The added nodes that lead back from a layer's own node to its first input."""
+    """Yield the added nodes that lead back from a layer's own node to its first input."""
     value = node.reads[0]
     while value.name.startswith(ADDED) and value.producer and value.producer.reads:
         yield value.producer
@@ -207,7 +223,7 @@ def _before(node: Node) -> Iterator[Node]:
 
 
 def _basis(added: Iterable[Node], columns: int, is_lookup: bool, constants: Constants) -> Basis:
-    """What these nodes do to each row of activations. After a lookup, a Mul only decodes it."""
+    """Return what these nodes do to each row of activations. After a lookup, a Mul only decodes it."""
     factors, group = None, 0
     for node in added:
         constant = constants.get(node.reads[-1]) if node.operator in ("Mul", "MatMul") else None

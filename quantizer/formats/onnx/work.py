@@ -1,7 +1,7 @@
 """How much each layer computes, from the shapes that ONNX can infer."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from quantizer.core.layers import Layer
 from quantizer.core.timing import Work
@@ -10,8 +10,16 @@ _FREE = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Shape", "Identity", "Qua
 _PRODUCTS = ("MatMul", "Gemm")
 
 
-def work_of(layer: Layer, shapes: Mapping[str, tuple[int, ...]], usual_rows: int) -> Work:
-    """A layer with weights whose shapes are unknown is taken to work on `usual_rows` rows."""
+def layer_work(layers: Sequence[Layer], shapes: Mapping[str, tuple[int, ...]], rows: int) -> dict[Layer, Work]:
+    """A layer whose shapes are unknown is taken to work on as many rows as the one before it, or at first on `rows`."""
+    works = {}
+    for layer in layers:
+        works[layer] = work = _work_of(layer, shapes, max(rows, 1))
+        rows = work.products // work.weights if work.weights else rows
+    return works
+
+
+def _work_of(layer: Layer, shapes: Mapping[str, tuple[int, ...]], usual_rows: int) -> Work:
     if layer.operator in _FREE:
         return Work()
     written, read = (sum(math.prod(shapes.get(each, (0,))) for each in end) for end in (layer.outputs, layer.inputs))
@@ -26,5 +34,5 @@ def work_of(layer: Layer, shapes: Mapping[str, tuple[int, ...]], usual_rows: int
     else:
         positions = math.prod(shapes.get(layer.outputs[0], (0,))) // weight.channels
     positions = positions or usual_rows
-    elements = written + read or positions * (weight.channels + weight.columns)
+    elements = written + read if written and read else positions * (weight.channels + weight.columns)
     return Work(positions * layer.elements, elements, layer.elements, layer.is_depthwise)

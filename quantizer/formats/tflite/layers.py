@@ -3,22 +3,24 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
 from quantizer.core.encoding import FLOAT16, UNCHANGED, Encoding, Granularity
+from quantizer.core.errors import ModelError
 from quantizer.core.layers import CustomOperator, Layer, Operand, Weight
 from quantizer.formats.tflite.bases import Rotation, basis_of, find_rotations
-from quantizer.formats.tflite.constants import Constant
+from quantizer.formats.tflite.constants import Constant, find_constants
 from quantizer.formats.tflite.operands import find_operand, looks_up_rows
 from quantizer.formats.tflite.sites import Use, find_uses
 from quantizer.numerics import Array
 from quantizer.targets.tflite.operators import Weights, weight_facts
 from tflite_schema.enums import Op, TensorType
-from tflite_schema.graph import BITS, Model, Operator, Subgraph, Tensor, UniqueNames
+from tflite_schema.graph import BITS, FormatError, Model, Operator, Subgraph, Tensor, UniqueNames
 
 _INTEGER_SCHEMES: dict[int, Encoding] = {
     TensorType.INT8: Encoding("int8"),
@@ -35,7 +37,7 @@ _STAND_IN, _GENERATED = re.compile(r"(result|linear):\d+"), re.compile(r"[a-z0-9
 
 
 @dataclass(frozen=True, slots=True)
-class Node:
+class Place:
     """Where a layer lies in the graph."""
 
     graph: Subgraph
@@ -44,9 +46,45 @@ class Node:
     uses: list[Use]
 
 
-def find_layers(
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except FormatError as error:
+        raise ModelError(f"cannot read {name}: {error}") from error
+
+
+class Layers:
+    """A graph with its constants and layers, each found when it is first needed."""
+
+    def __init__(self, graph: Model, name: str, declared: Mapping[str, CustomOperator]) -> None:
+        self.graph, self.name, self.declared = graph, name, declared
+        self.inherited_names: dict[Operator, str] = {}  # of the layers, as they were before an edit
+
+    @cached_property
+    def constants(self) -> dict[Tensor, Constant]:
+        return find_constants(self.graph)
+
+    @cached_property
+    def outputs(self) -> set[Tensor]:
+        return self.graph.outputs()
+
+    @cached_property
+    def places(self) -> dict[Layer, Place]:
+        with reading(self.name):
+            places = _find_layers(self.graph, self.constants, self.declared)
+        for layer in places:
+            layer.name = self.inherited_names.get(layer.node, layer.name)
+        return places
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        return list(self.places)
+
+
+def _find_layers(
     model: Model, constants: Mapping[Tensor, Constant], declared: Mapping[str, CustomOperator]
-) -> dict[Layer, Node]:
+) -> dict[Layer, Place]:
     uses = find_uses(model, constants, declared)
     tails = {operator: _gather_tail(found[0], constants) for operator, found in uses.items()}
     rotations = find_rotations(model, constants)
@@ -57,10 +95,10 @@ def find_layers(
         for operator in graph.operators:
             if operator not in absorbed and not (operator.outputs and operator.outputs[0] in constants):
                 custom = declared.get(operator.kind)
-                node = Node(graph, operator, weight_facts(operator.code, custom), uses.get(operator, []))
-                layer = _layer(node, tails.get(operator, []), rotations, constants)
+                place = Place(graph, operator, weight_facts(operator.code, custom), uses.get(operator, []))
+                layer = _layer(place, tails.get(operator, []), rotations, constants)
                 layer.name = layer.name if layer.outputs else model.qualified(layer.name)
-                layer.declared, layers[layer] = custom, node
+                layer.declared, layers[layer] = custom, place
     _share_zero_points([weight for layer in layers if not layer.fixed for weight in layer.weights])
     _restore_names(model, layers)
     _shorten_names(list(layers))
@@ -68,39 +106,39 @@ def find_layers(
 
 
 def _share_zero_points(weights: list[Weight]) -> None:
-    """The writer stores one vector of zero points for weights with as many channels. It counts for the largest."""
+    """Count zero points only for the largest of the weights with as many channels, since the writer shares them."""
     largest = {weight.channels: weight for weight in sorted(weights, key=lambda weight: weight.size)}
     for weight in weights:
         weight.shares_zero_points = largest[weight.channels] is not weight
 
 
 def _layer(
-    node: Node, tail: list[Operator], rotations: Mapping[Tensor, Rotation], constants: Mapping[Tensor, Constant]
+    place: Place, tail: list[Operator], rotations: Mapping[Tensor, Rotation], constants: Mapping[Tensor, Constant]
 ) -> Layer:
-    operator = node.operator
+    operator = place.operator
     results = (tail[-1] if tail else operator).outputs
     outputs = tuple([tensor.label for tensor in results])
     inputs = tuple([x.label for x in operator.inputs if x is not None and x not in constants and not x.is_variable])
     layer = Layer(outputs[0] if outputs else operator.kind, operator.kind, inputs, outputs, aliases=outputs)
-    layer.node, layer.uses = operator, node.uses
+    layer.node, layer.uses = operator, place.uses
     if operator.code in _SIZES:
         layer.sized_by = tuple([tensor.label for at in _SIZES[operator.code] if (tensor := operator.input(at))])
     if results and results[0].quantization:
         layer.encoding = _INTEGER_SCHEMES.get(results[0].type, UNCHANGED)
-    if node.uses:
-        layer.weights = tuple(dict.fromkeys([use.weight for use in node.uses]))
+    if place.uses:
+        layer.weights = tuple(dict.fromkeys([use.weight for use in place.uses]))
         layer.aliases += tuple([weight.name for weight in layer.weights])
-        layer.encoding = _encoding(node.uses[0], layer.encoding)
-        layer.fixed = _why_fixed(node)
-        layer.has_bias = bool(node.facts and node.facts.bias and operator.input(node.facts.bias))
-        layer.bias = partial(_biases, node, constants)
+        layer.encoding = _encoding(place.uses[0], layer.encoding)
+        layer.fixed = _why_fixed(place)
+        layer.has_bias = bool(place.facts and place.facts.bias and operator.input(place.facts.bias))
+        layer.bias = partial(_biases, place, constants)
         layer.is_depthwise = operator.code == Op.DEPTHWISE_CONV_2D
-        layer.operand = None if layer.fixed else _operand(node, constants)
-        layer.looks_up_rows = not layer.fixed and node.uses[0].is_direct and looks_up_rows(operator)
+        layer.operand = None if layer.fixed else _operand(place, constants)
+        layer.looks_up_rows = not layer.fixed and place.uses[0].is_direct and looks_up_rows(operator)
         _take_in_basis(layer, results[0] if results else None, rotations, constants)
     if len(tail) == 3:
         layer.encoding = Encoding("weight-only", layer.encoding.bits)
-        _apply_row_scales(node.uses[0], constants[tail[1].inputs[0] or results[0]])
+        _apply_row_scales(place.uses[0], constants[tail[1].inputs[0] or results[0]])
     return layer
 
 
@@ -121,51 +159,52 @@ def _encoding(use: Use, by_output: Encoding) -> Encoding:
     return Encoding(scheme, BITS.get(root.type, 8), granularity, block_size)
 
 
-def _why_fixed(node: Node) -> str:
-    operator, facts = node.operator, node.facts
-    if reason := next((use.weight.fixed for use in node.uses if use.weight.fixed), ""):
+def _why_fixed(place: Place) -> str:
+    operator, facts = place.operator, place.facts
+    if reason := next((use.weight.fixed for use in place.uses if use.weight.fixed), ""):
         return reason
     if facts is None and operator.code == Op.CUSTOM:
         return "a custom operator, whose weights a recipe can declare"
     if facts is None:
         return "no quantized form for this operator"
-    if not operator.outputs or any(x.type != TensorType.FLOAT32 for x in [*operator.outputs, node.uses[0].tensor]):
+    if not operator.outputs or any(x.type != TensorType.FLOAT32 for x in [*operator.outputs, place.uses[0].tensor]):
         return "does not compute in float32"
     rank = len(facts.kernel_axes) + 2 if facts.kernel_axes else 2 if operator.code == Op.FULLY_CONNECTED else None
-    is_unusual = rank not in (None, len(node.uses[0].tensor.shape)) or operator.input(facts.activation) is None
+    is_unusual = rank not in (None, len(place.uses[0].tensor.shape)) or operator.input(facts.activation) is None
     if is_unusual or operator.option("weights_format") or operator.option("kernel_type"):
         return "an unusual form of the operator"
     return ""
 
 
-def _operand(node: Node, constants: Mapping[Tensor, Constant]) -> Operand | None:
-    use, facts = node.uses[0], node.facts
-    if facts is None or len(node.uses) > 1 or not use.is_direct or node.operator.input(facts.activation) in constants:
+def _operand(place: Place, constants: Mapping[Tensor, Constant]) -> Operand | None:
+    use, facts = place.uses[0], place.facts
+    if facts is None or len(place.uses) > 1 or not use.is_direct or place.operator.input(facts.activation) in constants:
         return None
-    corrects_bias = len(use.weight.uses) == 1 and bias_of(node, constants) is not None
-    return find_operand(node.operator, facts, use.tensor.shape, corrects_bias)
+    corrects_bias = len(use.weight.uses) == 1 and bias_of(place, constants) is not None
+    return find_operand(place.operator, facts, use.tensor.shape, corrects_bias)
 
 
-def bias_of(node: Node, constants: Mapping[Tensor, Constant]) -> Constant | None:
-    """The layer's bias, if it is a float constant with a value for each channel."""
-    bias = None if node.facts is None or node.facts.bias is None else node.operator.input(node.facts.bias)
-    if bias is None or bias not in constants or bias.type != TensorType.FLOAT32 or not node.uses:
+def bias_of(place: Place, constants: Mapping[Tensor, Constant]) -> Constant | None:
+    """Return the layer's bias, if it is a float constant with a value for each channel."""
+    bias = None if place.facts is None or place.facts.bias is None else place.operator.input(place.facts.bias)
+    if bias is None or bias not in constants or bias.type != TensorType.FLOAT32 or not place.uses:
         return None
-    constant, use = constants[bias], node.uses[0]
-    is_plain = constant.root.data is not None and not constant.is_fake_quantized
-    return constant if is_plain and bias.size == use.tensor.shape[use.channel_axis] else None
+    constant, use = constants[bias], place.uses[0]
+    return constant if constant.is_plain and bias.size == use.tensor.shape[use.channel_axis] else None
 
 
-def _biases(node: Node, constants: Mapping[Tensor, Constant]) -> Array:
+def _biases(place: Place, constants: Mapping[Tensor, Constant]) -> Array:
     """Return the values of all its constant float vectors, of which a recurrent layer has one for each gate."""
-    floats = [x for x in node.operator.inputs if x and x in constants and x.type == TensorType.FLOAT32]
+    floats = [x for x in place.operator.inputs if x and x in constants and x.type == TensorType.FLOAT32]
     vectors = [constants[x] for x in floats if len(x.shape) == 1 and constants[x].root.data is not None]
     return np.concatenate([np.zeros(0), *(each.values() for each in vectors)])
 
 
 def _gather_tail(use: Use, constants: Mapping[Tensor, Constant]) -> list[Operator]:
-    """The operators that turn rows gathered from an encoded table into real values: a DEQUANTIZE and, with a scale
-    for each row, a GATHER of those scales and a MUL."""
+    """Return the operators that turn rows gathered from an encoded table into real values.
+
+    They are a DEQUANTIZE and, with a scale for each row, a GATHER of those scales and a MUL.
+    """
     gather = use.node
     widen = _only_reader(gather) if gather.code == Op.GATHER else None
     if widen is None or widen.code != Op.DEQUANTIZE or not widen.outputs:
@@ -209,13 +248,13 @@ def _apply_row_scales(use: Use, scales: Constant) -> None:
         weight.stored_bytes += 4 * len(weight.scales)
 
 
-def _restore_names(model: Model, layers: Mapping[Layer, Node]) -> None:
-    """Where a rewrite moved a layer's output tensor to an operator added after it, the layer keeps that name."""
-    by_operator = {node.operator: layer for layer, node in layers.items()}
-    for layer, node in layers.items():
-        if node.operator.code in _ADDED_AFTER or not _STAND_IN.fullmatch(model.unqualified(layer.name)):
+def _restore_names(model: Model, layers: Mapping[Layer, Place]) -> None:
+    """Give a layer its name back where a rewrite moved its output tensor to an operator added after it."""
+    by_operator = {place.operator: layer for layer, place in layers.items()}
+    for layer, place in layers.items():
+        if place.operator.code in _ADDED_AFTER or not _STAND_IN.fullmatch(model.unqualified(layer.name)):
             continue
-        last = node.operator
+        last = place.operator
         for _ in range(2):
             reader = _only_reader(last) if last.outputs and _GENERATED.fullmatch(last.outputs[0].name) else None
             last = reader if reader and reader.code in _ADDED_AFTER else last
@@ -224,7 +263,7 @@ def _restore_names(model: Model, layers: Mapping[Layer, Node]) -> None:
 
 
 def _shorten_names(layers: list[Layer]) -> None:
-    """The converter joins the names of fused operators with semicolons. The first is enough where it is unique."""
+    """Keep only the first of the names that the converter joins with semicolons, where that is unique."""
     heads = [layer.name.partition(";")[0] for layer in layers]
     counts, names = Counter(heads), UniqueNames()
     for layer, head in zip(layers, heads, strict=True):

@@ -1,9 +1,11 @@
 """How much each operator computes, and in what arithmetic, from its tensors' shapes and types."""
 
+import math
 from collections.abc import Container
 
 from quantizer.core.encoding import UNCHANGED, Encoding
-from quantizer.core.timing import Work
+from quantizer.core.model import EntryPoint
+from quantizer.core.timing import Phase, Work
 from quantizer.targets.tflite.operators import weight_facts
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import BITS, Operator, Tensor
@@ -35,6 +37,18 @@ def work_of(operator: Operator, constants: Container[Tensor]) -> Work:
     walked = source if operator.code in _TRANSPOSED else operator.outputs[0]
     positions = abs(walked.size) // max(walked.shape[-1], 1)
     return Work(positions * weights, elements, weights, operator.code == Op.DEPTHWISE_CONV_2D)
+
+
+def stretch_of(entry: EntryPoint, phase: Phase) -> float:
+    """Return how many times larger than declared the call's inputs are. The file's shapes are for the declared ones."""
+    resized = (port for port in entry.inputs if phase.shapes.get(port.name, port.shape) != port.shape)
+    return min((math.prod(phase.shapes[port.name]) / max(math.prod(port.shape), 1) for port in resized), default=1)
+
+
+def stretched(work: Work, factor: float) -> Work:
+    if factor == 1:
+        return work
+    return work._replace(products=round(work.products * factor), elements=round(work.elements * factor))
 
 
 def arithmetic_of(operator: Operator) -> Encoding:

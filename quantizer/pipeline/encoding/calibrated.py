@@ -5,17 +5,16 @@ from functools import cached_property
 
 import numpy as np
 
+from quantizer.algorithms.awq import awq_factors
+from quantizer.algorithms.gptq import Cholesky, bias_shift, block_gptq, factorize, gptq
+from quantizer.algorithms.smoothquant import input_factors
 from quantizer.core.layers import Weight
 from quantizer.core.statistics import InputStatistics
 from quantizer.numerics import Array, headroom, noise
-from quantizer.numerics.awq import awq_factors
-from quantizer.numerics.block_gptq import block_gptq
 from quantizer.numerics.encoded import Encoded
-from quantizer.numerics.gptq import Cholesky, bias_shift, factorize, gptq
 from quantizer.numerics.hessian import Hessian, in_spans
 from quantizer.numerics.refit import refit
 from quantizer.numerics.rotation import PLAIN, Basis, rotation
-from quantizer.numerics.smoothing import input_factors
 from quantizer.pipeline.encoding import streaming
 from quantizer.pipeline.encoding.streaming import Form
 
@@ -40,13 +39,16 @@ class SharedInput:
     def encode(self, weight: Weight, form: Form) -> Encoded:
         """Balanced rounding stands in where there is no Cholesky factor. Raises Unencodable."""
         values, corrects_bias = weight.load().reshape(weight.shape), self._statistics.corrects_bias[weight]
+        if form.method != "calibrated":
+            return _without_fitting(values, weight, form, self._smoothing_for(values, weight))
         if not self._hessians or not self._is_usable(form, corrects_bias):
             return self._balanced(values, weight, form, corrects_bias)
         if (form, corrects_bias) not in self._chosen:
             self._chosen[form, corrects_bias] = self._choose(form, corrects_bias)
         basis = self._chosen[form, corrects_bias]
-        if basis is PLAIN and len(self._weights) > 1 and form.may_scale and not form.codec.is_coarse:
-            basis = self._own_smoothing(values, weight, form, corrects_bias)
+        if basis is PLAIN and form.may_scale and not form.codec.is_coarse and self._smoothing is PLAIN:
+            own = self._smoothing_for(values, weight)
+            basis = own if self._cholesky(own, form, corrects_bias) else PLAIN
         hessian, cholesky = self._hessian(basis), self._cholesky(basis, form, corrects_bias)
         assert cholesky is not None
         matrix, offset = basis.of_weights(weight.matrix(values)), _NO_OFFSET
@@ -65,14 +67,12 @@ class SharedInput:
     def _balanced(self, values: Array, weight: Weight, form: Form, corrects_bias: bool) -> Encoded:
         may_rotate = form.must_rotate or form.codec.is_coarse
         basis = streaming.basis_without_data(values, weight, form) if may_rotate else PLAIN
-        matrix = basis.of_weights(weight.matrix(values))
-        codes, scales = streaming.round_rows(matrix, weight, form)
-        data = form.codec.pack(streaming.from_matrix_view(codes, weight))
-        encoded, hessian = streaming.described(weight, form, data, scales, "balanced", basis), self._hessians.get(PLAIN)
+        encoded = _without_fitting(values, weight, replace(form, method="balanced"), basis)
+        hessian = self._hessians.get(PLAIN)
         # An input too wide to factorize still has a mean, which corrects the bias.
         is_wide = hessian and (hessian.covariance.ndim == 2 or hessian.spans > 1)
         if hessian and is_wide and corrects_bias and basis is PLAIN:
-            return _corrected(encoded, matrix, weight, hessian, _NO_OFFSET)
+            return _corrected(encoded, weight.matrix(values), weight, hessian, _NO_OFFSET)
         return encoded
 
     def _choose(self, form: Form, about_mean: bool) -> Basis:
@@ -98,11 +98,15 @@ class SharedInput:
         factors = input_factors(self._trial_rows, self._elements, self._hessians[PLAIN])
         return PLAIN if factors is None else Basis(factors)
 
-    def _own_smoothing(self, values: Array, weight: Weight, form: Form, about_mean: bool) -> Basis:
+    def _smoothing_for(self, values: Array, weight: Weight) -> Basis:
         """Together, the largest weights decide. A head with small ones may need smoothing all the same."""
+        if not self._hessians:
+            return PLAIN
+        if self._smoothing is not PLAIN or len(self._weights) == 1:
+            return self._smoothing
         rows = streaming.some_rows(values, weight, max(weight.size // _TRIAL_ELEMENTS, 1))
-        basis = Basis(input_factors(rows, weight.size, self._hessians[PLAIN]))
-        return basis if basis.factors is not None and self._cholesky(basis, form, about_mean) else PLAIN
+        factors = input_factors(rows, weight.size, self._hessians[PLAIN])
+        return PLAIN if factors is None else Basis(factors)
 
     def _candidate(self, form: Form) -> Basis:
         if (key := (form.may_scale, form.group)) not in self._candidates:
@@ -129,6 +133,12 @@ class SharedInput:
         if (key := (basis, about_mean, form.block_size)) not in self._factors:
             self._factors[key] = factorize(self._hessian(basis), about_mean, form.block_size)
         return self._factors[key]
+
+
+def _without_fitting(values: Array, weight: Weight, form: Form, basis: Basis) -> Encoded:
+    codes, scales = streaming.round_rows(basis.of_weights(weight.matrix(values)), weight, form)
+    data = form.codec.pack(streaming.from_matrix_view(codes, weight))
+    return streaming.described(weight, form, data, scales, form.method, basis)
 
 
 def _rounded(matrix: Array, weight: Weight, form: Form, cholesky: Cholesky, spans: int) -> tuple[Array, Array]:

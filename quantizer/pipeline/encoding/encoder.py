@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
@@ -11,6 +11,7 @@ import numpy as np
 
 from quantizer.core.layers import Weight
 from quantizer.core.progress import Progress
+from quantizer.core.statistics import Need
 from quantizer.numerics import scaling
 from quantizer.numerics.encoded import Encoded
 from quantizer.pipeline.encoding import store, streaming
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Task = tuple[Weight, Form]
 #: Gives the statistics of each of these weights' inputs.
-Statistics = Callable[[Sequence[Weight]], Iterator["InputStatistics"]]
+Statistics = Callable[[Mapping[Weight, Need]], Iterator["InputStatistics"]]
 #: Smaller weights take more time in Python than in NumPy, so threads would only wait for each other.
 _THREADED_ELEMENTS = 1 << 16
 _NOT_YET = np.zeros(0, np.uint8)  # an Encoded's data, until the store has all of it
@@ -33,14 +34,13 @@ _NOT_YET = np.zeros(0, np.uint8)  # an Encoded's data, until the store has all o
 class WeightEncoder:
     """Encodes each weight in each form once. A result depends on nothing but its own task."""
 
-    def __init__(self, threads: int, statistics: Statistics | None, progress: Progress) -> None:
+    def __init__(self, threads: int, progress: Progress) -> None:
         self._threads = threads
-        self._statistics = statistics
         self._progress = progress
         self.encoded: dict[Task, Encoded] = {}
         self.refused: dict[Task, str] = {}
 
-    def encode(self, tasks: Iterable[Task]) -> None:
+    def encode(self, tasks: Iterable[Task], statistics: Statistics) -> None:
         fresh = [task for task in dict.fromkeys(tasks) if task not in self.encoded and task not in self.refused]
         outcomes: dict[Task, Encoded | str] = {}
         done, total = 0, sum(weight.size for weight, _ in fresh)
@@ -56,7 +56,7 @@ class WeightEncoder:
             collect(filter(None, self._side_by_side(self._without_storing, filter(_may_wait, fresh))))
         indices = {task: index for index, task in enumerate(task for task in fresh if task not in outcomes)}
         stored = store.Store([form.length(weight) for weight, form in indices], spill=bool(self.encoded))
-        collect(self._outcomes(list(indices), lambda task: stored.writer(indices[task])))
+        collect(self._outcomes(list(indices), lambda task: stored.writer(indices[task]), statistics))
         data = stored.finish()
         for task, outcome in outcomes.items():
             if isinstance(outcome, str):
@@ -84,7 +84,9 @@ class WeightEncoder:
         finally:
             release(values)
 
-    def _outcomes(self, tasks: list[Task], writer: Callable[[Task], Emit]) -> Iterator[tuple[Task, Encoded | str]]:
+    def _outcomes(
+        self, tasks: list[Task], writer: Callable[[Task], Emit], gather: Statistics
+    ) -> Iterator[tuple[Task, Encoded | str]]:
         deferred = DeferredRelease()
 
         def attempt(task: Task, shared: SharedInput | None = None) -> tuple[Task, Encoded | str]:
@@ -107,16 +109,19 @@ class WeightEncoder:
         small: list[Task] = []
         large: list[Task] = []
         for weight, form in tasks:
-            if form.method == "calibrated":
+            if form.needs:
                 forms.setdefault(weight, []).append(form)
             else:
                 (large if weight.size >= _THREADED_ELEMENTS else small).append((weight, form))
         yield from map(attempt, small)
         yield from self._side_by_side(attempt, large)
-        if forms and self._statistics:
+        if forms:
             from quantizer.pipeline.encoding import calibrated  # a run without samples has no use for it
 
-            for statistics in self._statistics(list(forms)):
+            needs: dict[Weight, Need] = {
+                w: "covariance" if any(x.needs == "covariance" for x in own) else "variance" for w, own in forms.items()
+            }
+            for statistics in gather(needs):
                 shared = calibrated.SharedInput(statistics)
                 yield from (attempt((w, form), shared) for w in statistics.corrects_bias for form in forms.pop(w, ()))
                 del shared, statistics  # the Hessian and its factors must not wait beside the next
@@ -125,4 +130,8 @@ class WeightEncoder:
 def _may_wait(task: Task) -> bool:
     """Whether its codes can be left until they are read."""
     weight, form = task
-    return weight.size >= _THREADED_ELEMENTS and not form.group and streaming.takes_two_passes(weight, form)
+    return (
+        weight.size >= _THREADED_ELEMENTS
+        and not (form.group or form.needs)
+        and streaming.takes_two_passes(weight, form)
+    )

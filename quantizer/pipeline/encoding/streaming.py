@@ -7,14 +7,16 @@ from functools import reduce
 
 import numpy as np
 
+from quantizer.algorithms.rotation import rounds_better
+from quantizer.algorithms.squant import squant
 from quantizer.core.encoding import Granularity
 from quantizer.core.layers import Weight
-from quantizer.numerics import Array, noise, scaling
+from quantizer.core.statistics import Need
+from quantizer.numerics import Array, scaling
 from quantizer.numerics.codecs import CODECS, Codec
 from quantizer.numerics.encoded import Encoded, Method
 from quantizer.numerics.headroom import Axes, pair_peaks
 from quantizer.numerics.rotation import PLAIN, Basis, rotation
-from quantizer.numerics.squant import squant
 from tflite_schema.computed import Computed, Data
 from tflite_schema.pages import PIECE_BYTES, release
 
@@ -44,6 +46,11 @@ class Form:
         codec = CODECS[self.bits].in_blocks if self.block_size else CODECS[self.bits]
         return replace(codec, has_bfloat16_scales=True) if self.has_bfloat16_scales else codec
 
+    @property
+    def needs(self) -> Need | None:
+        """The statistics of its input that a weight in this form is encoded from, if any."""
+        return "covariance" if self.method == "calibrated" else "variance" if self.may_scale else None
+
     def length(self, weight: Weight) -> int:
         return self.codec.size(weight.size)
 
@@ -64,8 +71,7 @@ def basis_without_data(values: Array, weight: Weight, form: Form) -> Basis:
     if not form.group or form.must_rotate:
         return rotated
     rows = some_rows(values, weight, max(min(weight.size // _TRIAL_ELEMENTS, weight.channels // _TRIAL_ROWS), 1))
-    plain, error = (noise.column_errors(x, form.codec, form.block_size).sum() for x in (rows, rotated.of_weights(rows)))
-    return rotated if noise.pays(rotated, error, plain, weight.size, form.codec) else PLAIN
+    return rotated if rounds_better(rows, rotated, weight.size, form.codec, form.block_size) else PLAIN
 
 
 def described(weight: Weight, form: Form, data: Data, scales: Array | None, method: Method, basis: Basis) -> Encoded:

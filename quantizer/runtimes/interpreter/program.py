@@ -9,7 +9,7 @@ from quantizer.runtimes.interpreter.constants import Constants
 from quantizer.runtimes.interpreter.registry import Kernel, find_kernel
 from quantizer.runtimes.interpreter.schedule import Schedule, schedule
 from quantizer.runtimes.interpreter.step import Step
-from tflite_schema.enums import Op
+from quantizer.targets.tflite.calls import called_indices
 from tflite_schema.graph import Model, Operator, Subgraph, Tensor
 
 #: Gives a kernel for an operator that has none.
@@ -35,17 +35,15 @@ class Program:
         missing = sorted({o.kind for graph in new for o in graph.operators if find_kernel(o) is None})
         if missing and self._fallback is None:
             raise ModelError(
-                f"the reference interpreter has no kernel for {', '.join(missing)}. Use --engine litert "
-                "(pip install ai-edge-litert), or give a custom operator a kernel with quantizer.register_kernel"
+                f"the reference interpreter has no kernel for {', '.join(missing)}. Use LiteRT (pip install "
+                "ai-edge-litert, and --engine auto or litert), or give a custom operator a kernel with "
+                "quantizer.register_kernel"
             )
         for graph in new:
             self._add(graph)
 
     def callees(self, operator: Operator) -> list[Subgraph]:
-        if operator.options is None or operator.code not in _CALLS:
-            return []
-        indices = operator.option("branch_subgraph_indices", None)
-        indices = [operator.option(name) for name in _CALLS[operator.code]] if indices is None else indices
+        indices = called_indices(operator)
         if not all(0 <= index < len(self.model.subgraphs) for index in indices):
             raise ModelError(f"{operator.kind} calls a subgraph that does not exist")
         return [self.model.subgraphs[index] for index in indices]
@@ -91,13 +89,3 @@ class Program:
                 for source in needs:
                     self.users[source].append(step)
         self.schedules[subgraph] = schedule(steps, subgraph.outputs)
-
-
-#: The options that name subgraphs.
-_CALLS: dict[int, tuple[str, ...]] = {
-    Op.IF: ("then_subgraph_index", "else_subgraph_index"),
-    Op.WHILE: ("cond_subgraph_index", "body_subgraph_index"),
-    Op.STABLEHLO_CASE: (),
-    Op.CALL_ONCE: ("init_subgraph_index",),
-    Op.STABLEHLO_COMPOSITE: ("decomposition_subgraph_index",),
-}

@@ -1,4 +1,4 @@
-"""Making TFLite Micro refuse a file for LiteRT that it would load and then misread.
+"""Makes TFLite Micro refuse a file for LiteRT that it would load and then misread.
 
 Its DEQUANTIZE and EMBEDDING_LOOKUP use the first scale for every channel, and its recurrent kernels take hybrid weights
 for floats. It also sizes every tensor as it loads a model, and cannot size a string. LiteRT passes over a tensor that
@@ -34,7 +34,7 @@ def _is_refused(code: int, encoding: Encoding) -> bool:
     return encoding.scheme == "float16" or (encoding.scheme == "hybrid" and code in _CHECK_THEIR_TYPES)
 
 
-def apply(draft: Draft, nodes: object, step: Step) -> None:
+def apply(draft: Draft, places: object, step: Step) -> None:
     """Add the guard, or take it out of a file that is quantized again for TFLite Micro."""
     graph = draft.model.subgraphs[0]
     graph.tensors = [tensor for tensor in graph.tensors if tensor.name != _MESSAGE]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from quantizer.formats.tflite.constants import Constant
-from quantizer.formats.tflite.passes.integer.graph import Graph
+from quantizer.formats.tflite.passes.integer.subgraph import IntegerSubgraph
 from quantizer.numerics import Array
 from quantizer.numerics.ranges import MASK_LEVEL, Distribution
 from tflite_schema.enums import Op
@@ -27,12 +27,12 @@ class Masks:
 
 
 def softened_values(constant: Constant, depth: float | None) -> Array:
-    """A constant's values, with any mask among them brought to that magnitude."""
+    """Return a constant's values, with any mask among them brought to that magnitude."""
     values = constant.values().astype(np.float32)
     return values if depth is None else np.where(np.abs(values) >= -MASK_LEVEL, np.copysign(depth, values), values)
 
 
-def find_masks(graph: Graph) -> Masks:
+def find_masks(graph: IntegerSubgraph) -> Masks:
     masks = Masks()
     softmaxes = [operator for operator in graph.subgraph.operators if operator.code == Op.SOFTMAX]
     carriers = _carriers(graph) if softmaxes else set()
@@ -58,8 +58,8 @@ def find_masks(graph: Graph) -> Masks:
     return masks
 
 
-def stray_mask_readers(graph: Graph, masks: Masks) -> list[Operator]:
-    """The integer operators that meet a mask which neither a SOFTMAX nor a choice of the largest values ends."""
+def stray_mask_readers(graph: IntegerSubgraph, masks: Masks) -> list[Operator]:
+    """Return the integer operators that meet a mask which neither a SOFTMAX nor a choice of the largest values ends."""
 
     def is_masked(tensor: Tensor) -> bool:
         return _shows_mask(graph, tensor) and tensor not in masks.distributions
@@ -76,8 +76,8 @@ def stray_mask_readers(graph: Graph, masks: Masks) -> list[Operator]:
     return stray
 
 
-def _carriers(graph: Graph) -> set[Tensor]:
-    """The tensors that hold a mask, or would if a sample had anything to leave out."""
+def _carriers(graph: IntegerSubgraph) -> set[Tensor]:
+    """Return the tensors that hold a mask, or would if a sample had anything to leave out."""
     found = {tensor for tensor in graph.subgraph.inputs if _shows_mask(graph, tensor)}
     for operator in graph.subgraph.operators:
         is_simple = operator.code in _ARITHMETIC or graph.shares_qparams(operator)
@@ -89,19 +89,19 @@ def _carriers(graph: Graph) -> set[Tensor]:
     return found
 
 
-def _brings_mask(graph: Graph, operator: Operator, result: Distribution) -> bool:
+def _brings_mask(graph: IntegerSubgraph, operator: Operator, result: Distribution) -> bool:
     if operator.code == Op.DIV or (operator.code == Op.MUL and _ordinary(result).peak > _TINY):
         return False  # a large factor on ordinary values
     return any(_holds_mask(graph.constants[tensor].values()) for tensor in _stored(graph, operator))
 
 
-def _stored(graph: Graph, operator: Operator) -> list[Tensor]:
+def _stored(graph: IntegerSubgraph, operator: Operator) -> list[Tensor]:
     tables = (Op.GATHER, Op.EMBEDDING_LOOKUP)
     constants = [] if operator.code in tables else graph.real_constants(operator)
     return [tensor for tensor in constants if graph.constants[tensor].root.data is not None]
 
 
-def _shows_mask(graph: Graph, tensor: Tensor) -> bool:
+def _shows_mask(graph: IntegerSubgraph, tensor: Tensor) -> bool:
     return tensor.label in graph.distributions and graph.seen(tensor).is_masked
 
 
@@ -110,8 +110,8 @@ def _holds_mask(values: Array) -> bool:
     return bool((sizes >= -MASK_LEVEL).any() and not ((sizes < -MASK_LEVEL) & (sizes > -MASK_LEVEL / 5)).any())
 
 
-def _factor(graph: Graph, operator: Operator) -> float:
-    """What the operator multiplies a mask by, at the least."""
+def _factor(graph: IntegerSubgraph, operator: Operator) -> float:
+    """Return what the operator multiplies a mask by, at the least."""
     constants = _stored(graph, operator) if operator.code in (Op.MUL, Op.DIV) else []
     sizes = np.abs(graph.constants[constants[0]].values()) if constants else np.ones(1)
     if not (sizes > 0).all() or not np.isfinite(sizes).all() or not sizes.size:
@@ -120,7 +120,7 @@ def _factor(graph: Graph, operator: Operator) -> float:
 
 
 def _ordinary(seen: Distribution) -> Distribution:
-    """The values below the first wide gap in their magnitudes. Scaling may have brought a mask nearer."""
+    """Return the values below the first wide gap in their magnitudes. Scaling may have brought a mask nearer."""
     sizes = np.sort(np.abs(seen.values))
     gaps = sizes > _GAP * np.maximum(np.append(0, sizes[:-1]), _LARGE)
     if not gaps.any():
@@ -132,7 +132,10 @@ def _ordinary(seen: Distribution) -> Distribution:
 
 
 def _softened(seen: Distribution, floor: float) -> Distribution:
-    """A range that is never clipped. A mask that the samples left at zero gets room for either sign."""
+    """Return a masked tensor's range, never to be clipped.
+
+    A mask that the samples left at 0 gets room for either sign.
+    """
     plain = _ordinary(seen)
     may_be_positive = seen.high > max(plain.high, _LARGE) or (seen.peak == 0 and not seen.has_infinity)
     return Distribution.of(np.array([min(floor, plain.low), max(-floor * may_be_positive, plain.high)])).whole_range()

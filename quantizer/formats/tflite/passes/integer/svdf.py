@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from quantizer.formats.tflite.constants import Constant
-from quantizer.formats.tflite.passes.integer.graph import Graph
+from quantizer.formats.tflite.passes.integer.subgraph import IntegerSubgraph
 from quantizer.formats.tflite.passes.integer.weights import finite_values
 from quantizer.numerics import Array
 from quantizer.numerics.ranges import QParams
@@ -25,21 +25,21 @@ def obstacle(operator: Operator, constants: Mapping[Tensor, Constant]) -> str:
     return "" if state and state.is_variable and state.consumers == [operator] else "its state is shared"
 
 
-def output_qparams(graph: Graph, operator: Operator) -> QParams:
-    """The kernel does not apply its RELU, so the lowest code has to stand for zero."""
+def output_qparams(graph: IntegerSubgraph, operator: Operator) -> QParams:
+    """Return parameters whose lowest code stands for zero, since the kernel does not apply its RELU."""
     return QParams.spanning(0, graph.seen(operator.outputs[0]).qparams().high)
 
 
 def real_values(constants: Mapping[Tensor, Constant], operator: Operator) -> tuple[Array, Array]:
-    """The time weights and the bias."""
+    """Return the time weights and the bias."""
     times, bias = operator.inputs[TIME_WEIGHTS], operator.input(BIAS)
     assert times is not None
     offsets = finite_values(constants, bias) if bias else np.zeros(operator.outputs[0].shape[-1])
     return finite_values(constants, times).reshape(times.shape), offsets
 
 
-def input_qparams(graph: Graph, operator: Operator) -> dict[int, QParams]:
-    """For the memory and the time weights."""
+def input_qparams(graph: IntegerSubgraph, operator: Operator) -> dict[int, QParams]:
+    """Return the parameters of the memory and of the time weights, by position."""
     (weights, bias), state = real_values(graph.constants, operator), operator.inputs[STATE]
     assert state is not None
     memory = graph.seen(state).qparams(16, symmetric=True)

@@ -1,14 +1,14 @@
-"""Moving the weights that are passed to a subgraph into it, where their layers can be quantized."""
+"""Moves the weights that are passed to a subgraph into it, where their layers can be quantized."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from quantizer.core.model import Preparing
+from quantizer.core.graph import Preparing
 from quantizer.core.plan import ARGUMENTS
 from quantizer.formats.tflite.constants import Constant
+from quantizer.formats.tflite.layers import Layers
 from quantizer.formats.tflite.passes.draft import Draft
-from quantizer.formats.tflite.passes.prepare.source import Source, outputs_of, redirect
 from quantizer.targets.tflite.operators import weight_facts
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Model, Operator, Subgraph, Tensor
@@ -27,13 +27,13 @@ MAX_OPERATORS = 100_000
 _RENAMED = "quantize_model.{}"
 
 
-def apply(source: Source, preparing: Preparing) -> tuple[Draft, list[str]] | None:
-    """One level of calls. Weights that are passed on from there take another application."""
-    model, constants = source.graph, source.constants
+def apply(layers: Layers, preparing: Preparing) -> tuple[Draft, list[str]] | None:
+    """Move weights through one level of calls. Those that are passed on from there take another application."""
+    model, constants = layers.graph, layers.constants
     callees = {x: _callees(x, model) for x in model.operators() if x.code in CALLS}
     if not callees:
         return None
-    outputs, holder = outputs_of(model), {node.operator: node.graph for node in source.nodes.values()}
+    outputs, holder = layers.outputs, {place.operator: place.graph for place in layers.places.values()}
     moves = {x: found for x in callees if x in holder and (found := _movable(x, callees, constants, outputs))}
     # A subgraph that changes is not copied in the same application, so its own calls wait for the next.
     changing = {graph for call in moves for graph in callees[call]}
@@ -42,7 +42,7 @@ def apply(source: Source, preparing: Preparing) -> tuple[Draft, list[str]] | Non
         return None
     callers = Counter(graph for graphs in callees.values() for graph in graphs)
     callers.update([model.subgraphs[0], *(signature.subgraph for signature in model.signatures)])
-    draft, names = Draft(model, constants), {node.operator: layer.name for layer, node in source.nodes.items()}
+    draft, names = Draft(model, constants), {place.operator: layer.name for layer, place in layers.places.items()}
     room, moved = MAX_OPERATORS - sum(len(graph.operators) for graph in model.subgraphs), []
     # The first caller comes last, so that it is the one that keeps the subgraph and its layers' names.
     for call, positions in reversed(moves.items()):
@@ -54,7 +54,7 @@ def apply(source: Source, preparing: Preparing) -> tuple[Draft, list[str]] | Non
 
 
 def _callees(call: Operator, model: Model) -> list[Subgraph]:
-    """None at all if the call does not fit them."""
+    """Return the subgraphs that an operator calls, or none at all if the call does not fit them."""
     fields, skipped = CALLS[call.code]
     indices = [call.option(field, -1) for field in fields]
     indices = list(indices[0] or ()) if call.code == Op.STABLEHLO_CASE and indices != [-1] else indices
@@ -72,7 +72,7 @@ def _movable(
     constants: Mapping[Tensor, Constant],
     outputs: set[Tensor],
 ) -> list[int]:
-    """The positions, among the arguments, of weights and of the constants that go with them."""
+    """Return the positions, among the arguments, of weights and of the constants that go with them."""
     graphs, found = callees[call], {}
     for at, tensor in enumerate(call.inputs[CALLS[call.code][1] :] if graphs else ()):
         constant = constants.get(tensor) if tensor and tensor.type == TensorType.FLOAT32 else None
@@ -90,7 +90,7 @@ def _movable(
 
 
 def _reach_weights(tensors: Iterable[Tensor], callees: Mapping[Operator, list[Subgraph]]) -> bool:
-    """Whether a layer's weights are one of these tensors, or are computed from them and constants alone."""
+    """Tell whether a layer's weights are one of these tensors, or are computed from them and constants alone."""
     reached = list(tensors)
     seen = set(reached)
     for tensor in reached:  # the loop appends to this list
@@ -109,7 +109,7 @@ def _reach_weights(tensors: Iterable[Tensor], callees: Mapping[Operator, list[Su
 
 
 def _own(draft: Draft, graph: Subgraph, callers: Counter[Subgraph]) -> Subgraph:
-    """The subgraph in the draft that only this caller calls."""
+    """Return the subgraph in the draft that only this caller calls."""
     callers[graph] -= 1
     if not callers[graph]:
         return draft.twin(graph)
@@ -126,7 +126,7 @@ def _move(draft: Draft, call: Operator, graphs: list[Subgraph], positions: list[
         given = call.inputs[skipped + at]
         assert given is not None
         if call.code == Op.WHILE:
-            redirect(draft, call.outputs[at], draft.twin(given))
+            draft.redirect(call.outputs[at], draft.twin(given))
             del twin.outputs[at], graphs[1].outputs[at]
         del twin.inputs[skipped + at]
         for graph in graphs:

@@ -1,35 +1,35 @@
-"""Writing the fake quantization of activations as an int8 QUANTIZE and DEQUANTIZE, which integer layers absorb."""
+"""Writes the fake quantization of activations as an int8 QUANTIZE and DEQUANTIZE, which integer layers absorb."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from quantizer.core.model import Preparing
-from quantizer.formats.tflite.layers import Node
+from quantizer.core.graph import Preparing
+from quantizer.formats.tflite.layers import Layers, Place
 from quantizer.formats.tflite.passes.draft import Draft
-from quantizer.formats.tflite.passes.prepare.source import Source, outputs_of
-from quantizer.formats.tflite.passes.prepare.trained import fake_quant_of, one_scale
+from quantizer.formats.tflite.qat import fake_quant_of, one_scale
+from quantizer.graph.preparing import INT8_PAIRS
 from quantizer.numerics.fake_quant import FakeQuant
 from quantizer.targets.tflite import versions
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Operator, Tensor
 
-NAME = "int8 pairs"
+NAME = INT8_PAIRS
 
 
-def apply(source: Source, preparing: Preparing) -> tuple[Draft, list[str]] | None:
+def apply(layers: Layers, preparing: Preparing) -> tuple[Draft, list[str]] | None:
     if not preparing.is_integer:
         return None
-    outputs = outputs_of(source.graph)
-    found = {layer: node for layer, node in source.nodes.items() if _is_other_form(node.operator, outputs)}
+    outputs = layers.outputs
+    found = {layer: place for layer, place in layers.places.items() if _is_other_form(place.operator, outputs)}
     if not found:
         return None
-    draft = Draft(source.graph, source.constants)
-    for node in found.values():
-        if node.operator.code == Op.FAKE_QUANT and (fake := fake_quant_of(node.operator)):
-            _spell_out(draft, node, fake)
+    draft = Draft(layers.graph, layers.constants)
+    for place in found.values():
+        if place.operator.code == Op.FAKE_QUANT and (fake := fake_quant_of(place.operator)):
+            _spell_out(draft, place, fake)
         else:
-            _make_signed(draft, node.operator.outputs[0])
+            _make_signed(draft, place.operator.outputs[0])
     return draft, [layer.name for layer in found]
 
 
@@ -52,14 +52,14 @@ def _make_signed(draft: Draft, codes: Tensor) -> None:
         reader.version = versions.dequantize_version(twin)
 
 
-def _spell_out(draft: Draft, node: Node, fake: FakeQuant) -> None:
-    """Its lowest code becomes int8's, so a narrower range needs only a MINIMUM at its top."""
-    operator = draft.twin(node.operator)
-    values, codes = operator.inputs[0], draft.like(node.graph, operator.outputs[0], "int8")
+def _spell_out(draft: Draft, place: Place, fake: FakeQuant) -> None:
+    """Write a FAKE_QUANT as a pair. Its lowest code becomes int8's, so a narrower range needs only a MINIMUM."""
+    operator = draft.twin(place.operator)
+    values, codes = operator.inputs[0], draft.like(place.graph, operator.outputs[0], "int8")
     codes.type, codes.quantization = TensorType.INT8, one_scale(fake.scale, fake.zero_point - fake.lowest - 128)
     if fake.highest - fake.lowest < 255:
-        bound = draft.constant(node.graph, "bound", np.asarray(fake.real(fake.highest)))
-        bounded = draft.like(node.graph, codes, "bounded")
+        bound = draft.constant(place.graph, "bound", np.asarray(fake.real(fake.highest)))
+        bounded = draft.like(place.graph, codes, "bounded")
         draft.put_before(operator, Operator(Op.MINIMUM, [values, bound], [bounded]))
         values = bounded
     draft.put_before(operator, Operator(Op.QUANTIZE, [values], [codes]))

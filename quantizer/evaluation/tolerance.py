@@ -1,0 +1,26 @@
+"""How much higher an output may be expected to measure on real samples than on generated ones.
+
+Generated samples hold nothing to detect, so a mask or a score stays near zero and any error looks large beside it.
+Such an output is allowed the signal that it would have were it half ones.
+"""
+
+import numpy as np
+
+from quantizer.evaluation.measure import Baseline
+from quantizer.evaluation.outputs import Criterion
+from quantizer.evaluation.profile import Profile
+from quantizer.numerics.snr import decibels
+
+#: The error grows with the signal too. On six MediaPipe models, quiet outputs gained from 2 to 17 dB on photographs.
+_MOST_DB = 10.0
+
+
+def tolerance_db(baseline: Baseline, criterion: Criterion) -> float:
+    """Return by how much real samples are expected to read higher than these generated ones."""
+    powers = []
+    for index in range(len(baseline.values)):
+        profile = Profile(criterion.output, [np.atleast_1d(criterion.pick(baseline.values[index][criterion.output]))])
+        if not (profile.is_real and profile.is_probability) or profile.class_axis:  # a softmax is never quiet
+            return 0
+        powers.append(np.square(profile.values, dtype=np.float64).mean())
+    return float(np.clip(decibels(float(np.mean(powers)) / 0.5), 0, _MOST_DB))

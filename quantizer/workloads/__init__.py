@@ -1,0 +1,1 @@
+"""The ways in which an application drives a model. Each implements `Workload`."""

@@ -3,8 +3,8 @@
 A hybrid kernel gives each row of its input one scale, so a few large columns, as in transformers, coarsen all the
 others. Multiplying those columns by less than 1, and dividing the weights to match, shares the difficulty.
 
-It takes only the variance of each column and a few rows. The same columns are large for any input, so generated samples
-find them too.
+It takes only the variance of each column and a few rows. After a normalization the same columns are large for any
+input, so generated samples find them too.
 """
 
 import numpy as np
@@ -17,6 +17,7 @@ from quantizer.numerics.hessian import Hessian
 _OPERATOR_BYTES = 200
 _DB_PER_BYTE_PER_WEIGHT = 2 * 8 * 6
 _LEAST_DB = 1.25  # a quarter of the noise; less is not worth another operator, however large the layer
+_OUTLIERS = 0.05  # the share of columns that may be outliers. From 0.02 to 0.1 did alike on three transformers
 _SMALLEST_FACTOR = 1e-3  # so that no column of weights grows more than a thousandfold
 
 
@@ -30,7 +31,9 @@ def input_factors(matrix: Array, elements: int, hessian: Hessian) -> Array | Non
     power, weight_power = variance + hessian.mean.reshape(-1).astype(np.float64) ** 2, (weights**2).mean(0)
     # A column that hardly matters must not look like an outlier for having tiny weights.
     imbalance = (power / np.maximum(weight_power, 0.01 * weight_power.mean() + 1e-300)) ** 0.25
-    typical = np.median(imbalance)
+    # Not the median: a column that these samples leave idle may be the largest on others, so it sets no standard.
+    usual = np.minimum(imbalance, np.quantile(imbalance, 1 - _OUTLIERS, method="lower"))
+    typical = np.mean(usual**4) ** 0.25
     if not 0 < typical < np.inf:
         return None
     factors = (typical / np.maximum(imbalance, typical)).clip(_SMALLEST_FACTOR)

@@ -25,11 +25,23 @@ class Excerpt:
         graph.name = "excerpt"
         graph.node.extend(node.proto for node in sorted(self.nodes, key=model.positions.__getitem__))
         graph.initializer.extend(self.tensors)
+        sizes = self._sizes()
         for value in self.fed:
-            graph.input.add(name=value.name).type.tensor_type.elem_type = TYPES.get(examples[value].dtype, Type.STRING)
+            declared, example = graph.input.add(name=value.name).type.tensor_type, examples[value]
+            declared.elem_type = TYPES.get(example.dtype, Type.STRING)
+            if value in sizes and example.ndim == 1:
+                declared.shape.dim.add(dim_value=len(example))
         for value in self.wanted:
             graph.output.add(name=value.name)
         return Stored(proto, model.stored.blobs)
+
+    def _sizes(self) -> set[Value]:
+        """Return what a Resize's sizes are joined from. ONNX Runtime refuses them unless it knows their lengths."""
+        found = [node.inputs[3] for node in self.nodes if node.operator == "Resize" and node.inputs[3:]]
+        for value in found:
+            if value and value.producer in self.nodes and value.producer.operator in ("Concat", "Cast"):
+                found += value.producer.reads
+        return set(filter(None, found))
 
 
 def find_excerpt(given: Container[Value], wanted: Sequence[Value]) -> Excerpt | None:

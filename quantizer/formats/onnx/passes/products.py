@@ -26,7 +26,7 @@ class Products:
     def in_integers(self, edit: Edit, use: Use, weight: Plain) -> None:
         """Write a MatMulInteger, with a scale for each row of activations, so that no row depends on its batch."""
         draft, after = self._draft, edit.after
-        # Counting from each row's least value gives finer steps. It costs two more passes over the result, so it
+        # A zero point for each row gives finer steps. It costs two more passes over the result, so it
         # is done only where the result is no wider than the input.
         has_offset = is_dense(use) and use.weight.channels**2 <= use.weight.size
         other = 1 - use.position
@@ -48,7 +48,7 @@ class Products:
             shared, ones = draft.shared, np.ones(use.weight.columns, np.uint8)
             sums = shared.add("MatMulInteger", draft.constant(ones), *operands[1:])
             sums = shared.add("Mul", shared.cast(sums, Type.INT32, Type.FLOAT), scales)
-            result = after.add("Add", result, edit.before.add("Mul", offsets, sums))
+            result = after.add("Sub", result, edit.before.add("Mul", offsets, sums))
         self._finish(edit, use, result, bias)
 
     def in_blocks(self, edit: Edit, use: Use, weight: PackedRows, is_hybrid: bool) -> None:
@@ -95,12 +95,22 @@ class Products:
                 return add(operator, values, axes=[axis])
             return add(operator, values, self._draft.integers([axis]))
 
-        offsets = reduced("ReduceMin", x) if has_offset else ""
-        x = add("Sub", x, offsets) if has_offset else x
-        peaks, levels = (reduced("ReduceMax", x), 255) if has_offset else (reduced("ReduceMax", add("Abs", x)), 127)
-        steps = add("Max", add("Div", peaks, constant(np.float32(levels))), constant(_SMALLEST_STEP))
+        if has_offset:
+            nought = constant(np.float32(0))
+            lows = add("Min", reduced("ReduceMin", x), nought)
+            spans, levels = add("Sub", add("Max", reduced("ReduceMax", x), nought), lows), 255
+        else:
+            spans, levels = reduced("ReduceMax", add("Abs", x)), 127
+        steps = add("Max", add("Div", spans, constant(np.float32(levels))), constant(_SMALLEST_STEP))
         qparams = constant(np.float32(1)), constant(np.uint8(0 if has_offset else MIDDLE))
-        return add("QuantizeLinear", add("Mul", x, add("Reciprocal", steps)), *qparams), steps, offsets
+        x, offsets = add("Mul", x, add("Reciprocal", steps)), ""
+        if has_offset:
+            # Zero must have a code of its own. After a GELU or a ReLU most values are zero, and one error that they
+            # all shared would add up instead of cancelling: by 27 dB in one layer of ViT-Base.
+            zeros = add("QuantizeLinear", add("Div", add("Neg", lows), steps), *qparams)
+            zeros = edit.before.cast(zeros, Type.UINT8, Type.FLOAT)
+            x, offsets = add("Add", x, zeros), add("Mul", zeros, steps)
+        return add("QuantizeLinear", x, *qparams), steps, offsets
 
     def _finish(self, edit: Edit, use: Use, result: str, bias: str) -> None:
         """Add the rest of a Gemm, and the way back to the model's own type."""

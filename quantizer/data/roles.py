@@ -30,6 +30,7 @@ _BOUNDED = _READS_NO_VALUES | {
 }  # fmt: skip
 _RANDOM: set[Kind] = {"picture", "waveform", "spectrogram", "tokens", "state", "noise"}
 _FEWEST_BANDS = 13  # of a spectrogram; MFCCs have the fewest
+_MEL_BANDS = (40, 64, 80, 128)
 _SHORTEST_WAVEFORM = 4000  # a quarter of a second; a shorter vector may hold anything
 _MOST_STEPS = 256  # layers followed from one input
 
@@ -148,11 +149,18 @@ def _role(port: Port, reached: Sequence[Layer], stated: InputMetadata, is_fed_ba
         return Role(port, "waveform")
     if real and len(long_axes) == 2:
         bands, is_oblong = _convolved_axis(port, reached), picture and _is_oblong_and_grey(picture)
-        if bands and port.shape[bands] >= _FEWEST_BANDS and (named == "spectrogram" or "features" in words_of(port)):
+        is_named = named == "spectrogram" or "features" in words_of(port)
+        if bands and (port.shape[bands] >= _FEWEST_BANDS if is_named else _has_mel_shape(port, bands)):
             return Role(port, "spectrogram", bands)
         if named == "spectrogram" or is_oblong:
             return Role(port, "spectrogram" if len(port.shape) == 4 or named == "spectrogram" else "noise")
     return picture or Role(port, "noise" if port.dtype.kind == "f" else "uniform")
+
+
+def _has_mel_shape(port: Port, bands: int) -> bool:
+    """Tell whether a convolution over time reads a usual number of mel bands, for longer than that."""
+    is_long = max(port.shape) > port.shape[bands] or bool(_free_axes(port))
+    return len(port.shape) == 3 and port.shape[bands] in _MEL_BANDS and is_long
 
 
 def with_channels(port: Port, layers: Sequence[Layer]) -> Port:

@@ -83,6 +83,7 @@ class Score(NamedTuple):
     criterion: Criterion
     terms: Array
     groups: Array
+    tolerance_db: float = 0.0
 
     @property
     def value(self) -> float:
@@ -133,7 +134,8 @@ class OutputMeasurement:
             self._actual_energy += energy(second)
 
     def score(self, criterion: Criterion) -> Score:
-        return Score(criterion, np.array(self._terms[criterion], np.float64).reshape(-1, 2), np.array(self._groups))
+        terms = np.array(self._terms[criterion], np.float64).reshape(-1, 2)
+        return Score(criterion, terms, np.array(self._groups), self.output.tolerances_db.get(criterion.part, 0.0))
 
     def scores(self, metric: str) -> list[Score]:
         return [self.score(each) for each in (*self.output.snrs, *self.output.tasks) if each.metric.name == metric]

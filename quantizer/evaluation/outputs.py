@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -50,6 +50,8 @@ class Output:
     label: str = ""  # its tensor's
     parts: tuple[Part, ...] = ()
     tasks: tuple[Criterion, ...] = ()
+    #: For the whole (under None) or a part, how much higher real samples should read than the generated ones.
+    tolerances_db: Mapping[Part | None, float] = field(default_factory=dict)
 
     @property
     def snrs(self) -> list[Criterion]:

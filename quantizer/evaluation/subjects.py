@@ -17,6 +17,7 @@ from quantizer.evaluation.measure import Baseline, record_baseline
 from quantizer.evaluation.options import Judging
 from quantizer.evaluation.outputs import Output, find_outputs
 from quantizer.evaluation.scores import scores_and_outputs
+from quantizer.evaluation.tolerance import with_tolerances
 from quantizer.formats.opening import entry_point, members_of, name_of_entry
 from quantizer.workloads.decoder.writing import Writer
 from quantizer.workloads.registry import other_workloads
@@ -137,7 +138,7 @@ def with_baseline(
         return replace(subject, error=ModelError("the float model itself gives NaN for generated samples"))
     if not any(each.any() for each in judged):
         return replace(subject, error=ModelError("the float model gives only zeros for generated samples"))
-    return replace(subject, baseline=replace(baseline, outputs=outputs))
+    return replace(subject, baseline=with_tolerances(replace(baseline, outputs=outputs)))
 
 
 def _subject(model: Model, entry: EntryPoint, workload: Workload) -> Subject:

@@ -4,6 +4,8 @@ Generated samples hold nothing to detect, so a mask or a score stays near zero a
 Such an output is allowed the signal that it would have were it half ones.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from quantizer.evaluation.measure import Baseline
@@ -15,8 +17,16 @@ from quantizer.numerics.snr import decibels
 _MOST_DB = 10.0
 
 
-def tolerance_db(baseline: Baseline, criterion: Criterion) -> float:
-    """Return by how much real samples are expected to read higher than these generated ones."""
+def with_tolerances(baseline: Baseline) -> Baseline:
+    """Return a baseline of generated samples whose outputs know their tolerances."""
+    outputs = (
+        replace(output, tolerances_db={each.part: _tolerance_db(baseline, each) for each in output.snrs})
+        for output in baseline.outputs
+    )
+    return replace(baseline, outputs=tuple(outputs))
+
+
+def _tolerance_db(baseline: Baseline, criterion: Criterion) -> float:
     powers = []
     for index in range(len(baseline.values)):
         profile = Profile(criterion.output, [np.atleast_1d(criterion.pick(baseline.values[index][criterion.output]))])

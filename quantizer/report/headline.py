@@ -35,7 +35,8 @@ class Headline:
 
 def headline(report: Findings) -> Headline:
     if report.snr_db is None and (check := report.check):
-        is_poor = check.snr_db < POOR_DB if check.kl is None else check.kl > POOR_KL
+        is_low = check.snr_db < POOR_DB if check.kl is None else check.kl > POOR_KL
+        is_poor = is_low and not (report.verdict and report.verdict.quality == "good")  # a quiet output reads low
         title = f"{'Far from the float model' if is_poor else 'Checked only'} on generated samples"
         return Headline("poor" if is_poor else "unknown", title, f"{check_line(check)} Real samples can differ.")
     if report.snr_db is None or report.samples is None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from quantizer.core.encoding import UNCHANGED
 from quantizer.core.verdict import Check
-from quantizer.report.headline import check_line
+from quantizer.report.headline import GOOD_DB, check_line
 from quantizer.search.budget import Budget
 from quantizer.search.outcome import Outcome
 
@@ -62,6 +62,12 @@ def result_notes(outcome: Outcome) -> Iterator[str]:
                     f"Output '{output.name}' is clipped to {ends[0]:.3g} to {ends[1]:.3g}, where its decision lies, "
                     "so its SNR may be low."
                 )
+        worst = finding.measurement.worst.worst if finding.measurement else None
+        if worst and worst.tolerance_db and worst.value < GOOD_DB:
+            yield (
+                f"Output '{worst.criterion.output}' stays near zero on generated samples, which hold nothing to "
+                f"detect. So it reads low, and is allowed {worst.tolerance_db:.0f} dB."
+            )
     # The summary ends with the leading check, which says it all if that is the only figure.
     for finding in outcome.findings if outcome.measured or outcome.checks[1:] else ():
         if finding.check:

@@ -13,10 +13,9 @@ from quantizer.evaluation.metrics.kl import Kl
 from quantizer.evaluation.outputs import Criterion
 from quantizer.evaluation.quality import ESTIMATE_ERROR_DB, estimate
 from quantizer.evaluation.subjects import Subject
-from quantizer.evaluation.tolerance import tolerance_db
 from quantizer.numerics import Array
 from quantizer.numerics.divergence import GOOD_KL
-from quantizer.numerics.snr import POOR_DB, decibels
+from quantizer.numerics.snr import decibels
 from quantizer.pipeline.generated import Sources
 from quantizer.recipe.rules import Settings
 from quantizer.search.budget import Budget
@@ -29,8 +28,8 @@ _FLOOR_KL = 2 * GOOD_KL
 #: Once a model is being repaired, noise at the floor is worth this share of its size. So a decibel is worth 0.7% of
 #: the size at the floor and 0.2% at 30 dB, and bytes that remove less noise are not spent.
 NOISE_PRICE = 0.03
-#: The share of the bytes saved that the default may give back. Past that the user should choose, with a budget.
-MOST_GIVEN_BACK = 0.5
+#: Smoothing suits the outliers of the samples that set it, so others of their kind read high: by 2 to 3 dB on DINOv2.
+_SMOOTHING_FLATTERS_DB = 3.0
 _START_DB = 24.0  # the first aim of a budget that is not in decibels: between what int4 and int8 usually give
 
 
@@ -74,9 +73,8 @@ class Clause:
         if self.measure == "kl":
             return np.array([decibels(_FLOOR_KL)])
         assert self.baseline
-        is_generated = self.baseline.samples.is_generated
-        tolerances = [tolerance_db(self.baseline, each) if is_generated else 0 for each in self.criteria]
-        return np.array([max(FLOOR_DB - each, POOR_DB) for each in tolerances])
+        outputs = {(each.signature, each.name): each for each in self.baseline.outputs}
+        return np.array([FLOOR_DB - outputs[each[:2]].tolerances_db.get(each.part, 0) for each in self.criteria])
 
     def spares_db(self, measured: Measurement) -> Array:
         """Return how far each criterion lies above the default's floor."""
@@ -85,12 +83,14 @@ class Clause:
         is_generated = bool(self.baseline and self.baseline.samples.is_generated)
         return np.asarray([estimate(each) if is_generated else each.value for each in scores] - self.floors_db)
 
-    def read(self, measure: Callable[[Baseline], Measurement]) -> Reading:
-        """Return how a model stands, given a function that measures it."""
+    def read(self, measure: Callable[[Baseline], Measurement], is_smoothed: bool = False) -> Reading:
+        """Return how a model stands, given a function that measures it and whether generated samples smoothed it."""
         if self.baseline is None:
             return Reading()
         if self.budget is None:
             spare = float(self.spares_db(measure(self.baseline)).min())
+            if is_smoothed and self.baseline.samples.is_generated and self.measure != "kl":
+                spare -= _SMOOTHING_FLATTERS_DB
             return Reading("less than the default's floor" if spare < 0 else None, spare)
 
         def calibrating() -> Measurement | None:

@@ -52,7 +52,7 @@ def search(workshop: Workshop, goal: Goal, seed: Candidate, deadline: Deadline) 
                     mixes[-1].run()
                 if trials.meets_budget(trials.best):
                     break
-            _fit(trials)
+            _fit(trials, next(iter(trials.values())))
         except (KeyboardInterrupt, OutOfTime, *FAILURES) as stop:
             if not _can_end(trials, stop):
                 raise
@@ -86,7 +86,7 @@ def _has_more_to_gain(trials: Trials, base: Trial) -> bool:
     goal = trials.goal
     if goal.budget.trades_accuracy or trials.excess(base):
         return True
-    is_repaired = bool(base.candidate.generated) and base.noise > 10 ** ((FLOOR_DB - _ENOUGH_DB) / 10)
+    is_repaired = bool(base.candidate.generated) and _is_near_floor(base)
     return bool(goal.promotions and (base.below_floor or is_repaired))
 
 
@@ -98,12 +98,17 @@ def _climb(trials: Trials, base: Candidate) -> None:
             trial = trials.evaluate(base.with_choices(job, plan))
 
 
-def _fit(trials: Trials) -> None:
-    """Fit the weights of what is still below the floor to generated samples."""
+def _fit(trials: Trials, plain: Trial) -> None:
+    """Fit the weights of a model that was below the floor to generated samples, unless it is now well above it."""
     best = trials.best
-    if trials.workshop.job.elements <= _MOST_FITTED and (fitted := _records(trials, best, fits_weights=True)):
+    is_wanted = trials.workshop.job.elements <= _MOST_FITTED and (best.below_floor or _is_near_floor(best))
+    if is_wanted and (fitted := _records(trials, plain, fits_weights=True)):
         generated = tuple((dict(best.candidate.generated) | dict(fitted)).items())
         trials.evaluate(replace(best.candidate, generated=generated, is_sequential=True))
+
+
+def _is_near_floor(trial: Trial) -> bool:
+    return bool(trial.noise > 10 ** ((FLOOR_DB - _ENOUGH_DB) / 10))
 
 
 def _records(trials: Trials, trial: Trial, fits_weights: bool) -> tuple[tuple[str, Generated], ...]:

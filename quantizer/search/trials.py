@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from quantizer.core.progress import Deadline, Stage, announce
+from quantizer.graph.float_passes import SMOOTHING
 from quantizer.pipeline.rewriting import Built
 from quantizer.search.candidate import Candidate, Workshop
 from quantizer.search.cost import Costs
-from quantizer.search.goal import MOST_GIVEN_BACK, NOISE_PRICE, Clause, Goal
+from quantizer.search.goal import NOISE_PRICE, Clause, Goal
 from quantizer.search.judge import Reading, own_shortfall
 from quantizer.search.stopwatch import Stopwatch
 
@@ -64,18 +65,15 @@ class Trials(dict[Candidate, Trial]):
 
     @property
     def max_size(self) -> float:
-        """The user's limit or, where accuracy is the default's to choose, its own."""
-        budget, first = self.goal.budget, next(iter(self.values())).size
-        if budget.trades_accuracy:
-            return budget.max_size or math.inf
-        return first + MOST_GIVEN_BACK * abs(self.workshop.job.original.size - first)
+        return self.goal.budget.max_size or math.inf
 
     def evaluate(self, candidate: Candidate) -> Trial:
         """Build and measure a candidate, unless that has been done. What is slow to tell is asked last, if at all."""
         if candidate not in self:
             self.announce(self._stage)
             built, measure = self.workshop.build(candidate), partial(self.workshop.measure, candidate)
-            readings = {clause: clause.read(measure) for clause in self.goal.clauses}
+            is_smoothed = bool(candidate.generated) and any(each.name == SMOOTHING for each in built.passes)
+            readings = {clause: clause.read(measure, is_smoothed) for clause in self.goal.clauses}
             # Where the user trades accuracy, the noise of what the budget does not cover is not for sale.
             noises = [x.noise(measure) for x in readings if x.budget or not self.goal.budget.trades_accuracy]
             handicap = _TRANSFORM_HANDICAP if candidate.is_equalized or candidate.generated else 1

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from quantizer.core.errors import ModelError
+from quantizer.core.errors import ModelError, OptionError
 from quantizer.core.ledger import recording
 from quantizer.core.model import Model
 from quantizer.core.progress import Progress, silent
@@ -91,6 +91,7 @@ def compare(
         with runtime.for_layers.load(prepared) as executor, runtime.load(original) as exact:
             executors = exact if prepared is original else executor, exact
             subjects = list(_subjects(prepared, executors, samples, options, judging, progress))
+        subjects = [_unless_fitted(pair, subject, budget) for subject in subjects]
         findings = [_finding(pair, subject, is_first=subject is subjects[0]) for subject in subjects]
         judged = [(x.subject.baseline.samples, x.measurement) for x in findings if x.subject.baseline and x.measurement]
         if not judged:
@@ -142,6 +143,16 @@ def _subjects(
         own = judging if not samples and chosen in subject.signatures else Judging()
         yield with_baseline(subject, model, executors, own, THOROUGH, progress, by_scores=False)
     yield from left_out
+
+
+def _unless_fitted(pair: Pair, subject: Subject, budget: Budget) -> Subject:
+    """Generated samples still show a ruined model if it was fitted to their kind, but they prove nothing."""
+    if not (subject.source and subject.baseline and pair.is_fitted(subject.signatures[0])):
+        return subject
+    cause = "its weights were fitted to generated samples, which flatter it"
+    if budget.needs_samples:
+        raise OptionError(f"a threshold cannot be checked for '{subject.name}', since {cause}; give --data")
+    return replace(subject, is_noise=True, error=ModelError(cause))
 
 
 def _finding(pair: Pair, subject: Subject, is_first: bool) -> Finding:

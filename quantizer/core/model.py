@@ -97,6 +97,10 @@ class ModelFile(Protocol):
     def releases(self) -> Releases | None:
         """The oldest releases that run a .tflite model and the faults of later ones, or None for another format."""
 
+    @property
+    def is_fitted(self) -> bool:
+        """Whether it says that its weights were fitted to generated samples, which must then not judge it."""
+
     def check(self) -> None:
         """Raise ModelError if the model can be read but not quantized."""
 

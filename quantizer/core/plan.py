@@ -15,6 +15,8 @@ from quantizer.numerics.ranges import QParams
 AFFINE, COMPUTED_WEIGHTS, VARIABLES, ARGUMENTS = "fold affine", "fold weights", "fold variables", "move weights"
 TRAINED_WEIGHTS = "store trained codes"
 EQUALIZATION = "equalize"
+#: The key of the metadata that marks a model whose weights were fitted to generated samples.
+FITTED_KEY = "fitted_to_generated_samples"
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +50,7 @@ class IntegerInputs:
 class Plan:
     """Everything that a rewrite does. Layers that are not in `choices` stay as they are.
 
-    The pipeline gives the first four fields, and `Model.decide` the rest.
+    The pipeline gives the first five fields, and `Model.decide` the rest.
     """
 
     target: Target
@@ -56,6 +58,7 @@ class Plan:
     weights: Mapping[Weight, Encoded] = field(default_factory=dict)
     #: By label, the state that an input or an output holds. Integer ones of the same state share their parameters.
     states: Mapping[str, str] = field(default_factory=dict)
+    fitted: frozenset[Weight] = frozenset()  # those that were rounded to suit generated samples
     passes: tuple[Step, ...] = ()
     integer: dict[Layer, IntegerInputs] = field(default_factory=dict)
     activations: dict[str, QParams] = field(default_factory=dict)  # by label, those that are written as integers

@@ -203,6 +203,9 @@ class Source(Protocol):
         """Whether the samples stand for real ones. If not, they are only noise."""
 
     @property
+    def has_pictures(self) -> bool: ...
+
+    @property
     def doubts(self) -> Sequence[str]:
         """What had to be guessed of their values, where a wrong guess would spoil a calibration."""
 

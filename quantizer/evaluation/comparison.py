@@ -63,6 +63,10 @@ class Pair:
             self._matches[entry.signature] = twin, match_models(self._prepared, entry, self._quantized, twin)
         return self._matches[entry.signature]
 
+    def is_fitted(self, signature: str | None) -> bool:
+        """Tell whether the quantized model that runs this signature was fitted to generated samples."""
+        return member_for(self._quantized, self.match(signature)[0]).is_fitted
+
     def measure(self, baseline: Baseline) -> Measurement:
         with self._runtime.load(self._quantized) as theirs:
             # Only LiteRT's own runners can keep a cache to themselves, so none is wrapped without need.

@@ -57,7 +57,9 @@ def rewrite(
     weights: Mapping[Weight, Encoded],
 ) -> Built:
     model, original, target, prepared = job.model, job.original, job.target, job.prepared
-    plan = Plan(target, with_added_layers(job, choices), weights)
+    generated = {weight for each in job.calibrators if each.samples.is_generated for weight in each.operands}
+    fitted = frozenset(x for x, each in weights.items() if x in generated and each.rounding == "calibrated")
+    plan = Plan(target, with_added_layers(job, choices), weights, fitted=fitted)
     may_grow = plan.is_integer or not target.folds_constants
     ranges = {**job.distributions(), **qat_ranges(model)} if plan.is_integer else {}
     if target.has_integer_ends:

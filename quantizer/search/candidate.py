@@ -23,6 +23,7 @@ class Candidate:
     is_equalized: bool = False
     #: The generated samples that calibrate a model which has no others, by its name in `Sources`.
     generated: tuple[tuple[str, Generated], ...] = ()
+    needs_smoothing: bool = field(default=False, compare=False)  # whether those samples were taken for that
     is_sequential: bool = True  # wherever that applies
 
     @classmethod

@@ -28,7 +28,8 @@ _FLOOR_KL = 2 * GOOD_KL
 #: Once a model is being repaired, noise at the floor is worth this share of its size. So a decibel is worth 0.7% of
 #: the size at the floor and 0.2% at 30 dB, and bytes that remove less noise are not spent.
 NOISE_PRICE = 0.03
-#: Smoothing suits the outliers of the samples that set it, so others of their kind read high: by 2 to 3 dB on DINOv2.
+#: Photographs bring out outliers that generated pictures do not, so a model that was smoothed for those reads high on
+#: them: DINOv2 by 2 to 3 dB. Generated tokens and sound read low on every model that was tried.
 _SMOOTHING_FLATTERS_DB = 3.0
 _START_DB = 24.0  # the first aim of a budget that is not in decibels: between what int4 and int8 usually give
 
@@ -89,7 +90,7 @@ class Clause:
             return Reading()
         if self.budget is None:
             spare = float(self.spares_db(measure(self.baseline)).min())
-            if is_smoothed and self.baseline.samples.is_generated and self.measure != "kl":
+            if is_smoothed and self.subject and self.subject.source and self.subject.source.has_pictures:
                 spare -= _SMOOTHING_FLATTERS_DB
             return Reading("less than the default's floor" if spare < 0 else None, spare)
 

@@ -76,7 +76,8 @@ def _bases(trials: Trials, seed: Candidate) -> list[Trial]:
             best = min(best, trials.evaluate(replace(seed, is_equalized=True)), key=lambda trial: trial.noise)
     is_hybrid = any(each.scheme == "hybrid" and each.bits == 8 for each in seed.encodings)
     if is_hybrid and (smoothed := _records(trials, best, fits_weights=False)):
-        best = min(best, trials.evaluate(replace(best.candidate, generated=smoothed)), key=lambda trial: trial.noise)
+        candidate = replace(best.candidate, generated=smoothed, needs_smoothing=True)
+        best = min(best, trials.evaluate(candidate), key=lambda trial: trial.noise)
     # Equalization adds some bytes and operators, which a budget may have no room for.
     return [best, plain] if best.candidate.is_equalized else [best]
 
@@ -94,7 +95,7 @@ def _climb(trials: Trials, base: Candidate) -> None:
     """Try ever more precise uniform plans until one is accurate enough, to have a model to fall back on soon."""
     job, trial = trials.workshop.job_for(base), trials[base]
     for plan in uniform_plans(job, trials.goal, base.choices(job)):
-        if trial.shortfall and not lowers_any(plan, base.choices(job)):
+        if (trial.shortfall or trial.below_floor) and not lowers_any(plan, base.choices(job)):
             trial = trials.evaluate(base.with_choices(job, plan))
 
 

@@ -72,7 +72,7 @@ class Trials(dict[Candidate, Trial]):
         if candidate not in self:
             self.announce(self._stage)
             built, measure = self.workshop.build(candidate), partial(self.workshop.measure, candidate)
-            is_smoothed = bool(candidate.generated) and any(each.name == SMOOTHING for each in built.passes)
+            is_smoothed = candidate.needs_smoothing and any(each.name == SMOOTHING for each in built.passes)
             readings = {clause: clause.read(measure, is_smoothed) for clause in self.goal.clauses}
             # Where the user trades accuracy, the noise of what the budget does not cover is not for sale.
             noises = [x.noise(measure) for x in readings if x.budget or not self.goal.budget.trades_accuracy]

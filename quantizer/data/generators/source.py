@@ -65,6 +65,10 @@ class Drawn:
         return is_realistic(self.roles)
 
     @property
+    def has_pictures(self) -> bool:
+        return any(role.kind == "picture" for role in self.roles)
+
+    @property
     def doubts(self) -> list[str]:
         doubts = [f"the samples are {self.description}; give --image-range to be sure"] if self.ranges[1:] else []
         return doubts + [

@@ -91,6 +91,10 @@ class Bundle:
         faults = (fault for member in self.members.values() for fault in member.releases.faults)
         return Releases(**numbering.oldest(self._release), faults=tuple(dict.fromkeys(faults)))
 
+    @property
+    def is_fitted(self) -> bool:
+        return any(member.is_fitted for member in self.members.values())
+
     def check(self) -> None:
         for member in self.members.values():
             member.check()

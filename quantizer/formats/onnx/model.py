@@ -16,7 +16,7 @@ from quantizer.core.files import is_stream, replacing
 from quantizer.core.graph import GraphView
 from quantizer.core.layers import CustomOperator, Layer
 from quantizer.core.model import EntryPoint, Port, Rewritten
-from quantizer.core.plan import Plan, Step
+from quantizer.core.plan import FITTED_KEY, Plan, Step
 from quantizer.core.target import Target, Version, step_down
 from quantizer.core.timing import Pace, Phase, Work
 from quantizer.formats.onnx.excerpt import find_excerpt
@@ -132,6 +132,10 @@ class OnnxModel:
             return writer.size(self.stored)
         return len(self._source) + sum(file.stat().st_size for file in self.stored.data_files)
 
+    @property
+    def is_fitted(self) -> bool:
+        return any(each.key == FITTED_KEY for each in self.stored.proto.metadata_props)
+
     def check(self) -> None:
         if 0 < self.graph.opset < OLDEST_OPSET:
             raise ModelError(
@@ -207,6 +211,8 @@ class OnnxModel:
             raise ModelError(f"{self.name} cannot be upgraded to opset {opset}; use --scheme weight-only")
         # The graph that was found is already inlined and upgraded.
         stored, warnings = lowering.rewrite(*found, replace(plan, passes=tuple(s for s in plan.passes if s.layer)))
+        if plan.fitted and not self.is_fitted:
+            stored.proto.metadata_props.add(key=FITTED_KEY, value="true")
         notes = []
         if opset:
             notes.append(f"upgraded from opset {self.graph.opset} to {opset}, which its integer operators need")

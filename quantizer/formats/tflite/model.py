@@ -13,7 +13,7 @@ from quantizer.core.files import replacing, reserve
 from quantizer.core.graph import GraphView
 from quantizer.core.layers import CustomOperator, Layer
 from quantizer.core.model import EntryPoint, Port, Releases, Rewritten
-from quantizer.core.plan import Plan
+from quantizer.core.plan import FITTED_KEY, Plan
 from quantizer.core.target import Target
 from quantizer.core.timing import Pace, Phase, Work
 from quantizer.formats.data_files import DataFiles
@@ -111,6 +111,10 @@ class TfliteModel:
     def size(self) -> int:
         return self._size or self.image.size
 
+    @property
+    def is_fitted(self) -> bool:
+        return FITTED_KEY in dict(self.graph.metadata)
+
     def check(self) -> None:
         """Do nothing, since whatever can be read can be quantized."""
 
@@ -165,6 +169,8 @@ class TfliteModel:
             return Rewritten(self)
         with reading(self.name):
             draft = lowering.rewrite(self.view, plan)
+            if plan.fitted and not self.is_fitted:
+                draft.model.metadata = [*draft.model.metadata, (FITTED_KEY, np.frombuffer(b"true", np.uint8))]
             result = TfliteModel(self.view.of(draft.finish(), f"the quantized {self.name}"))
         ports = describe_ports(self, result, result.graph, target) if target.has_integer_ends else ([], [])
         warnings, notes = target.review(result.graph, self.name, self.view.declared)

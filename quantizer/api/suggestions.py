@@ -6,9 +6,10 @@ from typing import Any
 
 from quantizer.api.expected_size import Sizes
 from quantizer.core.encoding import FLOAT16, UNCHANGED
-from quantizer.core.errors import ModelError, OptionError
+from quantizer.core.errors import ModelError, OptionError, QuantizerError
 from quantizer.core.model import Model, Prepared
-from quantizer.formats.metadata import read_tokenizer
+from quantizer.data.roles import find_roles, is_realistic
+from quantizer.formats.metadata import read_metadata, read_tokenizer
 from quantizer.formats.opening import members_of, target_for
 from quantizer.formats.tflite.model import TfliteModel
 from quantizer.pipeline.planning import Choices
@@ -100,7 +101,7 @@ def _ideas(kind: str, model: Model, is_drivable: bool) -> Iterator[_Idea]:
         text = ("--data", "TEXT.txt", *(() if _has_tokenizer(model) else ("--tokenizer", "tokenizer.json")))
         yield _Idea("4 bits, calibrated on text", _BLOCKS, text)
         yield _Idea(_ACCURATE, words=(*text, "--max-kl", "0.1"), is_search=True)
-    elif kind == "bundle":  # each of its models would need samples of its own
+    elif kind == "bundle" and _takes_generated(model):  # each of its models would need samples of its own
         yield _Idea(f"{_ACCURATE} on generated samples", words=("--synthetic", "--min-snr", "30"), is_search=True)
     elif kind != "decoder":
         yield _Idea(_ACCURATE, words=(*_SAMPLES, "--min-snr", "30"), is_search=True)
@@ -122,6 +123,18 @@ def _in_integers(model: Model, words: tuple[str, ...]) -> Iterator[_Idea]:
         except ModelError:
             return
         yield _Idea("For a microcontroller", {"target": "micro"}, words, is_for_device=True)
+
+
+def _takes_generated(bundle: Model) -> bool:
+    """Tell whether generated samples stand for real ones in every model, as they must to prove a budget."""
+    try:
+        return all(
+            is_realistic(find_roles(member.layers, entry, read_metadata(member)))
+            for member in members_of(bundle).values()
+            for entry in member.entry_points
+        )
+    except QuantizerError:  # such as for an input of strings
+        return False
 
 
 def _has_tokenizer(model: Model) -> bool:

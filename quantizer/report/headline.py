@@ -72,6 +72,8 @@ def check_line(check: Check) -> str:
     figure = figure if check.kl is None else f"a KL divergence of {check.kl:.2g} nats a token"
     repair = "" if check.snr_db_before is None else f", repaired from {check.snr_db_before:.1f} dB"
     repair = repair if check.kl_before is None else f", repaired from {check.kl_before:.2g}"
+    if (check.snr_db_before, check.kl_before) == (check.snr_db, check.kl):  # only fitted, which no figure shows
+        repair = ""
     return f"Checked on {check.samples} {check.inputs}: {figure}{repair}."
 
 

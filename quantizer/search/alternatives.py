@@ -73,7 +73,7 @@ def find_alternatives(job: Job, goal: Goal, start: Choices) -> Alternatives:
         is_guarded = any(x in job.guarded or (job.requests[x].is_precaution and not has_real_samples) for x in group)
         is_spared = goal.spares_unjudged and not any(noise.any() for noise in felt)
         may_lower = bool(budgeted) and not (idle or is_guarded or is_spared)
-        is_known = any(each.of(x) for each in by_clause for x in group) or not changed
+        is_known = any(each.of(x) for each in by_clause for x in group) or not (changed and by_clause)
         own = [{x: plan[x] for x in group} for plan in (plans if is_known else plans[:1])]
         own = [x if may_lower or all(_fidelity(x[y]) >= _fidelity(own[0][y]) for y in group) else own[0] for x in own]
         own[0] |= {x: Choice(start[x].encoding, _UNSEEN) for x in idle}

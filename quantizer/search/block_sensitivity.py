@@ -35,16 +35,16 @@ Key = tuple[Layer, Encoding]
 
 
 def block_noise(
-    job: Job, plans: Sequence[Choices], wanted: Collection[Key], samples: Samples
+    job: Job, plans: Sequence[Choices], wanted: Collection[Key], samples: Samples, is_brief: bool = True
 ) -> dict[Key, Array] | None:
     """Return it in nats a token, or None if the decoder has no blocks, or its head is no layer with float weights."""
-    logits, blocks = samples.workload.logits, samples.workload.blocks(job.model, job.reference, samples, is_brief=True)
+    logits, blocks = samples.workload.logits, samples.workload.blocks(job.model, job.reference, samples, is_brief)
     heads = [layer for block in (blocks.blocks if blocks else ()) for layer in block.readers]
     if not (logits and blocks and heads and heads[-1].weights[0].channels == logits.shape[-1]):
         return None
     found = None
     with sweeping(job.model, job.runtime, blocks, job.reference) as sweep:
-        found = _Branching(job, sweep, plans, wanted).run(blocks, samples, heads[-1])
+        found = _Branching(job, sweep, plans, wanted).run(blocks, samples, heads[-1], is_brief)
     if found is None:
         return None
     # The layers of the other signatures repeat those that were measured, whose noise already counts for the weight.
@@ -64,7 +64,7 @@ class _Branching:
                 if layer.weights and (layer, choice.encoding) in wanted and not choice.encoding.is_full_integer:
                     self._encoded.setdefault(layer, {}).setdefault(choice.encoding, weights)
 
-    def run(self, blocks: Blocks, samples: Samples, head: Layer) -> dict[Key, float]:
+    def run(self, blocks: Blocks, samples: Samples, head: Layer, is_brief: bool) -> dict[Key, float]:
         job, sweep, exact = self._job, self._sweep, self._sweep.exact
 
         def started(model: Model) -> list[Activations]:
@@ -86,7 +86,7 @@ class _Branching:
                 for track in self._branches(block.layers, part, through, exact.after):
                     track.before, track.after = [], track.before
                     sweep.tracks.append(track)
-        return self._at_head(head)
+        return self._at_head(head, is_brief)
 
     def _quantized(self, model: Model, layer: Layer, encoding: Encoding) -> Model:
         return preview(model, self._job.target, {layer: Choice(encoding)}, self._encoded[layer][encoding], [layer])
@@ -106,7 +106,7 @@ class _Branching:
             self._shares[track] = {(layer, x): error / (errors[chosen] or math.inf) for x, error in errors.items()}
             yield track
 
-    def _at_head(self, head: Layer) -> dict[Key, float]:
+    def _at_head(self, head: Layer, is_brief: bool) -> dict[Key, float]:
         """The tracks' errors are multiplied by the head's weights here, which is far quicker than running it."""
         sweep, operand, block = self._sweep, head.operand, Block([head], [head], frozenset(head.outputs))
         part, exact = sweep.part(block), sweep.exact.before
@@ -114,7 +114,7 @@ class _Branching:
 
         def rows(samples: Sequence[Activations], label: str, width: int) -> Array:
             values = np.concatenate([each.live[label]().reshape(-1, width) for each in samples])
-            return values[::-1][:: max(len(values) // BRIEF_PREDICTIONS, 1)].astype(np.float32)
+            return values[::-1][:: max(len(values) // BRIEF_PREDICTIONS, 1) if is_brief else 1].astype(np.float32)
 
         def logits(model: Model) -> Array:
             return rows(sweep.through(model, block, exact), head.outputs[0], head.weights[0].channels)

@@ -2,15 +2,13 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import quantizer
 from quantizer.evaluation.measure import Measurement, OutputMeasurement
 from quantizer.evaluation.outputs import Output
-from quantizer.search import sensitivity
 from quantizer.search.allocation import Allocator, Options
-from quantizer.search.judge import assured
 from support import litert
 from support.builder import Builder
 from support.networks import FASHION_MODEL, FASHION_SAMPLES, WIDTH, outputs_on, perceptron, snr_on, vectors
@@ -141,34 +139,64 @@ def measurement(noise, signal=None, groups=None):
     for n, error in enumerate(noise):
         energy = 1 if signal is None else signal[n]
         output.add(np.sqrt([energy, 0]), np.sqrt([energy, error]), n, n if groups is None else groups[n])
-    return Measurement((output,), (), False)
+    return Measurement((output,))
+
+
+def bound(measured, calibrating=None):
+    return measured.lower_bound("snr", calibrating)
 
 
 def test_the_margin_grows_as_samples_get_fewer_or_more_scattered():
     even, spiked = [1e-3] * 32, [0] * 31 + [32e-3]
-    assert assured("snr", measurement(even)) == pytest.approx(30)
-    assert assured("snr", measurement(even[:2])) < 28
-    assert assured("snr", measurement(spiked)) < 25
-    assert assured("snr", measurement(spiked, signal=1000 * np.array(spiked))) < 25
-    assert assured("snr", measurement(even), measurement(spiked * 3)) < 28
-    assert assured("snr", measurement(even), measurement([1e-6] * 96)) == pytest.approx(30)
+    assert 29.7 < bound(measurement(even)) < 30
+    assert bound(measurement(even[:2])) < 28
+    assert bound(measurement(spiked)) < 25
+    assert bound(measurement(spiked, signal=1000 * np.array(spiked))) < 25
+    assert bound(measurement(even), measurement(spiked * 3)) < 28
+    assert bound(measurement(even), measurement([1e-6] * 96)) == bound(measurement(even))
 
 
 def test_duplicates_count_once_in_the_margin():
     noise = [5e-4, 2e-3, 1e-3, 5e-4]
     repeated = measurement(np.repeat(noise, 16), groups=np.repeat(range(4), 16))
-    assert assured("snr", repeated) == pytest.approx(assured("snr", measurement(noise)))
-    assert assured("snr", repeated) < assured("snr", measurement(np.repeat(noise, 16))) - 2
+    assert bound(repeated) == pytest.approx(bound(measurement(noise)))
+    assert bound(repeated) < bound(measurement(np.repeat(noise, 16))) - 2
 
 
-def test_held_out_samples_have_no_part_in_ranking_layers(monkeypatch):
-    ranked = []
-    rank = sensitivity.layer_sensitivities
-    monkeypatch.setattr(sensitivity, "layer_sensitivities", lambda *a, **k: ranked.extend(a[4]) or rank(*a, **k))
-    quantizer.quantize(MODEL, data=DATA[:40], eval_data=FRESH[:40], min_snr=30)
-    assert ranked and {each.feeds["x"].tobytes() for each in ranked} <= {each.tobytes() for each in DATA[:40]}
-    ranked.clear()
-    assert quantizer.quantize(MODEL, eval_data=FRESH[:40], min_snr=30).snr_db >= 30 and not ranked
+def test_held_out_samples_have_no_part_in_ranking_layers():
+    """Each layer reads its own half of the input, and only the held-out samples make the second one matter."""
+    b = Builder()
+    first, second = b.input((1, WIDTH), name="a"), b.input((1, WIDTH), name="b")
+    sums = [b.dense(first, WIDTH, name="first", bias=False), b.dense(second, WIDTH, name="second", bias=False)]
+    model = b.build(b.op(Op.ADD, sums, first.shape, "Add"))
+    loud, faint = DATA[:40], FRESH[:40] / 100
+    held_out = {"a": FRESH[40:80] / 100, "b": DATA[40:80]}
+    result = quantizer.quantize(model, data={"a": loud, "b": faint}, eval_data=held_out, max_size=len(model) * 0.26)
+    predicted = [point for point in result.report.curve.points if not point.measured]
+    assert max(point.value for point in predicted if point.bytes < 0.27 * len(model)) > 35
+
+
+@settings(max_examples=8)
+@given(st.integers(0, 999), st.floats(8, 45))
+def test_a_search_never_loses_to_a_uniform_plan_that_meets_its_goal(seed, floor):
+    b = Builder(seed)
+    x = b.input((1, WIDTH))
+    for width in b.rng.choice([32, 64, 96], 3):
+        x = b.op(Op.TANH, [b.dense(x, int(width))], (1, int(width)))
+    model, samples = b.build(x), {"data": DATA[:64], "eval_data": FRESH[:128]}
+    found = quantizer.quantize(model, min_snr=floor, **samples)
+    for options in ({"bits": 4}, {"bits": 8, "scheme": "hybrid"}, {"scheme": "weight-only"}, {"scheme": "float16"}):
+        uniform = quantizer.quantize(model, **samples, **options)
+        if uniform.verdict.snr_db_lower_bound >= floor:
+            assert found.bytes_after <= 1.01 * uniform.bytes_after, options
+
+
+def test_a_time_limit_ends_the_search_with_a_verified_model():
+    result = quantizer.quantize(MODEL, data=DATA, min_snr=30, time_limit=1e-6)
+    assert result.verdict.snr_db_lower_bound >= 30 and snr_on(MODEL, result.to_bytes(), FRESH) >= 30
+    assert any("--time-limit ended the search" in note for note in result.notes)
+    with pytest.raises(quantizer.BudgetError, match="--time-limit ended the search before any model met the budget"):
+        quantizer.quantize(MODEL, data=DATA, min_snr=60, time_limit=1e-6)
 
 
 def test_one_sample_is_named_as_the_cause():

@@ -59,14 +59,17 @@ def test_a_model_that_does_not_run_is_quantized_and_named():
     source = task({"odd.tflite": odd, "dense.tflite": perceptron()})
     result = quantizer.quantize(source)
     assert all(layer.encoding.scheme == "hybrid" for layer in result.plan)
-    assert any(note.startswith("odd: Not checked") for note in result.notes) and result.check.snr_db > 30
+    assert "Unheard" in dict(zip(result.verdict.unjudged, result.verdict.causes, strict=True))["odd"]
+    assert result.verdict.evidence == "none" and result.check.snr_db > 30
     report = quantizer.compare(source, result.to_bytes())
-    assert report.snr_db > 30 and any("no samples were generated for 'odd'" in text for text in report.warnings)
+    assert report.snr_db > 30 and "odd" in report.verdict.unjudged
 
 
-def test_a_comparison_names_the_models_that_its_samples_do_not_run():
-    (note,) = quantizer.compare(BUNDLE, BUNDLE, data=vectors(2)).notes
-    assert note.startswith("Not measured: 'fragile'.")
+def test_a_comparison_judges_the_models_that_its_samples_do_not_run():
+    ruined = task({"dense.tflite": perceptron(), "fragile.tflite": quantizer.quantize(FRAGILE, check=False).to_bytes()})
+    report = quantizer.compare(BUNDLE, ruined, data=vectors(2), min_snr=30)
+    assert report.passed is False and (report.verdict.evidence, report.verdict.quality) == ("estimated", "poor")
+    assert report.notes[0].startswith("'fragile' was given generated pictures")
 
 
 def test_one_budget_covers_the_whole_file_and_the_samples_of_every_model():
@@ -102,9 +105,12 @@ def test_a_score_that_no_sample_made_positive_can_still_be():
 
 
 def test_a_synthetic_budget_is_measured_on_every_model():
-    result = quantizer.quantize(BUNDLE, synthetic=True, min_snr=25, bits=8, rounding="nearest")
-    assert "'dense/main'" in result.check.inputs and "'fragile/main'" in result.check.inputs
+    options = {"synthetic": True, "min_snr": 25, "bits": 8, "rounding": "nearest"}
+    result = quantizer.quantize(task({"sound.tflite": pictures.network(), "fragile.tflite": FRAGILE}), **options)
+    assert [note.partition(":")[0] for note in result.notes if "Checked on" in note] == ["sound", "fragile"]
     assert snr_on(FRAGILE, models(result)[1], PHOTOS) > 25
+    with pytest.raises(quantizer.OptionError, match="cannot prove a budget for 'dense'"):
+        quantizer.quantize(BUNDLE, **options)
 
 
 def test_each_model_reads_pictures_by_its_own_normalization_and_labels(tmp_path):

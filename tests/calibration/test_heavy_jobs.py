@@ -7,37 +7,40 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 import quantizer
-from quantizer.algorithms.gptq import gptq
+from quantizer.algorithms import gptq
+from quantizer.core.timing import Phase
+from quantizer.formats.opening import open_model
 from quantizer.numerics.codecs import INT4, INT8
 from quantizer.numerics.hessian import HessianAccumulator
-from quantizer.runtimes import suiting
+from quantizer.runtimes.engines import Runtime
 from quantizer.runtimes.litert.process import Process
 from support.builder import Builder
 from support.networks import snr_on
 from tflite_schema.enums import Activation
 
 SHAPE = 1, 6, 6, 64
+#: This is work enough for lanes, and on 128 samples for LiteRT.
+LARGE = 1, 68, 68, 64
 
 
-def network(*custom):
+def network(*custom, shape=SHAPE):
     b = Builder()
-    x = b.input(SHAPE, name="x")
+    x = b.input(shape, name="x")
     for name in custom:
-        x = b.op(name, [x], SHAPE)
+        x = b.op(name, [x], shape)
     for _ in range(3):
         x = b.conv(x, 64, fused_activation_function=Activation.RELU)
     return b.build(x)
 
 
-def pictures(count, seed=0):
-    return np.random.default_rng(seed).standard_normal((count, *SHAPE)).cumsum(3).astype(np.float32)
+def pictures(count, seed=0, shape=SHAPE):
+    return np.random.default_rng(seed).standard_normal((count, *shape)).cumsum(3).astype(np.float32)
 
 
 @pytest.fixture
 def processes(monkeypatch):
-    """Every job counts as heavy. Gives LiteRT's processes, as they start."""
+    """Gives LiteRT's processes, as they start."""
     started, start = [], Process.__init__
-    monkeypatch.setattr(suiting, "_WORTHWHILE", 0)
     monkeypatch.setattr(Process, "__init__", lambda self, threads: started.append(self) or start(self, threads))
     return started
 
@@ -47,32 +50,48 @@ def test_litert_gives_what_the_interpreter_does_and_is_ended(options, processes)
     model, data, fresh = network(), pictures(32), pictures(8, seed=1)
     named = quantizer.quantize(model, data=data, eval_data=fresh, engine="reference", threads=2, **options)
     assert not processes
-    result = quantizer.quantize(model, data=data, eval_data=fresh, threads=2, **options)
+    result = quantizer.quantize(model, data=data, eval_data=fresh, engine="litert", threads=2, **options)
     assert processes and not any(process.is_alive for process in processes)
     assert [layer.encoding for layer in result.plan] == [layer.encoding for layer in named.plan]
     assert result.snr_db == pytest.approx(named.snr_db, abs=0.5)
     assert snr_on(model, result.to_bytes(), fresh) == pytest.approx(result.snr_db, abs=0.01)
 
 
-def test_the_number_of_threads_does_not_change_the_model(processes):
+def test_the_number_of_threads_does_not_change_the_model():
     def written(threads):
         with threadpool_limits(threads):
-            return quantizer.quantize(network(), data=pictures(32), min_snr=18, threads=threads).to_bytes()
+            data = pictures(4, shape=LARGE)
+            return quantizer.quantize(network(shape=LARGE), data=data, max_size="90kB", threads=threads).to_bytes()
 
     assert written(1) == written(2)
+
+
+def run_once(content, samples):
+    """Run one picture on the engine that is chosen for a job of that many samples."""
+    model = open_model(content)
+    with Runtime("auto").for_job(model, [Phase()], samples) as runtime, runtime.load(model) as executor:
+        (result,) = executor[None].run({"x": pictures(1, shape=LARGE)[0]}).values()
+    assert result.shape == LARGE and result.any()
+
+
+def test_litert_is_started_only_for_a_job_that_repays_it(processes):
+    run_once(network(shape=LARGE), 8)
+    assert not processes
+    run_once(network(shape=LARGE), 128)
+    assert len(processes) == 1 and not processes[0].is_alive
 
 
 def test_without_litert_the_interpreter_does_it(processes, monkeypatch):
     find = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda x, *rest: None if x == "ai_edge_litert" else find(x, *rest))
-    assert quantizer.quantize(network(), data=pictures(32), bits=4, threads=2).snr_db > 15
+    run_once(network(shape=LARGE), 128)
     assert not processes
 
 
 def test_a_registered_kernel_is_used(processes):
     quantizer.register_kernel("Halve", lambda x: x / 2)
     try:
-        assert quantizer.quantize(network("Halve"), data=pictures(16)).snr_db > 30
+        run_once(network("Halve", shape=LARGE), 128)
     finally:
         quantizer.register_kernel("Halve", None)
     assert not processes
@@ -83,8 +102,8 @@ def test_a_model_that_litert_refuses_runs_on_the_interpreter(processes, monkeypa
         raise quantizer.ModelError("LiteRT says: no")
 
     monkeypatch.setattr(Process, "load", refuse)
-    assert quantizer.quantize(network(), data=pictures(16)).snr_db > 30
-    assert len(processes) >= 1
+    run_once(network(shape=LARGE), 128)
+    assert processes
 
 
 @pytest.mark.parametrize("codec", [INT8, INT4], ids=lambda codec: codec.bits)

@@ -160,6 +160,7 @@ def test_a_small_head_is_smoothed_though_a_large_one_on_the_same_input_is_not():
     heads = [b.rng.standard_normal((64, 256)).astype(np.float32) * gain for gain in (loud, 1e-3 / loud)]
     model = b.build(*(b.dense(x, b.constant(w), name=name, bias=False) for w, name in zip(heads, "ab", strict=True)))
     data = (np.random.default_rng(0).standard_normal((256, 1, 256)) * loud).astype(np.float32)
-    result = quantizer.quantize(model, data=data)
+    # Without a rule, such unlike columns would be taken for raw readings, and stay float16.
+    result = quantizer.quantize(model, data=data, recipe={"rules": [{"match": ["a", "b"], "scheme": "hybrid"}]})
     assert result.to_dict()["passes"] == [{"name": "smoothing", "layers": ["b"]}]
     assert litert.agreement(model, result.to_bytes(), [data[-1]]) > 30

@@ -23,20 +23,19 @@ from support.terminals import Terminal
 posix = pytest.mark.skipif(os.name != "posix", reason="uses signals and a pseudo-terminal")
 IMAGES = np.load(FASHION_SAMPLES)["image"][:48]
 MIN_SNR = 22
-#: The real command, whose search waits for Ctrl-C in the first trial after one that met the budget.
+#: The real command, whose search waits for Ctrl-C once a model has met the budget.
 PAUSING = """
 import signal, sys, time
 signal.signal(signal.SIGINT, signal.default_int_handler)
 from quantize_model import terminal
-from quantizer.search import trials
-terminal._PATIENCE_SECONDS, verify = 0, trials.Trials._verify
-def pausing(self, *arguments):
-    if any(not trial.verdict.shortfall for trial in self.plain.values()):
+terminal._PATIENCE_SECONDS, enter = 0, terminal.Estimates.enter
+def pausing(self, stage):
+    enter(self, stage)
+    if stage.best_bytes:
         print("waiting", flush=True)
         for _ in range(1200):
             time.sleep(0.05)
-    return verify(self, *arguments)
-trials.Trials._verify = pausing
+terminal.Estimates.enter = pausing
 from quantize_model.__main__ import start
 start()
 """
@@ -85,7 +84,7 @@ def test_a_search_goes_through_its_stages_in_order():
     result = quantizer.quantize(FASHION_MODEL, data=IMAGES, min_snr=MIN_SNR, progress=(watcher := Watcher()))
     names = [stage.name for stage in watcher.stages]
     assert names == sorted(names, key=STAGES.index) and set(names) >= set(STAGES[:3])
-    assert all(stage.tried < stage.most for stage in watcher.stages[2:])
+    assert all(stage.tried < stage.most for stage in watcher.stages if stage.name in STAGES[2:])
     assert {stage.name for stage in watcher.stages if stage.is_last} <= {names[-1]}
     sizes = [stage.best_bytes for stage in watcher.stages if stage.best_bytes]
     assert sizes == sorted(sizes, reverse=True) and sizes[-1] >= result.bytes_after
@@ -106,16 +105,9 @@ def test_a_figure_from_generated_samples_stays_labelled():
     assert error.best.snr_db is None and error.best.check.snr_db >= MIN_SNR
 
 
-@pytest.mark.parametrize(
-    ("options", "tried"),
-    [
-        ({}, 0),
-        ({"max_size": 1000}, 1),
-        ({"metric": lambda model: 0, "min_metric": 1}, 1),
-    ],
-)
-def test_nothing_is_offered_until_a_model_is_known_to_meet_the_whole_budget(options, tried):
-    error, _ = interrupted(lambda stage: stage.name == STAGES[2] and stage.tried == tried, min_snr=MIN_SNR, **options)
+@pytest.mark.parametrize("options", [{"min_snr": 90}, {"max_size": 1000}, {"metric": lambda _: 0, "min_metric": 1}])
+def test_nothing_is_offered_until_a_model_is_known_to_meet_the_whole_budget(options):
+    error, _ = interrupted(lambda stage: stage.tried == 1 or stage.name == STAGES[1], **{"min_snr": MIN_SNR, **options})
     assert type(error) is KeyboardInterrupt
 
 
@@ -123,16 +115,14 @@ def test_a_model_that_has_not_been_timed_is_not_offered_under_a_budget_for_time(
     def ctrl_c(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Stopwatch, "layer_times", lambda *_: {})
     monkeypatch.setattr(Stopwatch, "ratio", ctrl_c)
-    error, stage = interrupted(lambda stage: False, min_snr=MIN_SNR, max_latency=100)
-    assert (type(error), stage.name) == (KeyboardInterrupt, STAGES[2])
+    assert type(interrupted(lambda stage: False, min_snr=MIN_SNR, max_latency=100)[0]) is KeyboardInterrupt
 
 
-def test_the_models_of_a_bundle_that_went_unchecked_are_warned_of():
+def test_the_models_of_a_bundle_that_have_no_evidence_are_named():
     bundle = bundles.task({"a.tflite": FASHION_MODEL.read_bytes(), "b.tflite": perceptron()})
     error, _ = interrupted(lambda stage: stage.best_bytes, bundle, min_snr=MIN_SNR, signature="a")
-    assert error.best.snr_db >= MIN_SNR and "not checked" in " ".join(error.best.warnings)
+    assert error.best.snr_db >= MIN_SNR and error.best.verdict.unjudged == ("b",)
 
 
 def test_strict_offers_no_model_that_has_a_warning():

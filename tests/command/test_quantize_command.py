@@ -227,7 +227,7 @@ def test_the_api_takes_paths_and_bytes_and_prints_nothing(capfd):
         quantizer.quantize(x, progress=lambda *step: tasks.append(step)) for x in ("model.tflite", bytearray(MODEL))
     ]
     assert results[0].to_bytes() == results[1].to_bytes()
-    assert ("Encoding weights", 3 * 4096, 3 * 4096) in tasks and tasks[-1] == ("Checking on generated samples", 8, 8)
+    assert ("Encoding weights", 3 * 4096, 3 * 4096) in tasks and tasks[-1] == ("Checking on generated samples", 32, 32)
     assert capfd.readouterr() == ("", "")
     with pytest.raises(quantizer.OutputError, match="it is an input"):
         results[0].save("model.tflite")

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 import quantizer
 from quantize_model.main import cli
 from quantizer.pipeline.encoding.encoder import WeightEncoder
-from support import bundles, onnx_graphs
+from support import bundles, onnx_graphs, pictures
 from support.builder import Builder
 from support.decoders import TinyDecoder
 from support.networks import FASHION_MODEL, FASHION_SAMPLES, perceptron
@@ -64,7 +64,13 @@ CASES = {
     "onnx": (onnx, "other", "int8 float16", "gpu micro"),
     "transformer": (lambda: dense(finish=attention), "transformer", "block --min-snr", "int8 micro"),
     "decoder": (TINY.tflite, "decoder", "--max-kl --tokenizer block", "SAMPLES int8"),
-    "task": (lambda: bundles.task({"a.tflite": dense(), "b.tflite": dense([128])}), "bundle", "--synthetic", "micro"),
+    "task": (lambda: bundles.task({"a.tflite": dense(), "b.tflite": dense([128])}), "bundle", "SAMPLES", "--synthetic"),
+    "task of pictures": (
+        lambda: bundles.task(dict.fromkeys(["a.tflite", "b.tflite"], pictures.network())),
+        "bundle",
+        "--synthetic",
+        "micro",
+    ),
     "trained": (trained, "trained", "int8", "SAMPLES"),
     "quantized": (lambda: written(dense()), "quantized", "diff", "--scheme"),
 }
@@ -73,8 +79,6 @@ CASES = {
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("search.text_check._MOST_TEXTS", "data.windows._MOST_WINDOWS"):
-        monkeypatch.setattr(f"quantizer.{name}", 2)
 
 
 def run(*words):
@@ -122,7 +126,7 @@ def test_a_bundle_with_a_tokenizer_is_not_asked_for_one():
 
 def test_an_unchecked_language_model_is_to_be_compared_on_text():
     Path("model.litertlm").write_bytes(bundles.litertlm({"prefill_decode": TINY.tflite()}))
-    assert run("model.litertlm", "--no-check").splitlines()[-1].endswith("--data TEXT.txt")
+    assert run("model.litertlm", "--no-check").splitlines()[-2].endswith("--data TEXT.txt")
 
 
 def test_a_model_with_nothing_to_gain_gets_no_command():
@@ -133,7 +137,7 @@ def test_a_model_with_nothing_to_gain_gets_no_command():
 def test_a_sample_of_very_many_layers_gives_their_size_without_encoding(monkeypatch):
     model = dense(np.random.default_rng(0).integers(8, 96, 300).tolist())
     real = len(written(model))
-    monkeypatch.setattr("quantizer.search.expected_size._PLANNED_GROUPS", 20)
+    monkeypatch.setattr("quantizer.api.expected_size._PLANNED_GROUPS", 20)
     monkeypatch.delattr(WeightEncoder, "encode")
     assert quantizer.inspect(model)["suggestions"][0]["bytes"] == pytest.approx(real, rel=0.04)
 

@@ -151,9 +151,9 @@ def test_an_onnx_transformers_outliers_are_scaled_down_before_its_dense_layers()
     gains = np.where(np.arange(64) % 16, 1, 100).astype(np.float32)
     x = normal(32, 1, 16, 64) * gains
     model = onnx_graphs.model([node("MatMul", ["x", "w"], ["y"])], {"x": x[0]}, w=normal(64, 32) / gains[:, None])
-    results = (
-        quantizer.quantize(model, recipe={"scheme": "int8", "equalize": each}, data=x[1:]) for each in (True, False)
-    )
+    # Without a rule, such unlike columns would be taken for raw readings, and stay float.
+    recipe = {"scheme": "int8", "rules": [{"match": "op:MatMul", "scheme": "int8"}]}
+    results = (quantizer.quantize(model, recipe=recipe | {"equalize": each}, data=x[1:]) for each in (True, False))
     equalized, plain = (onnx_graphs.worst_snr(model, result.to_bytes(), {"x": x[0]}) for result in results)
     assert equalized > max(plain + 15, 30)
 

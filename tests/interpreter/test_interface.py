@@ -103,7 +103,7 @@ def test_a_registered_kernel_cannot_change_its_inputs(scaled):
 def test_every_missing_operator_is_named_at_load():
     b = Builder()
     y = b.op(Op.SKIP_GRAM, [b.op("First", [b.op("Second", [b.input((4,))], (4,))], (4,))], (4,))
-    with pytest.raises(ModelError, match=r"First, SKIP_GRAM, Second.*--engine litert"):
+    with pytest.raises(ModelError, match=r"First, SKIP_GRAM, Second.*--engine auto or litert"):
         Interpreter(b.build(y))
 
 

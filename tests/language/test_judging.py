@@ -24,14 +24,6 @@ TEXT, FRESH = TINY.write(16 * WINDOW), TINY.write(6 * WINDOW, seed=1)
 INT4 = {"bits": 4, "rounding": "nearest"}
 
 
-@pytest.fixture(autouse=True)
-def little_text(monkeypatch):
-    """So small a model would be given the most text of any."""
-    monkeypatch.setattr("quantizer.search.text_check._MOST_TEXTS", 4)
-    monkeypatch.setattr("quantizer.data.generators.writing._MOST", 8)
-    monkeypatch.setattr("quantizer.data.windows._MOST_WINDOWS", 8)
-
-
 def on_litert(model, tokens):
     """The logits of one window, by LiteRT's own interface."""
     prefill, decode = map(Interpreter(model_content=model).get_signature_runner, ("prefill_16", "decode"))
@@ -79,11 +71,14 @@ def test_divergence_is_that_of_the_probabilities(seed, size, shift):
 
 @pytest.fixture(scope="module")
 def int4():
-    return quantizer.quantize(MODEL, data=TEXT, eval_data=FRESH, **INT4)
+    return quantizer.quantize(MODEL, data=TEXT, eval_data=FRESH, engine="litert", **INT4)
 
 
 def test_the_figures_are_those_of_the_real_runtime(int4):
-    assert int4.metrics == pytest.approx(true_metrics(int4.to_bytes(), FRESH), rel=1e-3)
+    true = true_metrics(int4.to_bytes(), FRESH)
+    # So few windows can agree by chance, so their own scatter is only the least that is stated.
+    assert 0.999 * true["kl_error"] <= int4.metrics["kl_error"] < 0.2 * true["kl"]
+    assert int4.metrics == pytest.approx(true | {"kl_error": int4.metrics["kl_error"]}, rel=1e-3)
     assert [(output.name, output.tokens) for output in int4.outputs] == [("logits", 6 * 32)]
     assert json.loads(int4.to_json())["metrics"] == int4.metrics
     assert len(int4.warnings) == 1 and "poor: a KL divergence" in int4.warnings[0]
@@ -153,14 +148,16 @@ def test_a_head_that_8_bit_activations_ruin_is_repaired():
     assert [layer.name for layer in result.plan if "raised" in layer.reason and "FULLY" in layer.operator] == [
         "decode/head"
     ]
-    assert not quantizer.quantize(tiny.tflite(), scheme="hybrid").check.repaired
+    asked = quantizer.quantize(tiny.tflite(), scheme="hybrid")
+    assert asked.verdict.quality == "poor" and not any("raised" in layer.reason for layer in asked.plan)
 
 
 def test_a_decoder_that_cannot_be_driven_is_not_called_good():
     graph = TINY.graph()
     graph.signatures[0].outputs[0] = "unknown", graph.signatures[0].outputs[0][1]
     graph.signatures[1].outputs[1] = "unknown", graph.signatures[1].outputs[1][1]
-    assert "cannot be run on text" in quantizer.quantize(to_bytes(graph)).notes[0]
+    verdict = quantizer.quantize(to_bytes(graph)).verdict
+    assert (verdict.evidence, verdict.quality) == ("none", "unknown") and "cannot be run on text" in verdict.causes[0]
     with pytest.raises(quantizer.ModelError, match="cannot be run on text"):
         quantizer.quantize(to_bytes(graph), data=TEXT)
 
@@ -208,7 +205,7 @@ def test_the_commands_on_a_bundle(tmp_path, monkeypatch):
 
     status, summary = run("m.litertlm -o q.litertlm --data t.txt --bits 4 --rounding nearest")
     assert status == 0 and "Measured on 32 tokens in 1 passage" in summary and "Perplexity" in summary
-    status, text = run("diff m.litertlm q.litertlm --data t.txt --max-kl 0.01 --html r.html")
+    status, text = run("diff m.litertlm q.litertlm --data t.txt --max-kl 0.01 --html r.html --engine litert")
     assert status == 1 and "is over the allowed 0.01" in text and "Most changed" in text and "\x1b2" not in text
     page = (tmp_path / "r.html").read_text()
     assert "&lt;b&gt;\\x1b2" in page and "<b>\\x1b" not in page and "Engine: litert" in page

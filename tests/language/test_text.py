@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from quantizer import DataError, OptionError
 from quantizer.data.options import SampleOptions
-from quantizer.data.splitting import calibration_and_evaluation
 from quantizer.data.tokenizers import open_tokenizer
 from quantizer.formats.opening import open_model
 from quantizer.workloads.registry import load_samples
@@ -91,15 +90,16 @@ def test_prompts_cover_the_text_that_is_not_held_out(count, repeated):
     ids = np.random.default_rng(count).integers(1, 256, count)
     calibration, held = text_samples(MODEL, np.r_[ids, ids[: min(repeated, count // 4)]])
     assert passages(calibration).isdisjoint(passages(held))
-    prompts = np.concatenate([sample.tokens[: calibration.decoder.prompt] for sample in calibration])
+    prompts = np.concatenate([sample.tokens[: calibration.workload.decoder.prompt] for sample in calibration])
     assert len(prompts) + len(tokens(held)) >= count - 16
     assert set(prompts) | set(tokens(held)) == set(ids)
 
 
 def test_evaluation_text_is_taken_out_of_the_calibration_text():
-    calibration, held = calibration_and_evaluation(read(IDS), read(IDS[100:230]))
+    data = read(IDS)
+    calibration, held = data.workload.split(data, read(IDS[100:230]), False)
     assert tokens(held) == IDS[100:230].tolist() and passages(calibration).isdisjoint(passages(held))
-    calibration, held = calibration_and_evaluation(read(IDS), read(IDS))
+    calibration, held = data.workload.split(data, read(IDS), False)
     assert "repeats --data" in calibration.warnings[0] and passages(calibration).isdisjoint(passages(held))
 
 

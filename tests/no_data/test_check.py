@@ -9,13 +9,11 @@ from click.testing import CliRunner
 
 import quantizer
 from quantize_model.main import cli
-from quantizer.data.generators import source
-from quantizer.data.generators.pixel_range import BYTES, UNIT
-from quantizer.runtimes.onnxruntime import rehearsal
-from quantizer.search import check, trial_run
+from quantizer.runtimes import dry_run
+from quantizer.runtimes.onnxruntime import dry_run as onnx_dry_run
 from support import onnx_graphs, pictures
 from support.builder import Builder
-from support.networks import perceptron, snr_on
+from support.networks import snr_on
 from support.onnx_graphs import constant, info, node, normal
 from tflite_schema.enums import Op, TensorType
 
@@ -57,7 +55,7 @@ def test_a_repair_does_not_depend_on_the_threads(repaired):
 @pytest.mark.parametrize("name", ["recipe.toml", "recipe.json"])
 def test_a_saved_recipe_gives_the_repaired_model_again(repaired, tmp_path, name):
     repaired.save_recipe(tmp_path / name)
-    assert any(layer.rounding == "calibrated" for layer in repaired.plan)
+    assert "generated_samples" in (tmp_path / name).read_text()
     assert quantizer.quantize(FRAGILE, recipe=tmp_path / name, check=False).to_bytes() == repaired.to_bytes()
 
 
@@ -95,15 +93,23 @@ def test_a_repair_keeps_the_width_the_granularity_and_the_skipped_layers(options
             )
 
 
-def test_calibration_is_dropped_if_it_harms_at_another_plausible_range(monkeypatch):
-    monkeypatch.setattr(check, "_DOUBTFUL_DB", 99)
-    monkeypatch.setattr(source, "infer_ranges", lambda *_: [BYTES])
-    plain, misled = (quantizer.quantize(SOUND, bits=4, check=each) for each in (False, True))
-    assert (
-        misled.check.repaired and snr_on(SOUND, misled.to_bytes(), PHOTOS) < snr_on(SOUND, plain.to_bytes(), PHOTOS) - 3
-    )
-    monkeypatch.setattr(source, "infer_ranges", lambda *_: [BYTES, UNIT])
-    assert quantizer.quantize(SOUND, bits=4).to_bytes() == plain.to_bytes()
+def test_weights_are_not_fitted_to_pictures_whose_range_is_in_doubt():
+    b = Builder()
+    model = b.build(b.conv(b.conv(b.input((1, 16, 16, 3)), 64, bias=False), 64, size=1, bias=False))
+    doubted, told = (quantizer.quantize(model, bits=4, image_range=each) for each in (None, (0, 1)))
+    assert "may be" in doubted.check.inputs and {layer.rounding for layer in doubted.plan} == {"balanced"}
+    assert "calibrated" in {layer.rounding for layer in told.plan}
+
+
+def test_weights_that_were_fitted_to_generated_samples_are_never_judged_by_them():
+    fitted, plain = (quantizer.quantize(SOUND, bits=4, image_range=(0, 1), rounding=x) for x in (None, "balanced"))
+    assert {layer.rounding for layer in fitted.plan} >= {"calibrated"}
+    assert fitted.check.snr_db == pytest.approx(plain.check.snr_db, abs=1)
+    assert quantizer.compare(SOUND, plain.to_bytes()).verdict.evidence == "estimated"
+    assert quantizer.compare(SOUND, fitted.to_bytes()).verdict.evidence == "none"
+    with pytest.raises(quantizer.OptionError, match=r"fitted to generated samples.*--data"):
+        quantizer.compare(SOUND, fitted.to_bytes(), min_snr=5)
+    assert quantizer.compare(SOUND, fitted.to_bytes(), data=PHOTOS, min_snr=5).passed
 
 
 def test_an_onnx_model_is_repaired_too():
@@ -142,9 +148,12 @@ def test_state_is_fed_back_so_that_its_error_can_grow():
 
 
 def assert_goes_on(model, cause):
-    result = quantizer.quantize(model, strict=True)
+    result = quantizer.quantize(model)
     assert result.check is None and result.to_bytes() == quantizer.quantize(model, check=False).to_bytes()
-    assert any(note.startswith("Not checked") and cause in note for note in result.notes), result.notes
+    assert (result.verdict.evidence, result.verdict.quality) == ("none", "unknown")
+    assert cause in result.verdict.causes[0]
+    with pytest.raises(quantizer.BudgetError, match="--strict needs evidence"):
+        quantizer.quantize(model, strict=True)
 
 
 def test_a_model_without_a_kernel_is_still_quantized():
@@ -155,14 +164,13 @@ def test_a_model_that_gives_nan_is_still_quantized():
     assert_goes_on(pictures.network(finish=lambda b, y: b.op(Op.SQRT, [y], y.shape)), "NaN")
 
 
-@pytest.mark.parametrize("limit", ["MOST_WEIGHTS", "MOST_LAYERS", "MOST_INPUT_ELEMENTS", "MOST_WORK"])
-def test_a_large_model_is_still_quantized(monkeypatch, limit):
-    monkeypatch.setattr(trial_run, limit, 2)
-    assert_goes_on(perceptron(), "too large for a quick check")
+def test_a_model_whose_input_would_not_fit_in_memory_is_still_quantized():
+    b = Builder()
+    assert_goes_on(b.build(b.conv(b.input((1, 1 << 17, 1 << 17, 3)), 64)), "more memory than this machine has")
 
 
-def test_an_endless_loop_is_ended_by_the_count_of_work(monkeypatch):
-    monkeypatch.setattr(trial_run, "MOST_WORK", 1e9)
+def test_an_endless_loop_is_ended(monkeypatch):
+    monkeypatch.setattr(dry_run, "SECONDS", 1)
     b = Builder()
     test, body = b.subgraph(), b.subgraph()
     test.finish(
@@ -175,11 +183,11 @@ def test_an_endless_loop_is_ended_by_the_count_of_work(monkeypatch):
     )
     body.finish(body.op(Op.TANH, [body.input((1, 64))], (1, 64)))
     y = b.op(Op.WHILE, [b.dense(b.input((1, 64)), 64)], (1, 64), "While", cond_subgraph_index=1, body_subgraph_index=2)
-    assert_goes_on(b.build(y), "too large for a quick check")
+    assert_goes_on(b.build(y), "over 1 seconds")
 
 
 def test_an_endless_onnx_loop_is_ended(monkeypatch):
-    monkeypatch.setattr(rehearsal, "SECONDS", 1)
+    monkeypatch.setattr(dry_run, "SECONDS", 1)
     model, _ = onnx_graphs.dense()
     ends = [info("i", (), np.int64), info("go", (), np.bool_), info("v", (5, 48))]
     steps = [node("Identity", ["go"], ["again"]), node("Tanh", ["v"], ["next"])]
@@ -233,7 +241,7 @@ def test_an_onnx_size_may_follow_a_count_but_not_a_magnitude(measure, is_bounded
 
 
 def test_a_crash_of_onnx_runtime_is_survived(monkeypatch):
-    monkeypatch.setattr(rehearsal, "_CHILD", "import os; os._exit(139)")
+    monkeypatch.setattr(onnx_dry_run, "_CHILD", "import os; os._exit(139)")
     assert_goes_on(onnx_graphs.dense()[0], "crashed")
 
 

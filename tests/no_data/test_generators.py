@@ -11,12 +11,13 @@ from quantizer.core.model import EntryPoint, Port
 from quantizer.data.generators.drawing import draw
 from quantizer.data.generators.pictures import picture
 from quantizer.data.generators.pixel_range import BYTES, COMMON, SIGNED, UNIT
-from quantizer.data.generators.source import open_source
+from quantizer.data.generators.source import drawn_source
 from quantizer.data.generators.waveforms import waveform
 from quantizer.data.options import SampleOptions
 from quantizer.data.roles import Lengths, find_roles, sized
 from quantizer.formats.opening import open_model
 from quantizer.runtimes.engines import Runtime
+from quantizer.workloads.calls import Calls
 from support import metadata, onnx_graphs, pictures
 from support.builder import Builder, quantization
 from support.corpus import corpus_file, needs_corpus
@@ -35,11 +36,12 @@ def roles_of(*ports):
 
 def source_of(content, **options):
     model = open_model(content)
-    return open_source(model, model.entry_points[0], SampleOptions(**options), Runtime())
+    with Runtime().load(model) as executor:
+        return drawn_source(model, model.entry_points[0], SampleOptions(**options), executor, Calls())
 
 
 def stacked(source, name, count=8):
-    return np.stack([sample.feeds[name] for sample in source.samples(range(count))])
+    return np.stack([sample.feeds[name] for sample in source.to_measure(count)])
 
 
 @pytest.mark.parametrize(
@@ -120,7 +122,7 @@ def test_a_free_axis_gets_a_length_that_runs():
     model = onnx_graphs.model(nodes, {"x": normal(1, 1, 400)}, w=normal(8, 1, 400))
     model.graph.input[0].type.tensor_type.shape.dim[2].dim_param = "time"
     source = source_of(model)
-    assert source.kind == "waveform" and stacked(source, "x", 1).shape == (1, 1, 1, 16_000)
+    assert source.description == "generated sounds" and stacked(source, "x", 1).shape == (1, 1, 1, 16_000)
 
 
 def test_inputs_that_give_nan_make_way_for_positive_ones():

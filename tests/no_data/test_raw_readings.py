@@ -62,7 +62,7 @@ def test_onnx_readings_keep_their_accuracy(spreads, offsets, nodes):
     assert onnx_graphs.worst_snr(model, written, feeds) > 35 and result.bytes_after < 0.45 * result.bytes_before
 
 
-@pytest.mark.parametrize("options", [{"bits": 4}, {"max_size": "22kB"}, {"synthetic": True, "min_snr": 10}])
+@pytest.mark.parametrize("options", [{"bits": 4}, {"max_size": "22kB"}, {"synthetic": True, "max_size": "22kB"}])
 def test_no_search_without_real_samples_takes_the_layer_down(options):
     weights, bias, _ = folded([500, 20, 1, 0.05], 3)
     assert first_scheme(quantizer.quantize(classifier(weights, bias), **options)) == "float16"

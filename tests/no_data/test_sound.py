@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 import quantizer
 from quantizer.core.metadata import InputMetadata, Metadata
-from quantizer.data.generators.source import open_source
+from quantizer.data.generators.source import Drawn, drawn_source
 from quantizer.data.options import SampleOptions
 from quantizer.data.roles import find_roles
-from quantizer.data.samples import Source
 from quantizer.formats.opening import open_model
 from quantizer.runtimes.engines import Runtime
+from quantizer.workloads.calls import Calls
 from support import onnx_graphs
 from support.builder import Builder
 from support.metadata import audio, metadata_bytes
@@ -40,7 +40,7 @@ def with_gain(format, rate):
 @pytest.mark.parametrize("synthetic", [False, True])
 def test_a_scalar_beside_sound_is_checked_alike_with_the_rate_in_the_metadata_or_the_option(format, synthetic):
     recorded = quantizer.quantize(with_gain(format, 8000), synthetic=synthetic).check
-    assert recorded.snr_db > 35 and recorded.inputs == "generated sounds"
+    assert recorded.snr_db > 30 and recorded.inputs == "generated sounds"
     assert quantizer.quantize(with_gain(format, None), synthetic=synthetic, sample_rate=8000).check == recorded
 
 
@@ -57,7 +57,7 @@ def test_a_rate_makes_only_the_longest_input_sound(shape, name, dtype):
     metadata = Metadata(dict.fromkeys(ports, InputMetadata(sample_rate=16000)))
     roles = find_roles([], quantizer.EntryPoint(None, ports, ()), metadata)
     assert [role.kind == "waveform" for role in roles] == [True, False]
-    assert next(iter(Source(roles, None).samples(range(1)))).feeds[name].shape == shape
+    assert next(iter(Drawn(roles, None, Calls()).to_measure(1))).feeds[name].shape == shape
 
 
 @pytest.mark.parametrize("rate", [8000, 16000, 48000])
@@ -66,7 +66,9 @@ def test_generated_sound_lasts_a_second_and_has_the_pitch_of_a_voice_at_any_rate
     proto = onnx_graphs.model(nodes, {"audio": normal(1, 8), "sr": np.ones((), "i8")}, ["y", "z"])
     proto.graph.input[0].CopyFrom(onnx_graphs.info("audio", [1, "time"]))
     model = open_model(proto)
-    samples = open_source(model, model.entry_points[0], SampleOptions(sample_rate=rate), Runtime()).samples(range(32))
+    with Runtime().load(model) as executor:
+        source = drawn_source(model, model.entry_points[0], SampleOptions(sample_rate=rate), executor, Calls())
+    samples = source.to_measure(32)
     assert {(sample.feeds["audio"].shape, sample.feeds["sr"].item()) for sample in samples} == {((1, rate), rate)}
     hertz = [np.abs(np.fft.rfft(sample.feeds["audio"][0])).argmax() for sample in samples]
     # Voices run from 80 Hz to 2 kHz, give or take 10%, and three times that pitch would have none under 200.

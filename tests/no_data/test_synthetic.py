@@ -1,7 +1,5 @@
 """`--synthetic` calibrates, measures and searches on generated samples."""
 
-import re
-
 import numpy as np
 import pytest
 
@@ -50,20 +48,25 @@ def test_a_budget_does_not_count_on_what_calibration_gains_on_generated_samples(
     result.save_recipe(tmp_path / "r.toml")
     assert quantizer.quantize(model, recipe=tmp_path / "r.toml").to_bytes() == result.to_bytes()
     fitted = quantizer.quantize(model, min_snr=19, rounding="calibrated", **SIGNED)
-    assert snr_on(model, fitted.to_bytes(), grainy) < 19 and "can miss the budget" in fitted.warnings[0]
+    assert snr_on(model, fitted.to_bytes(), grainy) >= 19
 
 
-def test_a_check_says_how_much_of_its_figure_is_from_calibration():
+def test_a_check_leaves_out_what_calibration_gains_on_generated_samples():
     model, grainy = flattered()
     result = quantizer.quantize(model, bits=4, **SIGNED)
-    (plain_db,) = re.findall(r"raised the SNR on them from ([\d.]+) dB", " ".join(result.notes))
-    assert float(plain_db) == pytest.approx(snr_on(model, result.to_bytes(), grainy), abs=3)
-    assert result.check.snr_db > float(plain_db) + 3
+    assert result.check.snr_db < snr_on(model, result.to_bytes(), grainy) + 3
+    assert quantizer.compare(model, result.to_bytes(), image_range=(-1, 1)).snr_db > result.check.snr_db + 3
+    assert any("fitted to generated samples" in note for note in result.notes)
+
+
+def test_noise_proves_no_budget():
+    with pytest.raises(quantizer.OptionError, match=r"cannot prove a budget.*could only be noise; give --data"):
+        quantizer.quantize(perceptron(), synthetic=True, min_snr=20)
 
 
 def test_a_missed_budget_says_what_it_was_measured_on():
     with pytest.raises(quantizer.BudgetError, match="on generated samples and with 6 dB of margin"):
-        quantizer.quantize(perceptron(), synthetic=True, min_snr=60, max_size=6000)
+        quantizer.quantize(MODEL, min_snr=60, max_size=6000, **SIGNED)
 
 
 def test_real_samples_can_measure_what_generated_ones_calibrated():
@@ -76,7 +79,9 @@ def test_guesses_that_could_spoil_the_calibration_are_warnings():
     b = Builder()
     unbiased = b.build(b.conv(b.conv(b.input((1, 8, 8, 3)), 48, bias=b.random((48,), 0)), 8))
     assert "give --image-range" in quantizer.quantize(unbiased, synthetic=True).warnings[0]
-    assert "nothing says what values input 'x' takes" in quantizer.quantize(perceptron(), synthetic=True).warnings[0]
+    noisy = quantizer.quantize(perceptron(), synthetic=True, rounding="calibrated")
+    assert "nothing says what values input 'x' takes" in noisy.warnings[0]
+    assert quantizer.quantize(perceptron(), synthetic=True).to_bytes() == quantizer.quantize(perceptron()).to_bytes()
 
 
 @pytest.mark.parametrize(

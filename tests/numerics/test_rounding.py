@@ -24,8 +24,8 @@ seeds, widths = st.integers(0, 1 << 30), st.sampled_from([4, 8])
 
 def encode(values, form, axis=0, kernel_axes=(), threads=1):
     weight = Weight("w", values.shape, axis, values.nbytes, lambda: values, kernel_axes)
-    encoder = WeightEncoder(threads, None, silent)
-    encoder.encode([(weight, form)])
+    encoder = WeightEncoder(threads, silent)
+    encoder.encode([(weight, form)], None)
     return encoder.encoded[weight, form]
 
 
@@ -162,8 +162,8 @@ def test_the_rounding_is_the_one_that_made_the_codes(count, spread, rounding):
     values = rng.standard_normal((8, 96)).astype(np.float32)
     weight, form = Weight("w", values.shape, 0, values.nbytes, lambda: values), Form(4, method="calibrated")
     found = gathered(1 + spread * correlated(rng, count))
-    encoder = WeightEncoder(1, lambda _: iter([InputStatistics({weight: False}, found)]), silent)
-    encoder.encode([(weight, form)])
+    encoder = WeightEncoder(1, silent)
+    encoder.encode([(weight, form)], lambda _: iter([InputStatistics({weight: False}, found)]))
     encoded, balanced = encoder.encoded[weight, form], encode(values, Form(4, method="balanced"))
     assert encoded.rounding == rounding
     assert np.array_equal(encoded.data, balanced.data) == (rounding == "balanced")

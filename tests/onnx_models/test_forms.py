@@ -205,7 +205,7 @@ def test_form_is_calibrated_and_measured(form):
     assert result.snr_db == pytest.approx(worst_snr(original, written, feeds), abs=0.1)
     assert result.snr_db > 33
     measured = [row.local_snr_db for row in result.report.layers if row.local_snr_db is not None]
-    assert len(measured) == {"Scan": 0, "If": 2}.get(form, len(result.plan))
+    assert len(measured) == {"If": 2}.get(form, len(result.plan))
     assert all(33 < figure < 200 for figure in measured)
 
 

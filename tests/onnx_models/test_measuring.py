@@ -148,8 +148,10 @@ def test_calibration_moves_outliers_into_the_weights(granularity):
     samples = [{"x": (normal(200, 64, seed=seed) * loudness).T.copy()} for seed in range(3)]
     nodes = [node("Gemm", ["x", "w"], ["y"], transA=1), node("Neg", ["w"], ["z"])]
     original = model(nodes, samples[0], "yz", w=normal(64, 128) / loudness[:, None])
-    plain = quantized(original, granularity=granularity)[1]
-    result, written = quantized(original, granularity=granularity, data=samples[1:])
+    # Without a rule, such unlike columns would be taken for raw readings, and stay float16.
+    options = {"granularity": granularity, "recipe": {"rules": [{"match": "op:Gemm", "scheme": "hybrid"}]}}
+    plain = quantized(original, **options)[1]
+    result, written = quantized(original, data=samples[1:], **options)
     assert worst_snr(original, written, samples[0]) > max(worst_snr(original, plain, samples[0]) + 10, 30)
     assert result.report.layers[0].weight_snr_db > 30
 

@@ -114,7 +114,7 @@ def test_a_size_budget_tries_two_bits_only_on_a_release_that_has_them():
 
 def within_limit(original, settings):
     recipe = Recipe(settings, targeting={"max_folded_bytes": LIMIT})
-    with open_job(open_model(original), recipe, None, Runtime("reference", 1), silent) as job:
+    with open_job(open_model(original), recipe, Runtime("reference", 1), (), 0, silent) as job:
         built = build(job, job.default_choices)
         written = onnx.load_from_string(built.model.to_bytes())
     onnx.checker.check_model(written, full_check=True)

@@ -37,7 +37,8 @@ def test_what_no_sample_reaches_stays_as_good_as_the_default():
     result = quantizer.quantize(MODEL, data=FIRST, signature="first", min_snr=20)
     assert {layer.name: layer.encoding.bits for layer in result.plan} == {"shared": 8, "own": 4, "v": 8}
     assert second_snr(result) >= second_snr(quantizer.quantize(MODEL)) - 0.3
-    assert any("do not reach 1 layer" in each for each in result.warnings) and "'second'" in " ".join(result.notes)
+    assert any("do not reach 1 layer" in each for each in result.warnings)
+    assert result.verdict.unjudged == ("second",)
 
 
 @pytest.mark.parametrize(("least", "bits"), [(12, 4), (30, 8)])

@@ -73,7 +73,7 @@ def test_nan_is_reported_and_blamed_on_its_layer(int8):
         weighted(model)[6].inputs[2].data = np.full(10, np.nan, np.float32).view(np.uint8)
 
     report = quantizer.compare(CNN, edited(int8, damage), min_snr=0)
-    assert (report.snr_db, report.passed, report.outputs[0].broken_samples) == (-200, False, 16)
+    assert (report.snr_db, report.passed, report.outputs[0].broken_samples) == (-200, False, report.samples.count)
     assert (report.layers[0].position, report.layers[0].error_share) == (6, 1)
     assert quantizer.Report.from_json(report.to_json()) == report
     assert "NaN, infinity" in report.to_html()

@@ -70,7 +70,7 @@ def test_the_guilty_layer_gets_the_blame(model):
 
 
 def test_calibration_sees_the_turns_that_are_not_padding(model):
-    result = quantizer.quantize(model, data=SEQUENCES)
+    result = quantizer.quantize(model, data=SEQUENCES, bits=8)
     assert {layer.name: layer.rounding for layer in result.plan}["guilty"] == "calibrated"
 
 

@@ -260,7 +260,7 @@ def test_every_class_is_held_out_alike(labels):
 
 def test_stateful_samples_split_into_two_runs():
     calibration, held = samples_for(np.zeros((8, 4)), [port()], stateful=True).split()
-    assert (calibration.indices, held.indices, held.stateful) == ([0, 1, 2, 3, 4, 5], [6, 7], True)
+    assert (calibration.indices, held.indices, held.workload.is_serial) == ([0, 1, 2, 3, 4, 5], [6, 7], True)
 
 
 def test_random_integers_are_safe_as_indices_and_masks():

@@ -98,7 +98,7 @@ def test_a_missing_file_is_named():
 @pytest.mark.parametrize("data", ["a.npy", {"x": A}, list(A)])
 def test_state_starts_at_zero_and_makes_a_stream(state, data):
     samples = load(data, recurrent(), state=state)
-    assert (samples.state, samples.stateful) == ({"h": "next_h"}, True)
+    assert (samples.workload.state, samples.workload.is_serial) == ({"h": "next_h"}, True)
     np.testing.assert_array_equal(stacked(samples), A)
     np.testing.assert_array_equal(stacked(samples, "h"), np.zeros_like(A), strict=True)
 

@@ -45,7 +45,7 @@ def test_an_arena_that_rules_out_the_accuracy_is_named():
         return snr_on(MODEL, model, DATA[:4])
 
     least = snr(quantize(max_size="1MB").to_bytes()) - 0.1
-    with pytest.raises(quantizer.BudgetError, match=r"meets the rest of the budget has an arena of [\d,]+ bytes"):
+    with pytest.raises(quantizer.BudgetError, match=r"meets the rest of it has an arena of [\d,]+ bytes"):
         quantize(metric=snr, min_metric=least, max_arena=quantize().arena_bytes + 2000)
 
 

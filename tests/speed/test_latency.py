@@ -9,14 +9,18 @@ from click.testing import CliRunner
 import quantizer
 from quantize_model.main import cli
 from quantizer.core.encoding import UNCHANGED, Encoding
-from quantizer.core.timing import Work
+from quantizer.core.progress import silent
+from quantizer.core.timing import Phase, Work
 from quantizer.evaluation.timing import time_in_turns
 from quantizer.formats.opening import open_model
-from quantizer.runtimes.engines import real_runtime
+from quantizer.pipeline.job import open_job
+from quantizer.recipe.rules import Recipe
+from quantizer.runtimes.engines import Runtime, real_runtime
 from quantizer.search.stopwatch import Stopwatch
 from quantizer.targets.registry import TARGETS
 from support import networks, onnx_graphs
 from support.builder import Builder
+from support.decoders import TinyDecoder
 from support.networks import FASHION_MODEL, FASHION_SAMPLES
 from support.onnx_graphs import node, normal
 from tflite_schema.enums import Op
@@ -73,13 +77,30 @@ def test_a_time_that_cannot_be_met_says_what_can(known_times):
 
 
 @pytest.mark.parametrize("kind", ["tflite", "onnx"])
-def test_models_and_their_layers_are_timed_on_the_real_runtime(kind, monkeypatch):
-    timed, layer_times = [], Stopwatch.layer_times
-    monkeypatch.setattr(Stopwatch, "layer_times", lambda *args: timed.append(layer_times(*args)) or timed[0])
-    model = MODEL if kind == "tflite" else onnx_graphs.dense()[0]
-    result = quantizer.quantize(model, max_latency=1e6)
-    assert result.latency.measured and 0 < result.latency.ratio < 1e6
-    assert {layer.name for layer, encoding in timed[0] if encoding.scheme == "hybrid"} == {x.name for x in result.plan}
+def test_models_and_their_layers_are_timed_on_the_real_runtime(kind):
+    """The models differ thirtyfold in work, so even a busy machine cannot give the wrong side of the bounds."""
+
+    def dense(depth):
+        if kind == "onnx":
+            nodes = [node("MatMul", [f"x{n}", f"w{n}"], [f"x{n + 1}"]) for n in range(depth)]
+            weights = {f"w{n}": normal(256, 256, seed=n) / 16 for n in range(depth)}
+            return open_model(onnx_graphs.model(nodes, {"x0": normal(64, 256)}, [f"x{depth}"], **weights))
+        b = Builder()
+        x = b.input((64, 256), name="x0")
+        for _ in range(depth):
+            x = b.dense(x, 256)
+        return open_model(b.build(x))
+
+    model = dense(30)
+    with open_job(model, Recipe(), Runtime(), [Phase()], 0, silent) as job, Stopwatch(job) as stopwatch:
+        assert stopwatch.ratio(dense(1)) < 0.25 < stopwatch.ratio(dense(30)) < 4
+        shares = stopwatch.layer_times([job.default_choices])
+    assert {layer for layer, _ in shares} == set(job.requests) and abs(np.median(list(shares.values()))) < 0.2
+
+
+def test_a_decoders_prefill_and_decode_are_estimated_apart():
+    latency = quantizer.quantize(TinyDecoder(prefills=(16,)).tflite(), bits=4, check=False).latency
+    assert list(latency.phases) == ["prefill", "decode"] and latency.phases["decode"] < latency.phases["prefill"]
 
 
 def test_a_piece_that_needs_more_than_it_is_given_is_not_timed():
@@ -125,7 +146,7 @@ def test_work_is_counted_alike_in_both_formats():
     weights = {"a": normal(6, 4, 3, 3), "b": normal(6, 1, 3, 3), "c": normal(6, 5), "shape": np.int64([16, 6])}
     expected = [Work(16 * 216, 256 + 96, 216), Work(16 * 54, 192, 54, True), Work(), Work(16 * 30, 96 + 80, 30)]
     for model in map(open_model, (tflite, onnx_graphs.model(nodes, {"x": normal(1, 4, 8, 8)}, **weights))):
-        assert list(map(model.work, model.layers)) == expected
+        assert list(model.work(Phase()).values()) == expected
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -133,7 +154,7 @@ def test_every_target_has_a_time_for_every_encoding(name):
     model, target = open_model(MODEL), TARGETS[name]()
     layer = model.layers[0]
     for encoding in (UNCHANGED, *map(Encoding, ("hybrid", "weight-only", "float16", "int8", "int16x8"))):
-        assert 0 < target.time(layer, encoding, model.work(layer)) < np.inf
+        assert 0 < target.time(layer, encoding, model.work(Phase())[layer]) < np.inf
 
 
 def test_the_summary_gives_the_time_and_names_what_leaves_xnnpack(tmp_path):

@@ -13,7 +13,6 @@ from flatbuffers import flexbuffers
 from onnx import helper
 
 from quantizer.data.options import SampleOptions
-from quantizer.data.splitting import calibration_and_evaluation
 from quantizer.workloads.registry import load_samples
 from support import onnx_graphs
 from support.builder import Builder
@@ -338,4 +337,5 @@ class _Onnx:
 
 def text_samples(model, data, **options):
     """Windows to calibrate on and windows to measure on, for an open model."""
-    return calibration_and_evaluation(load_samples(data, model, SampleOptions(**options)), None)
+    samples = load_samples(data, model, SampleOptions(**options))
+    return samples.workload.split(samples, None, False)

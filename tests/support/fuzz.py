@@ -79,7 +79,7 @@ def read_recipe(data):
     from quantizer.recipe.files import parse_recipe
 
     with contextlib.suppress(quantizer.QuantizerError):
-        parse_recipe(data, "recipe").with_options({}, ())
+        return parse_recipe(data, "recipe").with_options({}, ())
 
 
 def read_samples(data):
@@ -93,6 +93,7 @@ def read_samples(data):
         path.write_bytes(data)
         for sample in samples_for(path if is_array else folder, [port]):
             assert sample.feeds["image"].shape == port.shape
+        return True
 
 
 def unprepared_tflite():

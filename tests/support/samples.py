@@ -6,10 +6,11 @@ import numpy as np
 from PIL import Image
 
 from quantizer.core.model import EntryPoint
+from quantizer.data.generators.source import Drawn
 from quantizer.data.options import SampleOptions
 from quantizer.data.roles import Role
-from quantizer.data.samples import Source
 from quantizer.formats.opening import open_model
+from quantizer.workloads.calls import Calls
 from quantizer.workloads.registry import load_samples
 
 
@@ -41,4 +42,4 @@ def paint(path, pixels):
 
 def random_samples(inputs, count=16):
     """Floats from 0 to 1, and 0 or 1 for integers."""
-    return Source([Role(port, "uniform") for port in inputs], None).samples(range(count))
+    return Drawn([Role(port, "uniform") for port in inputs], None, Calls()).to_measure(count)

@@ -1,12 +1,13 @@
 """What users can depend on, one fact a line. The facts are worded so that an addition takes none away.
 
-    python tests/support/surface.py tests/compatibility/VERSION
+    python tests/support/surface.py tests/compatibility/COMMIT CHECKOUT
 
-stores them, with example files, for the installed version. Do that once for each release, and never edit the result.
+stores those that the docs in CHECKOUT show, with files that the installed version writes. Do that once for each
+release, and never edit the result.
 """
 
-import dataclasses
 import inspect
+import re
 import shutil
 import subprocess
 import sys
@@ -44,12 +45,10 @@ def function_facts(name, function):
 def class_facts(name, cls, instance):
     if issubclass(cls, Exception):
         yield from (f"{name} derives from {base.__name__}" for base in cls.__mro__[1:-2])
-    if dataclasses.is_dataclass(cls):
-        yield from (f"{name}.{field.name} is field {n}" for n, field in enumerate(dataclasses.fields(cls)))
-    # Only the library makes a Result, so how it does so may change.
-    special = ("__enter__", "__exit__") if cls is quantizer.Result else ("__enter__", "__exit__", "__init__")
+    # Users make an Interpreter. Only the library makes the rest, so how it does so may change.
+    special = ("__enter__", "__exit__", "__init__") if cls is quantizer.Interpreter else ()
     for member in dir(instance or cls):
-        if (member.startswith("_") and member not in special) or (hasattr(Exception, member) and member != "__init__"):
+        if (member.startswith("_") and member not in special) or (hasattr(Exception, member) and member not in special):
             continue
         value = getattr(cls, member, None)
         if inspect.isfunction(value) or inspect.ismethod(value):
@@ -92,12 +91,22 @@ def facts():
         yield from command_facts(f"quantize-model {name}", cli.get_command(context, name))
 
 
-def store(folder):
+def is_shown(fact, docs):
+    """Tell whether the docs have every name in a fact's subject, such as `Result.save(path)` or a command's flag."""
+    subject = re.split(r" (?:is|takes|requires|defaults|derives|accepts|repeats)\b", fact)[0]
+    return all(name in docs for name in re.findall(r"[\w-]+", subject) if not name.startswith("__"))
+
+
+def store(folder, checkout):
     def run(line):
         subprocess.run([sys.executable, "-m", "quantize_model", *line.split()], cwd=folder, check=True)
 
     folder.mkdir(parents=True)
-    (folder / "surface.txt").write_text("".join(f"{fact}\n" for fact in facts()))
+    pages = (checkout / "README.md", *checkout.glob("docs/*.md"))
+    docs = set(re.findall(r"[\w-]+", " ".join(page.read_text() for page in pages)))
+    # Keyword arguments mirror the options.
+    docs |= {word.lstrip("-").replace("-", "_") for word in docs}
+    (folder / "surface.txt").write_text("".join(f"{fact}\n" for fact in facts() if is_shown(fact, docs)))
     shutil.copy(MODEL, folder / "model.tflite")
     shutil.copy(SAMPLES, folder / "samples.npz")
     job = f"model.tflite --data samples.npz --min-snr {MIN_SNR} -o small.tflite"
@@ -110,4 +119,4 @@ def store(folder):
 
 
 if __name__ == "__main__":
-    store(Path(sys.argv[1]))
+    store(*map(Path, sys.argv[1:]))

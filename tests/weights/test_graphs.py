@@ -152,7 +152,7 @@ def dense_with(values):
 def test_zero_and_denormal_channels_still_load(options, data):
     values = np.random.default_rng(0).standard_normal((N, N))
     values[0], values[1], values[2], values[3] = 0, 1e-42, 1e-9 * values[2], 1e-6 * values[3]
-    result = quantizer.quantize(dense_with(values), data=data, **options)
+    result = quantizer.quantize(dense_with(values), data=data, **{"scheme": "hybrid", **options})
     assert all(step.encoding.scheme != "unchanged" for step in result.plan)
     assert litert.agreement(dense_with(values), result.to_bytes()) > 12
 

@@ -56,14 +56,13 @@ def affordable_count(reference: Runner, layers: Sequence[Layer], feeds: Mapping[
     return int(np.clip(SMALL_WORK / max(every_probe, 1), SAMPLES, _MOST_SAMPLES))
 
 
-def choose_probes(local: Mapping[Probe, float], work: Array, samples: int, runs: float) -> tuple[list[Probe], int]:
-    """The probes to run, and on how many samples. To save work, samples are given up first and probes only then."""
+def choose_probes(local: Mapping[Probe, float], work: Array, samples: int, allowed: float) -> tuple[list[Probe], int]:
+    """Return the probes to run within the work allowed, and on how many samples. Samples are given up first."""
     probes = _by_priority(local)
     if not probes:
         return [], 0
     from_here_on = work[::-1].cumsum()[::-1]
     spent = np.cumsum([from_here_on[probe.layer] for probe in probes])  # on one sample
-    allowed = max(runs * work.sum(), SMALL_WORK)
     samples = min(samples, max(_FEWEST_SAMPLES, int(allowed / spent[-1])))
     affordable = int(np.searchsorted(spent * samples, allowed, "right"))
     return sorted(probes[: max(affordable, 1)]), samples

@@ -17,7 +17,7 @@ from quantizer.data.positions import spread
 from quantizer.data.samples import Samples
 from quantizer.evaluation.clipping import DEPTH, Readers
 from quantizer.evaluation.outputs import Criterion
-from quantizer.evaluation.probes import RUNS, SAMPLES, Gains, Probe, choose_probes, layer_work
+from quantizer.evaluation.probes import RUNS, SAMPLES, SMALL_WORK, Gains, Probe, choose_probes, layer_work
 from quantizer.numerics import Array
 from quantizer.numerics.lanes import in_lanes
 from quantizer.numerics.snr import energies, relative_noise
@@ -61,6 +61,7 @@ def layer_sensitivities(
     cumulative: bool = True,
     count: int = SAMPLES,
     runs: float = RUNS,
+    least_work: float = SMALL_WORK,
     lanes: int = 1,
     progress: Progress = silent,
 ) -> list[dict[str, Sensitivity]]:
@@ -75,7 +76,7 @@ def layer_sensitivities(
         if cumulative:
             study.add_cumulative(feeds, known)
     local = _noises(study.local)
-    probes, affordable = choose_probes(local, study.work, len(samples), runs)
+    probes, affordable = choose_probes(local, study.work, len(samples), max(runs * study.work.sum(), least_work))
     if probes:
         for _, known, expected in study.float_runs(samples.spread(affordable), progress, "Ranking layers"):
             study.add_resumed(probes, known, expected)

@@ -2,7 +2,7 @@
 
     uv run --with atheris python tests/support/fuzz.py tflite|onnx|bundle|recipe|samples CORPUS_DIR [libFuzzer options]
 
-The folder is seeded with files that the tests build. tests/fuzzing runs the same targets on quick mutations.
+The folder is seeded with files that the tests build. test_mutations.py runs the same targets quickly.
 """
 
 import contextlib
@@ -201,7 +201,7 @@ def bundle_seeds():
 
 
 def recipe_seeds():
-    text = (TESTS / "recipes" / "version_1.toml").read_text()
+    text = (TESTS / "recipe" / "version_1.toml").read_text()
     custom = "[[custom_operators]]\nname = 'Mix'\nweight_inputs = [1]\nchannel_axis = -1\nhybrid = true\n"
     tensor = {"num_bits": 8, "symmetric": True, "granularity": "BLOCKWISE_32", "dtype": "INT"}
     config = {

@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 
 import quantizer
-from quantizer.core import files, ledger
+from quantizer.core import files
 from quantizer.pipeline.encoding import store
 from support import onnx_graphs
 from support.builder import Builder
+from support.files import pad_until_mapped
 from support.networks import perceptron, vectors
 
 MODEL = perceptron()
@@ -90,9 +91,9 @@ class Unmappable(mmap.mmap):
 
 @pytest.mark.parametrize("kind", [Unadvised, Unmappable])
 def test_files_that_cannot_be_mapped_or_released_give_the_same_model(kind, monkeypatch):
-    expected = quantizer.quantize(MODEL, check=False).to_bytes()
+    pad_until_mapped("model.tflite")
+    expected = quantizer.quantize("model.tflite", check=False).to_bytes()
     monkeypatch.setattr(mmap, "mmap", kind)
-    monkeypatch.setattr(ledger, "COPIED_BYTES", 0)
     monkeypatch.setattr(store, "MEMORY_BYTES", 0)
     quantizer.quantize("model.tflite", check=False).save("out.tflite")
     assert Path("out.tflite").read_bytes() == expected
@@ -102,8 +103,8 @@ def test_files_that_cannot_be_mapped_or_released_give_the_same_model(kind, monke
 def test_a_file_system_without_links_modes_or_reservations_is_written_to(call, monkeypatch):
     Path("out").write_text("old")
     monkeypatch.setattr(os, call, failing(errno.EPERM), raising=False)
-    monkeypatch.setattr(files, "_WORTH_RESERVING", 0)
-    result = quantizer.quantize(MODEL, check=False)
+    pad_until_mapped("model.tflite")
+    result = quantizer.quantize("model.tflite", check=False)
     result.save("out")
     assert Path("out").read_bytes() == result.to_bytes() and names() == {"out"}
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from quantizer.api.interpreter import Interpreter
-from quantizer.runtimes.interpreter.kernels import convolution
 from support import litert
 from support.builder import Builder, quantization
 from support.kernel_cases import ACTIVATIONS, BOTH
@@ -153,9 +152,12 @@ def test_an_integer_bias_is_not_read_by_its_own_scale():
     case.changed(_2=constant(case.inputs[2].array, quantization(3 * case.inputs[2].qparams.scale))).check(["builtin"])
 
 
-def test_a_convolution_in_pieces_is_the_same(monkeypatch):
-    monkeypatch.setattr(convolution, "_PIECE", 600)
-    only(Op.CONV_2D)[0].check()
+def test_a_convolution_that_takes_several_pieces_agrees_with_litert():
+    b = Builder()
+    model = b.build(b.conv(b.input((2, 97, 97, 16), name="x"), 8))
+    x = b.rng.standard_normal((2, 97, 97, 16)).astype(np.float32)
+    (actual,) = Interpreter(model).run(x).values()
+    assert litert.snr(litert.run(model, [x])[0], actual) > 100
 
 
 @pytest.mark.parametrize("options", list(window_options()))

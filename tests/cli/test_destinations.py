@@ -17,11 +17,12 @@ from hypothesis import strategies as st
 
 import quantizer
 from quantize_model.main import cli
-from quantizer.core import files, ledger
+from quantizer.core import files
 from quantizer.formats.onnx.file import writer
 from quantizer.pipeline.encoding.encoder import WeightEncoder
 from support import onnx_graphs
 from support.bundles import with_external_weights
+from support.files import pad_until_mapped
 from support.networks import perceptron, vectors
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses links, pipes and signals")
@@ -279,8 +280,8 @@ def test_the_api_names_an_input_that_changes_during_a_run(model, data, victim, h
 
 
 @pytest.mark.parametrize("how", ["truncated", "overwritten"])
-def test_nothing_reads_a_mapped_model_once_it_has_changed(how, monkeypatch):
-    monkeypatch.setattr(ledger, "COPIED_BYTES", 0)
+def test_nothing_reads_a_mapped_model_once_it_has_changed(how):
+    pad_until_mapped("model.tflite")
     result, interpreter = quantizer.quantize("model.tflite", skip="first"), quantizer.Interpreter("model.tflite")
     spoil("model.tflite", how)
     for use in (result.to_bytes, result.to_html, lambda: result.save("out"), lambda: interpreter.run(vectors(1)[0])):
@@ -289,8 +290,8 @@ def test_nothing_reads_a_mapped_model_once_it_has_changed(how, monkeypatch):
     assert not Path("out").exists()
 
 
-def test_a_result_outlives_the_deletion_of_its_inputs(monkeypatch):
-    monkeypatch.setattr(ledger, "COPIED_BYTES", 0)
+def test_a_result_outlives_the_deletion_of_its_inputs():
+    pad_until_mapped("model.tflite")
     result = quantizer.quantize("model.tflite", data="samples.npy", skip="first")
     expected = result.to_bytes()
     for name in ("model.tflite", "samples.npy"):

@@ -9,7 +9,7 @@ from quantizer.targets.tflite import firmware, npu
 from quantizer.targets.tflite.operators import FLOAT, OPERATORS, facts_for
 from tflite_schema.enums import Op
 
-PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
+PAGE = Path(__file__).parents[4] / "docs" / "operators.md"
 HEAD = """\
 | operator | weights | int8 | int16x8 | TFLite Micro | Ethos-U |
 | --- | --- | --- | --- | --- | --- |

@@ -1,4 +1,4 @@
-"""A section's backend_constraint sets its target. tests/gpu runs what `target="gpu"` writes on the accelerator."""
+"""A section's backend_constraint sets its target. tests/targets/gpu runs what that writes on the accelerator."""
 
 import functools
 

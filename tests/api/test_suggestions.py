@@ -135,9 +135,8 @@ def test_a_model_with_nothing_to_gain_gets_no_command():
 
 
 def test_a_sample_of_very_many_layers_gives_their_size_without_encoding(monkeypatch):
-    model = dense(np.random.default_rng(0).integers(8, 96, 300).tolist())
+    model = dense(np.random.default_rng(0).integers(8, 96, 1500).tolist())
     real = len(written(model))
-    monkeypatch.setattr("quantizer.api.expected_size._PLANNED_GROUPS", 20)
     monkeypatch.delattr(WeightEncoder, "encode")
     assert quantizer.inspect(model)["suggestions"][0]["bytes"] == pytest.approx(real, rel=0.04)
 

@@ -16,6 +16,7 @@ from quantizer.pipeline.encoding import store, streaming
 from quantizer.pipeline.encoding.streaming import Form
 from support import bundles, litert, onnx_graphs
 from support.builder import Builder
+from support.files import pad_until_mapped
 from tflite_schema import computed
 from tflite_schema.computed import Computed, send
 
@@ -118,10 +119,10 @@ def test_a_nan_in_the_last_row_still_changes_the_plan(large):
     assert "holds NaN" in result.warnings[0]
 
 
-def test_a_file_that_is_edited_before_saving_is_refused(large, tmp_path, monkeypatch):
-    monkeypatch.setattr("quantizer.core.ledger.COPIED_BYTES", 0)
+def test_a_file_that_is_edited_before_saving_is_refused(large, tmp_path):
     path = tmp_path / "model.tflite"
     path.write_bytes(layers(matrix(0)))
+    pad_until_mapped(path)
     large()
     result = quantizer.quantize(path, check=False)
     with path.open("r+b") as file:
@@ -130,8 +131,7 @@ def test_a_file_that_is_edited_before_saving_is_refused(large, tmp_path, monkeyp
         result.save(tmp_path / "out.tflite")
 
 
-def test_a_failed_write_stops_the_threads_and_reaches_the_caller(monkeypatch):
-    monkeypatch.setattr(computed, "_SENT_BYTES", 1)
+def test_a_failed_write_stops_the_threads_and_reaches_the_caller():
     written = []
 
     def write(piece):
@@ -140,5 +140,8 @@ def test_a_failed_write_stops_the_threads_and_reaches_the_caller(monkeypatch):
         written.append(piece[0])
 
     with pytest.raises(OSError, match="No space"):
-        send([Computed(100, 1, lambda start, stop: np.arange(start, stop, dtype=np.uint8), threads=4)], write)
+        send(
+            [Computed(100, 1 << 20, lambda start, stop: np.full((stop - start) << 20, start, np.uint8), threads=4)],
+            write,
+        )
     assert written == [0, 1, 2, 3, 4]

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from quantizer.evaluation import probes
 from quantizer.evaluation.outputs import Output
 from quantizer.evaluation.sensitivity import Probed, layer_sensitivities
 from quantizer.formats.opening import open_model
@@ -63,12 +62,11 @@ def test_each_figure_is_what_litert_gives_for_that_mix_of_layers():
         assert decibels(effect.worst) == pytest.approx(snr(alone), abs=0.01)
 
 
-def test_past_the_cap_the_noisiest_are_measured_and_the_rest_estimated(monkeypatch):
+def test_past_the_cap_the_noisiest_are_measured_and_the_rest_estimated():
     noises = [0.001] * 40
     noises[7], noises[-1] = 0.01, 0
     (exact,), _, _ = study(noises)
-    monkeypatch.setattr(probes, "SMALL_WORK", 0)
-    (capped,), _, resumed = study(noises, runs=8, cumulative=False)
+    (capped,), _, resumed = study(noises, runs=8, least_work=0, cumulative=False)
     assert sum(40 - int(label[1:]) for label in resumed) <= 8 * 40
     assert {name for name, effect in capped.items() if effect.is_measured and effect.local} == set(resumed) > {"d7"}
     for name, effect in capped.items():
@@ -76,9 +74,8 @@ def test_past_the_cap_the_noisiest_are_measured_and_the_rest_estimated(monkeypat
         assert decibels(effect.worst) == pytest.approx(decibels(exact[name].worst), abs=1)
 
 
-def test_a_layers_gain_carries_over_to_its_milder_candidate(monkeypatch):
-    monkeypatch.setattr(probes, "SMALL_WORK", 0)
-    (mild, harsh), _, _ = study([0.001] * 3, [0.01] * 3, runs=4.1)
+def test_a_layers_gain_carries_over_to_its_milder_candidate():
+    (mild, harsh), _, _ = study([0.001] * 3, [0.01] * 3, runs=4.1, least_work=0)
     for name in harsh:
         assert (harsh[name].is_measured, mild[name].is_measured) == (True, False)
         assert decibels(mild[name].worst) == pytest.approx(decibels(harsh[name].worst) + 20, abs=0.01)

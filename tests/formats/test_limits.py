@@ -10,7 +10,7 @@ import pytest
 import quantizer
 from support.builder import Builder
 from support.networks import perceptron
-from tflite_schema import decoder, tables, trailer
+from tflite_schema import decoder, tables
 from tflite_schema.encoder import Contents, Encoder
 from tflite_schema.enums import Op
 from tflite_schema.tables import Record
@@ -59,12 +59,11 @@ def test_the_number_of_tables_is_limited(monkeypatch):
     refused(b.build(*(b.op(Op.ABS, [b.input((1,))], (1,)) for _ in range(600))), "more than 1,000 tables")
 
 
-def test_what_an_appended_zip_expands_to_is_limited(monkeypatch):
-    monkeypatch.setattr(trailer, "MAX_EXPANDED_BYTES", 1 << 20)
+def test_what_an_appended_zip_expands_to_is_limited():
     file = io.BytesIO(perceptron())
     with zipfile.ZipFile(file, "a", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("zeros", bytes(2 << 20))
-    refused(file.getvalue(), "expands past 1 MiB")
+        archive.writestr("zeros", bytes(257 << 20), compresslevel=1)
+    refused(file.getvalue(), "expands past 256 MiB")
 
 
 def test_a_field_newer_than_the_tables_is_refused_by_name(monkeypatch):

@@ -14,7 +14,6 @@ from quantizer.core.statistics import InputStatistics
 from quantizer.numerics import hessian, scaling
 from quantizer.numerics.codecs import CODECS, INT4, Codec
 from quantizer.numerics.refit import GapAccumulator, refit
-from quantizer.pipeline.encoding import store, streaming
 from quantizer.pipeline.encoding.calibrated import SharedInput
 from quantizer.pipeline.encoding.encoder import WeightEncoder
 from quantizer.pipeline.encoding.streaming import Form
@@ -51,11 +50,10 @@ def test_packing_round_trips_in_the_stated_size(data, codec, count):
 
 def test_a_new_width_needs_only_its_codec(monkeypatch):
     monkeypatch.setitem(CODECS, 2, Codec(2, clippings=(1.0, 0.5), is_coarse=True))
-    monkeypatch.setattr(streaming, "_PIECE_ELEMENTS", 10)
-    values = np.random.default_rng(0).integers(-1, 2, (11, 15)).astype(np.float32) / 4
+    values = np.random.default_rng(0).integers(-1, 2, (1031, 517)).astype(np.float32) / 4
     for method in ("nearest", "balanced"):
         encoded = encode(values, Form(2, method=method))
-        assert len(encoded.data) == 42
+        assert len(encoded.data) == -(-values.size // 4)
         assert np.array_equal(encoded.decode(), values)
 
 
@@ -111,14 +109,15 @@ def test_balancing_follows_the_weights_layout(axis, kernel_axes):
 
 @pytest.mark.parametrize("form", [Form(8), Form(4, method="balanced"), Form(4, "tensor"), Form(16)], ids=str)
 @pytest.mark.parametrize("axis", [0, 1])
-def test_pieces_threads_and_spilling_do_not_change_the_bytes(form, axis, monkeypatch):
-    values = np.random.default_rng(0).standard_normal((331, 257)).astype(np.float32)
-    whole = encode(values, form, axis)
-    monkeypatch.setattr(streaming, "_PIECE_ELEMENTS", 1000)
-    monkeypatch.setattr(store, "MEMORY_BYTES", 0)
-    pieced = encode(values, form, axis, threads=3)
-    assert np.array_equal(pieced.data, whole.data)
-    assert np.array_equal(pieced.scales, whole.scales)
+def test_pieces_threads_and_spilling_do_not_change_the_codes(form, axis):
+    """The large weight takes several pieces, and an encoder that already holds a result spills the next to a file."""
+    few = np.random.default_rng(0).standard_normal((257, 257)).astype(np.float32)
+    many = np.concatenate([few] * 11, axis)
+    weight, encoder = Weight("w", many.shape, axis, many.nbytes, lambda: many), WeightEncoder(3, silent)
+    for each in (Form(8, "tensor"), form):
+        encoder.encode([(weight, each)], None)
+    pieced = encoder.encoded[weight, form].decode()
+    assert np.array_equal(pieced, np.concatenate([encode(few, form, axis).decode()] * 11, axis))
 
 
 def test_the_hessian_keeps_a_small_variance_on_a_large_mean():

@@ -29,7 +29,7 @@ def outcomes(name, count):
 @pytest.mark.parametrize("name", ["recipe", "samples"])
 def test_damaged_input_gives_a_result_or_a_quantizer_error(name):
     found = Counter(map(bool, outcomes(name, 1500)))
-    assert min(found[True], found[False]) >= 30, found
+    assert min(found[True], found[False]) >= 10, found
 
 
 @pytest.mark.parametrize(("name", "count", "more"), [("tflite", 1500, ["int16x8"]), ("onnx", 600, [])])

@@ -58,7 +58,7 @@ class Rates:
         rate = (self.slow if is_slow else self.fast)["float" if is_float else encoding.scheme]
         computing = work.products * (rate.depthwise_product if work.is_depthwise else rate.product)
         waiting = work.weights * (4 if is_float else encoding.bits / 8) * self.weight_byte
-        return self.operator + max(computing, waiting) + work.elements * rate.element
+        return self.operator + computing + waiting + work.elements * rate.element
 
 
 class Pace(NamedTuple):

@@ -27,7 +27,7 @@ _ONNX_KERNELS = {"float": Rate(0.025, 0.045, 0.07), "hybrid": Rate(0.012, 0.045,
 #: Its slow path is MatMulNBits, which unpacks the weights as it goes.
 ONNX_RUNTIME = Rates(
     fast=_ONNX_KERNELS,
-    slow=dict.fromkeys(_ONNX_KERNELS, Rate(0.035, 0.1, 0.1)),
+    slow=dict.fromkeys(_ONNX_KERNELS, Rate(0.032, 0.1, 0.1)),
     weight_byte=0.045,
     operator=1000,
 )

@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 from scipy.linalg import hadamard
 
 import quantizer
+from quantizer.algorithms.smoothquant import input_factors
 from quantizer.formats.opening import open_model
+from quantizer.numerics.hessian import HessianAccumulator
 from quantizer.numerics.rotation import Basis, group_for
 from support import litert, onnx_graphs, reading
 from support.builder import Builder
@@ -164,3 +166,13 @@ def test_a_small_head_is_smoothed_though_a_large_one_on_the_same_input_is_not():
     result = quantizer.quantize(model, data=data, recipe={"rules": [{"match": ["a", "b"], "scheme": "hybrid"}]})
     assert result.to_dict()["passes"] == [{"name": "smoothing", "layers": ["b"]}]
     assert litert.agreement(model, result.to_bytes(), [data[-1]]) > 30
+
+
+def test_smoothing_does_not_count_on_columns_that_its_samples_leave_idle():
+    """Most neurons behind a GELU are idle on any few samples, and other samples wake others."""
+    rng = np.random.default_rng(0)
+    rows = rng.standard_normal((1, 512, 256)).astype(np.float32) * np.where(np.arange(256) < 64, 1, 1e-3)
+    accumulator = HessianAccumulator()
+    accumulator.add(rows.astype(np.float32))
+    factors = input_factors(rng.standard_normal((64, 256)), 1 << 22, accumulator.finish())
+    assert factors is None or factors.min() > 0.5

@@ -14,7 +14,7 @@ from support import surface
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.txt"))
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
-IN_THE_CHANGELOG = r"(compare|quantize|quantize-model (quantize|diff))\W+engine\W+defaults to .?reference.?"
+IN_THE_CHANGELOG = r"(compare|quantize|quantize-model (quantize|diff|run))\W+engine\W+defaults to .?reference.?"
 KINDS = {dict: "an object", list: "a list", str: "text", bool: "a truth value", int: "a number", float: "a number"}
 
 

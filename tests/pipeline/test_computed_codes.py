@@ -141,7 +141,7 @@ def test_a_failed_write_stops_the_threads_and_reaches_the_caller():
 
     with pytest.raises(OSError, match="No space"):
         send(
-            [Computed(100, 1 << 20, lambda start, stop: np.full((stop - start) << 20, start, np.uint8), threads=4)],
+            [Computed(100 << 20, 1 << 20, lambda start, stop: np.full(stop - start, start >> 20, np.uint8), 4)],
             write,
         )
     assert written == [0, 1, 2, 3, 4]

@@ -197,3 +197,18 @@ def test_the_runtimes_own_quantizer_is_understood(tmp_path, peer, schemes):
     assert {row.name for row in rows} == {"embed", "project", "mix", "recur"}
     assert all(row.weight_snr_db > 30 and row.local_snr_db > 10 for row in rows)
     assert report.snr_db == pytest.approx(worst_snr(str(original), str(theirs), FEEDS), abs=0.01)
+
+
+def test_layers_are_measured_across_a_resize_to_computed_sizes():
+    nodes = [
+        node("Shape", ["x"], ["sides"], start=2),
+        node("Conv", ["x", "a"], ["h"]),
+        node("Shape", ["h"], ["front"], end=2),
+        node("Concat", ["front", "sides"], ["sizes"], axis=0),
+        node("Resize", ["h", "", "", "sizes"], ["r"]),
+        node("Conv", ["r", "b"], ["y"]),
+    ]
+    feeds = {"x": normal(1, 16, 8, 8)}
+    original = model(nodes, feeds, a=normal(16, 16, 3, 3), b=normal(16, 16, 3, 3))
+    report = quantizer.compare(original, quantized(original)[1], data=[feeds])
+    assert not report.warnings and all(layer.output_snr_db > 30 for layer in report.layers)

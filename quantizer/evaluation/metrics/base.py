@@ -11,8 +11,7 @@ from quantizer.evaluation.profile import Profile
 from quantizer.numerics import Array
 from quantizer.numerics.snr import comparable
 
-#: With this many, 300 fresh samples cleared the bound on SNR 94 times in 100, over 25 quantized public models and from
-#: 8 to 64 samples. It would be 97.5 if errors had no heavy tails.
+#: A bound this far down would hold 97.5 times in 100 if errors had no heavy tails. As they have, it holds about 93.
 STANDARD_ERRORS = 2.0
 
 

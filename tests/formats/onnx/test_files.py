@@ -288,3 +288,11 @@ except quantizer.QuantizerError as error:
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "pip install onnxruntime" in done.stdout
+
+
+def test_a_model_that_was_fitted_to_generated_samples_says_so():
+    original = model([node("Conv", ["x", "w"], ["y"])], {"x": normal(1, 3, 16, 16)}, w=normal(64, 3, 3, 3))
+    options = {"bits": 4, "image_range": (0, 1)}
+    fitted, plain = (quantized(original, **options, synthetic=each)[1] for each in (True, False))
+    reports = (quantizer.compare(original, each, image_range=(0, 1)) for each in (fitted, plain))
+    assert [report.verdict.evidence for report in reports] == ["none", "estimated"]

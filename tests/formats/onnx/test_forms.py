@@ -325,3 +325,12 @@ def test_weights_whose_block_scales_float16_cannot_hold_get_a_scale_for_each_cha
     result, written = quantized(original, bits=4, granularity="block")
     assert str(result.plan[0].encoding) == "int4 hybrid" and not result.warnings
     assert worst_snr(original, written, {"x": X}) > 15
+
+
+def test_the_zeros_of_sparse_activations_stay_exact():
+    """Were they all off by one same error, weights with a mean would add that up."""
+    x = np.zeros((32, 1024), np.float32)
+    x[:, :8], x[:, 8] = 1 + normal(32, 8) ** 2, -0.17
+    original = model([node("MatMul", ["x", "w"], ["y"])], {"x": x}, w=normal(1024, 64) + 1)
+    result, written = quantized(original, scheme="hybrid")
+    assert result.plan[0].encoding.scheme == "hybrid" and worst_snr(original, written, {"x": x}) > 38

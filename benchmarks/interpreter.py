@@ -12,10 +12,10 @@ from ai_edge_litert.interpreter import Interpreter
 from threadpoolctl import threadpool_limits
 
 from quantizer.core.errors import QuantizerError
-from quantizer.data.roles import Role
-from quantizer.data.samples import Source
+from quantizer.data.generators.source import plain_source
 from quantizer.formats.opening import entry_point, open_model
 from quantizer.runtimes.engines import Runtime
+from quantizer.workloads.calls import Calls
 
 LARGEST_BYTES = 200 << 20
 ROUNDS, ROUND_SECONDS = 3, 0.15
@@ -35,7 +35,7 @@ def measure(path, threads):
     document = open_model(path)
     entry = entry_point(document)
     runner = Runtime().load(document)[entry.signature]
-    feeds = next(iter(Source([Role(port, "uniform") for port in entry.inputs], None).samples(range(1)))).feeds
+    feeds = next(iter(plain_source(entry, Calls()).to_measure(1))).feeds
     litert = Interpreter(model_path=str(path), num_threads=threads)
     litert.allocate_tensors()
     for detail, port in zip(litert.get_input_details(), entry.inputs, strict=True):

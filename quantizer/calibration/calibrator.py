@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from quantizer.calibration.block_statistics import BlockStatistics
-from quantizer.calibration.headroom import with_headroom
 from quantizer.calibration.hessians import gather_hessians, operands_by_weight
 from quantizer.calibration.ranges import collect_distributions, without_outliers
 from quantizer.calibration.sweep import Sweep, sweeping
+from quantizer.calibration.widening import widened
 from quantizer.core.blocks import Blocks
 from quantizer.core.layers import Layer, Operand, Weight
 from quantizer.core.model import Model
@@ -52,7 +52,7 @@ class Calibrator:
     @cached_property
     def distributions(self) -> Mapping[str, Distribution]:
         found = collect_distributions(self.executor, self.samples, self.model.activations(), self.progress)
-        return with_headroom(found, self.layers, len(self.samples)) if self.samples.is_generated else found
+        return widened(found, self.layers, len(self.samples)) if self.samples.is_generated else found
 
     @cached_property
     def blocks(self) -> Blocks | None:

@@ -14,7 +14,7 @@ from quantizer.data.folders import files_under, is_hidden, is_note, is_side_file
 from quantizer.data.options import Data, SampleOptions
 from quantizer.data.ranges import with_ranges_checked
 from quantizer.data.readers import arrays, audio, images, objects, preprocess, text
-from quantizer.data.readers.request import MAX_SAMPLES, ReadsText, Request, too_many
+from quantizer.data.readers.request import MAX_SAMPLES, ReadRequest, ReadsText, too_many
 from quantizer.data.samples import Samples, Workload, joined
 from quantizer.data.sources import is_path, possible_paths, sources
 from quantizer.data.tokenizers import tokenizer_file
@@ -27,8 +27,8 @@ class Reader:
     """A kind of file that holds samples."""
 
     suffixes: tuple[str, ...]
-    read_file: Callable[[Path, Request], Samples] | None = None  # without it, a file is read as a folder of one
-    read_folder: Callable[[Path, Sequence[Path], Request], Samples] | None = None  # is given its files of this kind
+    read_file: Callable[[Path, ReadRequest], Samples] | None = None  # without it, a file is read as a folder of one
+    read_folder: Callable[[Path, Sequence[Path], ReadRequest], Samples] | None = None  # is given its files of this kind
 
 
 READERS = (
@@ -62,11 +62,11 @@ def read_samples(
     used = set[str]()
 
     @cache
-    def request_for(signature: str | None) -> Request:
+    def request_for(signature: str | None) -> ReadRequest:
         entry = entry_point(model, signature)
-        return Request(model, entry, options, read_metadata(member_for(model, entry)), workload, find_decoder, used)
+        return ReadRequest(model, entry, options, read_metadata(member_for(model, entry)), workload, find_decoder, used)
 
-    def request_for_pair(signature: str) -> Request | None:
+    def request_for_pair(signature: str) -> ReadRequest | None:
         if default.signature is None:  # a converter's representative dataset names one even if the model has none
             return request_for(None)
         return request_for(signature) if options.signature in (None, signature) else None
@@ -101,7 +101,7 @@ def _is_texts(data: object) -> TypeGuard[Sequence[str]]:
     return any(" " in each for each in data) and not all(each.lower().endswith(suffixes) for each in data)
 
 
-def _read(data: Any, request: Request, request_for_pair: Callable[[str], Request | None]) -> Samples:
+def _read(data: Any, request: ReadRequest, request_for_pair: Callable[[str], ReadRequest | None]) -> Samples:
     if not is_path(data):
         samples = objects.read_object(data, request, request_for_pair)
     elif os.path.isdir(data):  # noqa: PTH112 (unlike Path's, it never raises)
@@ -113,7 +113,7 @@ def _read(data: Any, request: Request, request_for_pair: Callable[[str], Request
     return samples
 
 
-def _read_file(path: Path, request: Request) -> Samples:
+def _read_file(path: Path, request: ReadRequest) -> Samples:
     current().watch_samples(path)
     if request.options.preprocess is not None and os.path.exists(path):  # noqa: PTH110
         return preprocess.read_files(path, [path], request)
@@ -125,7 +125,7 @@ def _read_file(path: Path, request: Request) -> Samples:
 
 def _sample_files(
     files: Sequence[Path], options: SampleOptions
-) -> tuple[Callable[[Path, Sequence[Path], Request], Samples], list[Path]]:
+) -> tuple[Callable[[Path, Sequence[Path], ReadRequest], Samples], list[Path]]:
     """What reads a folder, and which files: those of its most common kind."""
     if options.preprocess is not None:
         labels = os.path.realpath(options.labels) if is_path(options.labels) else None
@@ -136,7 +136,7 @@ def _sample_files(
     return max(kinds, key=lambda kind: (any(not is_side_file(path) for path in kind[1]), len(kind[1])))
 
 
-def _read_folder(folder: Path, request: Request) -> Samples:
+def _read_folder(folder: Path, request: ReadRequest) -> Samples:
     files, folders = files_under(folder)
     read, chosen = _sample_files(files, request.options)
     for path in chosen:
@@ -167,7 +167,7 @@ def _with_source_in_names(samples: Samples) -> Samples:
     return replace(samples, read=read)
 
 
-def _unused_options(samples: Samples, request: Request) -> list[str]:
+def _unused_options(samples: Samples, request: ReadRequest) -> list[str]:
     options, warnings = request.options, []
     for name, kinds in _APPLIES_TO.items():
         if getattr(options, name) is not None and name not in request.used:

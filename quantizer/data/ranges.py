@@ -9,7 +9,7 @@ from quantizer.data import pixels
 from quantizer.data.generators.black_and_white import plausible_ranges
 from quantizer.data.generators.pixel_range import BYTES
 from quantizer.data.layouts import as_picture, fixed_sizes, layout_of
-from quantizer.data.readers.request import Request
+from quantizer.data.readers.request import ReadRequest
 from quantizer.data.samples import Samples
 from quantizer.formats.opening import member_for
 from quantizer.numerics import Array
@@ -27,7 +27,7 @@ _SCALING = ("image_range", "image_mean", "image_std")
 Span = tuple[float, float]
 
 
-def with_ranges_checked(samples: Samples, request: Request) -> Samples:
+def with_ranges_checked(samples: Samples, request: ReadRequest) -> Samples:
     """Add a guess wherever the first samples of the request's signature seem to be at the wrong scale.
 
     The image options have the last word, so that a user can always overrule the model's evidence.
@@ -52,7 +52,7 @@ def with_ranges_checked(samples: Samples, request: Request) -> Samples:
     return samples
 
 
-def _against_record(arrays: Sequence[Array], ends: Span, port: Port, request: Request) -> str | None:
+def _against_record(arrays: Sequence[Array], ends: Span, port: Port, request: ReadRequest) -> str | None:
     """Return how the values contradict the model's metadata, or else a quantized input's range."""
     normalization = request.metadata.of(port).normalization
     expected = normalization.range if normalization else pixels.real_range(port)
@@ -66,7 +66,7 @@ def _against_record(arrays: Sequence[Array], ends: Span, port: Port, request: Re
     return f"{cause} {expected[0]:.4g} to {expected[1]:.4g}; {advice}"
 
 
-def _against_options(arrays: Sequence[Array], ends: Span, port: Port, request: Request) -> str | None:
+def _against_options(arrays: Sequence[Array], ends: Span, port: Port, request: ReadRequest) -> str | None:
     """Return how pictures in float arrays, which the image options do not rescale, contradict those options."""
     picture = as_picture(arrays[0])
     if picture is None or request.used.issuperset(_SCALING):
@@ -78,7 +78,7 @@ def _against_options(arrays: Sequence[Array], ends: Span, port: Port, request: R
     return f"--image-range says {values.min():.4g} to {values.max():.4g}; float arrays are not rescaled, so scale them"
 
 
-def _against_weights(example: Array, span: float, port: Port, request: Request) -> str | None:
+def _against_weights(example: Array, span: float, port: Port, request: ReadRequest) -> str | None:
     """Return how pictures contradict the ranges that the model's first layer allows."""
     if as_picture(example) is None or request.used.issuperset(_SCALING):  # image files have been scaled by those
         return None

@@ -19,7 +19,7 @@ class Guesses(NamedTuple):
     surprises: Array  # -log of the probability that it gave the text's own
 
 
-class Window(NamedTuple):
+class PredictedWindow(NamedTuple):
     name: str
     tokens: Array  # the predicted ones come last
     nats: Array
@@ -30,12 +30,12 @@ class Window(NamedTuple):
 @dataclass(frozen=True, slots=True, eq=False)
 class Predictions:
     samples: Samples
-    windows: list[Window] = field(default_factory=list)
+    windows: list[PredictedWindow] = field(default_factory=list)
 
     def add(self, name: str, tokens: Array, expected: Array, actual: Array) -> None:
         first, second = log_softmax(expected), log_softmax(actual, like=expected)
         guesses = (_guesses(each, tokens[-len(expected) :]) for each in (first, second))
-        self.windows.append(Window(name, tokens, of_logarithms(first, second), *guesses))
+        self.windows.append(PredictedWindow(name, tokens, of_logarithms(first, second), *guesses))
 
     @property
     def count(self) -> int:

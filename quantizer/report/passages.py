@@ -1,6 +1,6 @@
 """The passages on which a quantized decoder's predictions changed most."""
 
-from quantizer.evaluation.predictions import Guesses, Predictions, Window
+from quantizer.evaluation.predictions import Guesses, PredictedWindow, Predictions
 from quantizer.report.findings import Guess, Passage, TokenReport
 
 _PASSAGES, _LEAD_TOKENS = 3, 12
@@ -12,7 +12,7 @@ def worst_passages(predictions: Predictions) -> tuple[Passage, ...]:
     def spelled(tokens: list[int]) -> list[str]:
         return tokenizer.spelled(tokens) if tokenizer else [f" {token}" for token in tokens]
 
-    def passage(window: Window) -> Passage:
+    def passage(window: PredictedWindow) -> Passage:
         count = len(window.nats)
         tokens = window.tokens[-count - _LEAD_TOKENS :].tolist()
         texts, first = spelled(tokens), len(tokens) - count

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import quantizer
-from quantizer.calibration.headroom import with_headroom
+from quantizer.calibration.widening import widened
 from quantizer.formats.opening import open_model
 from quantizer.numerics.ranges import Distribution
 from support import pictures
@@ -102,5 +102,5 @@ def test_wrong_options_are_named(options, message):
 def test_ranges_get_headroom_with_depth_unless_they_are_bounded():
     values = np.random.default_rng(0).standard_normal(1000).astype(np.float32)
     found = {"x": values, "first": values, "last": values.clip(-0.5, 0.5), "y": values}
-    roomy = with_headroom({label: Distribution.of(each) for label, each in found.items()}, open_model(MODEL).layers, 1)
+    roomy = widened({label: Distribution.of(each) for label, each in found.items()}, open_model(MODEL).layers, 1)
     assert [round(float(roomy[label].high / each.max()), 2) for label, each in found.items()] == [1, 1.2, 1, 2]

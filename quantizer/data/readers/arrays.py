@@ -10,18 +10,18 @@ from quantizer.core.model import Port
 from quantizer.data import feeds, labels
 from quantizer.data.readers import text
 from quantizer.data.readers.array_files import StoredArray, stored_arrays
-from quantizer.data.readers.request import MAX_SAMPLES, Request, too_many
+from quantizer.data.readers.request import MAX_SAMPLES, ReadRequest, too_many
 from quantizer.data.samples import Sample, Samples, joined
 from quantizer.numerics import Array
 
 _Column = StoredArray | Array
 
 
-def read_file(path: Path, request: Request, title: str = "") -> Samples:
+def read_file(path: Path, request: ReadRequest, title: str = "") -> Samples:
     return read_columns(stored_arrays(path), request, str(path), title)
 
 
-def read_folder(folder: Path, files: Sequence[Path], request: Request) -> Samples:
+def read_folder(folder: Path, files: Sequence[Path], request: ReadRequest) -> Samples:
     stems = {path.stem for path in files if path.suffix.lower() == ".npy"}
     if len(stems) == len(files) > 1 and _is_one_for_each_input(stems, request):  # an .npz, unpacked
         columns = {name: array for path in files for name, array in stored_arrays(path).items()}
@@ -31,7 +31,7 @@ def read_folder(folder: Path, files: Sequence[Path], request: Request) -> Sample
     return replace(whole, warnings=whole.warnings[:1])  # every file would give much the same warning
 
 
-def _is_one_for_each_input(names: Collection[str], request: Request) -> bool:
+def _is_one_for_each_input(names: Collection[str], request: ReadRequest) -> bool:
     inputs = request.inputs_among(names)
     if len(inputs) > 1 and len(names) == len(inputs):
         return True
@@ -43,7 +43,7 @@ def _is_one_for_each_input(names: Collection[str], request: Request) -> bool:
     )
 
 
-def read_columns(arrays: Mapping[str, _Column], request: Request, where: str, title: str = "") -> Samples:
+def read_columns(arrays: Mapping[str, _Column], request: ReadRequest, where: str, title: str = "") -> Samples:
     """One array for each input, with samples along axis 0, or else holding just one sample."""
     if windows := text.token_ids(arrays, request, where):
         return windows
@@ -88,7 +88,7 @@ def _count(column: _Column, stacked: bool) -> int:
     return column.shape[0] if stacked and column.shape else 1
 
 
-def _check_classes(column: _Column, count: int, stacked: bool, request: Request) -> None:
+def _check_classes(column: _Column, count: int, stacked: bool, request: ReadRequest) -> None:
     if _count(column, stacked) != count or count > MAX_SAMPLES:
         raise DataError(f"it has {_count(column, stacked)} rows for {count} samples")
     labels.check_storage(column.shape[stacked:], column.dtype, "it")

@@ -14,7 +14,7 @@ from quantizer.data.feeds import shape_text
 from quantizer.data.layouts import USUAL_RATE, fixed_sizes
 from quantizer.data.options import model_rate
 from quantizer.data.readers.class_folders import labelled_by_folder
-from quantizer.data.readers.request import MAX_SAMPLES, Request, too_many
+from quantizer.data.readers.request import MAX_SAMPLES, ReadRequest, too_many
 from quantizer.data.samples import Sample, Samples
 from quantizer.numerics import Array
 
@@ -46,7 +46,7 @@ class _Layout:
     shape: tuple[int, ...]  # with -1 for time
 
 
-def read_folder(folder: Path, files: Sequence[Path], request: Request) -> Samples:
+def read_folder(folder: Path, files: Sequence[Path], request: ReadRequest) -> Samples:
     """A sample for each file. For a stream, each file is cut into as many steps as it fills."""
     port = request.only_input(f"{folder} holds audio")
     layout = _layout(port, folder)

@@ -10,7 +10,7 @@ from pathlib import Path
 from quantizer.core.errors import DataError, QuantizerError
 from quantizer.data.folders import is_hidden, natural_key
 from quantizer.data.labels import ClassNames
-from quantizer.data.readers.request import Request
+from quantizer.data.readers.request import ReadRequest
 from quantizer.data.samples import Sample, Samples
 from quantizer.runtimes.engines import Runtime
 
@@ -24,7 +24,7 @@ _FEWEST_HITS = 3  # fewer could well be luck
 _Numbering = Mapping[str, int]
 
 
-def labelled_by_folder(samples: Samples, folder: Path, files: Sequence[Path], request: Request) -> Samples:
+def labelled_by_folder(samples: Samples, folder: Path, files: Sequence[Path], request: ReadRequest) -> Samples:
     """`files` has the file of each sample. Classes are the sub-folders, or those of train/, val/ and the like."""
     places = [path.relative_to(folder).parts[:-1] for path in files]
     names, depth = request.class_names, 0
@@ -62,7 +62,7 @@ def labelled_by_folder(samples: Samples, folder: Path, files: Sequence[Path], re
     return _by_order(samples, classes, every, request)
 
 
-def _scores_classes(request: Request, count: int) -> bool:
+def _scores_classes(request: ReadRequest, count: int) -> bool:
     """Whether labels could matter. Otherwise the folders are only the user's way to keep order."""
     sizes = [(math.prod(port.shape), port.shape) for port in request.entry.outputs]
     return any(size == 1 or (size >= count and size in shape) for size, shape in sizes)
@@ -73,7 +73,7 @@ def _by_name(found: Collection[str], names: ClassNames) -> _Numbering | None:
     return numbers if len(numbers) == len(found) else None
 
 
-def _by_order(samples: Samples, classes: Sequence[str], every: Collection[str], request: Request) -> Samples:
+def _by_order(samples: Samples, classes: Sequence[str], every: Collection[str], request: ReadRequest) -> Samples:
     """Keras and torchvision sort class10 before class2, and people do not. Only the model knows which it learned."""
     orders = {"in alphabetical order": sorted(every), "in natural order, from 0": sorted(every, key=natural_key)}
     numberings = {title: {name: number for number, name in enumerate(order)} for title, order in orders.items()}
@@ -98,7 +98,7 @@ def _by_order(samples: Samples, classes: Sequence[str], every: Collection[str], 
 
 
 def _confirmed(
-    trial: Samples, classes: Sequence[str], numberings: Mapping[str, _Numbering], request: Request
+    trial: Samples, classes: Sequence[str], numberings: Mapping[str, _Numbering], request: ReadRequest
 ) -> str | None:
     """The numbering that the model agrees with on a third of the samples, and twice as often as with any other."""
     if len(trial) < _FEWEST_HITS:

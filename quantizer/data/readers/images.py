@@ -14,7 +14,7 @@ from quantizer.data.generators.black_and_white import plausible_ranges
 from quantizer.data.layouts import fixed_sizes, layout_of
 from quantizer.data.readers.class_folders import labelled_by_folder
 from quantizer.data.readers.image_files import read_pixels, scan
-from quantizer.data.readers.request import Request
+from quantizer.data.readers.request import ReadRequest
 from quantizer.data.roles import with_channels
 from quantizer.data.samples import Sample, Samples
 from quantizer.formats.opening import member_for
@@ -24,7 +24,7 @@ SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", "
 _OVERSHOOT = 0.25  # of its width, by which a calibrated range may fall short of the metadata's
 
 
-def read_folder(folder: Path, files: Sequence[Path], request: Request) -> Samples:
+def read_folder(folder: Path, files: Sequence[Path], request: ReadRequest) -> Samples:
     port, options = request.only_input(f"{folder} holds images"), request.options
     layout = layout_of(fixed_sizes(with_channels(port, request.model.layers)))
     if layout is None:
@@ -58,7 +58,7 @@ def read_folder(folder: Path, files: Sequence[Path], request: Request) -> Sample
     return labelled_by_folder(samples, folder, found.readable, request)
 
 
-def _stated_scaling(port: Port, channels: int, request: Request) -> Callable[[Array], Array] | None:
+def _stated_scaling(port: Port, channels: int, request: ReadRequest) -> Callable[[Array], Array] | None:
     """Return how pixels are scaled by the options, else the metadata, else the input's type, if any of them says."""
     options, recorded, covered = request.options, request.metadata.of(port).normalization, pixels.real_range(port)
     is_plain_integer = port.dtype.kind in "iu" and not covered

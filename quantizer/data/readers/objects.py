@@ -9,13 +9,13 @@ from quantizer.core.runner import Call
 from quantizer.data import feeds, labels
 from quantizer.data.readers.array_files import MAX_EXPANDED_BYTES
 from quantizer.data.readers.arrays import read_columns
-from quantizer.data.readers.request import MAX_SAMPLES, Request, too_many
+from quantizer.data.readers.request import MAX_SAMPLES, ReadRequest, too_many
 from quantizer.data.samples import Sample, Samples, Workload
 from quantizer.data.spool import Spool
 from quantizer.numerics import Array
 
 
-def read_object(data: object, request: Request, request_for: Callable[[str], Request | None]) -> Samples:
+def read_object(data: object, request: ReadRequest, request_for: Callable[[str], ReadRequest | None]) -> Samples:
     """`request_for` takes the signature of a `(signature, dict)` pair, and gives None if the pair is not wanted."""
     if isinstance(data, Mapping):
         return read_columns({str(key): _array(value, f"data[{key!r}]") for key, value in data.items()}, request, "data")
@@ -49,7 +49,7 @@ class KeptSamples:
     def __len__(self) -> int:
         return len(self._details)
 
-    def add(self, item: object, request: Request, name: str, where: str) -> None:
+    def add(self, item: object, request: ReadRequest, name: str, where: str) -> None:
         """One sample: a dict by name, a list in the inputs' order, or one array."""
         label = None
         if isinstance(item, Mapping):
@@ -84,7 +84,7 @@ class KeptSamples:
             signature_of=lambda at: self._details[at][0],
         )
 
-    def _label(self, value: object, name: str, request: Request, where: str) -> int | None:
+    def _label(self, value: object, name: str, request: ReadRequest, where: str) -> int | None:
         try:
             return labels.class_of(_array(value, where), request.class_names, where)
         except DataError as error:

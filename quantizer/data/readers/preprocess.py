@@ -17,7 +17,7 @@ from quantizer.data.folders import is_side_file
 from quantizer.data.options import Preprocess
 from quantizer.data.readers.class_folders import labelled_by_folder
 from quantizer.data.readers.objects import KeptSamples
-from quantizer.data.readers.request import Request
+from quantizer.data.readers.request import ReadRequest
 from quantizer.data.samples import Samples
 from quantizer.numerics.shared import SharedChange
 
@@ -39,7 +39,7 @@ def sample_files(files: Sequence[Path]) -> list[Path]:
     return [path for path in files if path.suffix.lower() == suffix]
 
 
-def read_files(source: Path, files: Sequence[Path], request: Request) -> Samples:
+def read_files(source: Path, files: Sequence[Path], request: ReadRequest) -> Samples:
     """`source` is the folder that the files are in, or the only file."""
     request.used.add("preprocess")
     kept, taken = KeptSamples(str(source), request.workload), []

@@ -35,7 +35,7 @@ class ReadsText(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Request:
+class ReadRequest:
     """What the samples are for, and what was noticed while reading them."""
 
     model: Model

@@ -9,7 +9,7 @@ from quantizer.core.errors import DataError
 from quantizer.core.model import Port
 from quantizer.data.readers.array_files import StoredArray
 from quantizer.data.readers.records import record_text
-from quantizer.data.readers.request import MAX_SAMPLES, ReadsText, Request, too_many
+from quantizer.data.readers.request import MAX_SAMPLES, ReadRequest, ReadsText, too_many
 from quantizer.data.roles import find_roles
 from quantizer.data.samples import Sample, Samples
 from quantizer.data.tokenizers import Tokenizer
@@ -24,7 +24,7 @@ _CHUNK_CHARACTERS = 1 << 16
 _LONGEST = 512
 
 
-def read_folder(folder: Path, files: Sequence[Path], request: Request) -> Samples:
+def read_folder(folder: Path, files: Sequence[Path], request: ReadRequest) -> Samples:
     if sum(path.stat().st_size for path in files) > MAX_BYTES:
         raise _too_long(str(files[0] if len(files) == 1 else folder), f"{MAX_BYTES >> 20} MiB")
     texts = {}
@@ -40,7 +40,7 @@ def read_folder(folder: Path, files: Sequence[Path], request: Request) -> Sample
     return read_texts(texts, request, str(files[0] if len(files) == 1 else folder))
 
 
-def read_texts(texts: Mapping[str, str], request: Request, source: str) -> Samples:
+def read_texts(texts: Mapping[str, str], request: ReadRequest, source: str) -> Samples:
     """By name."""
     if len(texts) > MAX_SAMPLES:
         raise too_many(source)
@@ -53,7 +53,7 @@ def read_texts(texts: Mapping[str, str], request: Request, source: str) -> Sampl
     return request.decoder.windows(ids, tokenizer, source)
 
 
-def token_ids(arrays: Mapping[str, StoredArray | Array], request: Request, source: str) -> Samples | None:
+def token_ids(arrays: Mapping[str, StoredArray | Array], request: ReadRequest, source: str) -> Samples | None:
     """Windows from one array of ids, with or without its attention mask. None if the arrays are anything else."""
     named = [array for name, array in arrays.items() if name != "attention_mask"]
     if len(named) != 1 or named[0].dtype.kind not in "iu" or not (decoder := request.decoder):
@@ -105,7 +105,7 @@ def _chunks(text: str) -> Iterator[str]:
         start = stop
 
 
-def _tokenizer(request: Request, source: str) -> Tokenizer:
+def _tokenizer(request: ReadRequest, source: str) -> Tokenizer:
     if request.tokenizer is None:
         raise DataError(
             f"{source} is text, and {request.model.name} has no tokenizer of its own; "
@@ -119,7 +119,7 @@ def _check_ids(ids: Array, vocabulary: int, subject: str) -> None:
         raise DataError(f"{subject} token {wrong[0]}, but the model's run from 0 to {vocabulary - 1}")
 
 
-def _for_encoder(texts: Mapping[str, str], request: Request, source: str) -> Samples:
+def _for_encoder(texts: Mapping[str, str], request: ReadRequest, source: str) -> Samples:
     names, inputs = list(texts), request.inputs_among()
     takes_strings = len(inputs) == 1 and inputs[0].dtype.kind in "SUO"
     encode = None if takes_strings else _Encoding(request, source)
@@ -135,7 +135,7 @@ def _for_encoder(texts: Mapping[str, str], request: Request, source: str) -> Sam
 class _Encoding:
     """One text as an encoder's inputs: cut to its length or padded to it, between the marks of its ends."""
 
-    def __init__(self, request: Request, source: str) -> None:
+    def __init__(self, request: ReadRequest, source: str) -> None:
         self._roles = find_roles(request.model.layers, request.entry, request.metadata)
         tables = [role for role in self._roles if role.kind == "tokens"]
         unknown = [role.port.name for role in self._roles if role.kind not in ("tokens", "mask", "zeros", "positions")]

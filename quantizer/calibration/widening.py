@@ -18,7 +18,7 @@ _LAST = 2.0
 _AT_BOUND, _FEW = 1e-4, 8
 
 
-def with_headroom(found: Mapping[str, Distribution], layers: Sequence[Layer], samples: int) -> dict[str, Distribution]:
+def widened(found: Mapping[str, Distribution], layers: Sequence[Layer], samples: int) -> dict[str, Distribution]:
     """What comes before the first weights keeps its range."""
     depths = np.cumsum([bool(layer.weights) for layer in layers])
     factors = {

@@ -81,6 +81,8 @@ def finding_warnings(finding: Finding, budget: Budget | None) -> Iterator[str]:
             if check:
                 noun = check.inputs.partition(" from ")[0]
                 remedy = f"With real samples, --data SAMPLES {advice}"
+                if finding.evidence == "none":
+                    remedy = f"Such inputs can condemn a sound model. {remedy}"
                 yield f"the result is poor on {noun}: {snr_db:.1f} dB in {where}. {remedy}"
             else:
                 yield f"the result is poor: {snr_db:.1f} dB in {where}. {advice}"

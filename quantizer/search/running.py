@@ -217,9 +217,8 @@ class _Run:
             if (baseline := subject.baseline) is None:
                 findings.append(Finding(subject, is_broken=subject.name in self._broken))
                 continue
-            is_repaired = (
-                workshop.key(plain, baseline) != workshop.key(best.candidate, baseline) and not goal.budget.is_given
-            )
+            is_changed = workshop.key(plain, baseline) != workshop.key(best.candidate, baseline)
+            is_repaired = is_changed and subject.evidence == "estimated" and not goal.budget.is_given
             before = workshop.known(plain, baseline) if is_repaired else None
             findings.append(Finding(subject, measure(baseline), before=before, exempt=job.recipe.ranges))
         notes = [_STOPPED.get(type(stop), f"Not repaired: {str(stop).rstrip('.')}.")] if stop else []

@@ -23,6 +23,8 @@ from quantizer.search.trials import Trial, Trials
 _ENOUGH_DB = 30.0
 #: Generated samples misjudge which channels are narrow, so they equalize only a model that is otherwise ruined.
 _RUINED_DB = 10.0
+#: The plain model is searched as well as the equalized one, unless the best of that is at most this much larger.
+_NEARLY = 1.05
 #: Fitting more weights than these to generated samples takes too long for something that nobody asked for.
 _MOST_FITTED = 600_000_000
 
@@ -45,13 +47,13 @@ def search(workshop: Workshop, goal: Goal, seed: Candidate, deadline: Deadline) 
         trials = Trials(workshop, goal, stopwatch, deadline)
         try:
             # Sequential calibration is too slow for every candidate, so a budget's search keeps it for the last.
-            for base in _bases(trials, replace(seed, is_sequential=not budget.is_given)):
+            for at, base in enumerate(_bases(trials, replace(seed, is_sequential=not budget.is_given))):
+                if at and trials.meets_budget(trials.best) and trials.best.size < _NEARLY * base.size:
+                    break
                 if _has_more_to_gain(trials, base):
                     _climb(trials, base.candidate)
                     mixes.append(Mixing(trials, base.candidate))
                     mixes[-1].run()
-                if trials.meets_budget(trials.best):
-                    break
             _fit(trials, next(iter(trials.values())))
         except (KeyboardInterrupt, OutOfTime, *FAILURES) as stop:
             if not _can_end(trials, stop):

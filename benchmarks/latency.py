@@ -12,10 +12,9 @@ from pathlib import Path
 
 import corpus
 import numpy as np
+from accuracy import cell, score
 from ai_edge_litert.interpreter import Interpreter
 from harness import Workshop, print_table, run_tables
-
-from accuracy import cell, score
 
 MODELS = """anomaly resnet8 vww iris_landmark face_detection_short_range face_landmark hand_landmark_lite
     palm_detection_lite selfie_segmentation resnet18""".split()  # noqa: SIM905

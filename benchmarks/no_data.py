@@ -7,9 +7,8 @@ import json
 from functools import partial
 
 import corpus
-from harness import Workshop, print_table, run_tables
-
 from accuracy import MODELS, cell, score
+from harness import Workshop, print_table, run_tables
 from speed import beside_peer
 
 RANGES = {"resnet8": "0,255", "vww": "0,1", "resnet18": "0,255"}

@@ -61,7 +61,7 @@ def test_the_number_of_threads_does_not_change_the_model():
     def written(threads):
         with threadpool_limits(threads):
             data = pictures(4, shape=LARGE)
-            return quantizer.quantize(network(shape=LARGE), data=data, max_size="90kB", threads=threads).to_bytes()
+            return quantizer.quantize(network(shape=LARGE), data=data, max_size="200kB", threads=threads).to_bytes()
 
     assert written(1) == written(2)
 

@@ -13,7 +13,7 @@ from speed import beside_peer
 
 RANGES = {"resnet8": "0,255", "vww": "0,1", "resnet18": "0,255"}
 SYNTHETIC = ("--scheme int8", "--bits 4", "--min-snr 20")
-#: The fourth is near the check's threshold, and the last is repaired.
+#: The fourth is near the default's floor, and the third and the last are repaired.
 TIMED = ("resnet8", "resnet18", "minilm", "palm_detection_lite", "hand_landmark_lite")
 
 

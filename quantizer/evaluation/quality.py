@@ -18,11 +18,14 @@ _FEWEST_DECISIONS = 16  # that can vouch for an output whose SNR is low
 
 
 def estimate(score: Score) -> float:
-    """Return a figure in decibels for generated samples: their own, or less where they are few or scattered.
+    """Return a figure in decibels for generated samples: their own, or less where they are few or scattered."""
+    return min(score.value, score.lower_bound + ESTIMATE_ERROR_DB)
 
-    A quiet output always scatters, as one sample holds most of its signal, and its own figure is low enough already.
-    """
-    return score.value if score.tolerance_db else min(score.value, score.lower_bound + ESTIMATE_ERROR_DB)
+
+def deciding_estimate(score: Score) -> float:
+    """Return the figure that is held to a floor. A quiet output's scatter is no reason to spend bytes, as one sample
+    always holds most of its signal."""
+    return score.value if score.tolerance_db else estimate(score)
 
 
 def task_scores(measured: Measurement | OutputMeasurement) -> list[Score]:
@@ -52,7 +55,7 @@ def poor_snrs(measurement: Measurement, exempt: Container[str] = ()) -> list[tup
             continue
         vouched = set() if output.broken or _is_generated(output) else _vouched_parts(output, measurement)
         for score in output.scores("snr"):
-            figure = estimate(score) if _is_generated(output) else score.value
+            figure = deciding_estimate(score) if _is_generated(output) else score.value
             if figure + score.tolerance_db < POOR_DB and vouched.isdisjoint((None, score.criterion.part)):
                 found.append((score, figure))
     return sorted(found, key=lambda pair: pair[1])

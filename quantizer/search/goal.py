@@ -11,7 +11,7 @@ from quantizer.data.samples import Samples
 from quantizer.evaluation.measure import Baseline, Measurement
 from quantizer.evaluation.metrics.kl import Kl
 from quantizer.evaluation.outputs import Criterion
-from quantizer.evaluation.quality import ESTIMATE_ERROR_DB, estimate
+from quantizer.evaluation.quality import ESTIMATE_ERROR_DB, deciding_estimate
 from quantizer.evaluation.subjects import Subject
 from quantizer.numerics import Array
 from quantizer.numerics.divergence import GOOD_KL
@@ -82,7 +82,7 @@ class Clause:
         outputs = {(each.output.signature, each.name): each for each in measured.outputs}
         scores = [outputs[each.signature, each.output].score(each) for each in self.criteria]
         is_generated = bool(self.baseline and self.baseline.samples.is_generated)
-        return np.asarray([estimate(each) if is_generated else each.value for each in scores] - self.floors_db)
+        return np.asarray([deciding_estimate(x) if is_generated else x.value for x in scores] - self.floors_db)
 
     def read(self, measure: Callable[[Baseline], Measurement], is_smoothed: bool = False) -> Reading:
         """Return how a model stands, given a function that measures it and whether generated samples smoothed it."""

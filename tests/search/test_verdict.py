@@ -98,7 +98,7 @@ def test_a_score_that_stays_near_zero_is_allowed_to_read_low():
 
     result = quantizer.quantize(pictures.network(finish=score), bits=4, rounding="balanced")
     assert any("'score' stays near zero" in note for note in result.notes)
-    assert result.verdict.quality == ("good" if result.check.snr_db >= 10 else "poor")
+    assert result.verdict.quality == "good" and result.check.snr_db < 20
 
 
 def test_open_channels_are_read_from_the_first_layer():

@@ -65,10 +65,11 @@ def record_baseline(
 ) -> Baseline:
     """Run the float model, and keep what it gives for `outputs`, or for all of its outputs if that names none."""
     baseline = Baseline(samples, tuple(outputs), Spool(), lead_in, frozenset(taps))
+    results: Iterator[tuple[Sample, Outputs]]
     if next(iter(samples)).expected:
         results = ((sample, sample.expected()) for sample in samples if sample.expected)
     else:
-        results = (each for each in baseline.run(executor, progress, "Running the float model"))
+        results = baseline.run(executor, progress, "Running the float model")
     for sample, values in results:
         names = [each.name for each in outputs if each.signature == sample.calls[-1].signature] or values
         baseline.values.append({name: values[name] for name in names})

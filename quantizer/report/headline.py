@@ -36,7 +36,7 @@ class Headline:
 def headline(report: Findings) -> Headline:
     if report.snr_db is None and (check := report.check):
         is_low = check.snr_db < POOR_DB if check.kl is None else check.kl > POOR_KL
-        is_poor = is_low and not (report.verdict and report.verdict.quality == "good")  # a quiet output reads low
+        is_poor = is_low and not _is_good(report)  # a quiet output reads low
         title = f"{'Far from the float model' if is_poor else 'Checked only'} on generated samples"
         return Headline("poor" if is_poor else "unknown", title, f"{check_line(check)} Real samples can differ.")
     if report.snr_db is None or report.samples is None:
@@ -113,13 +113,17 @@ def _judged(report: Findings, worst: OutputReport) -> tuple[Grade, str]:
     if worst.broken_samples:
         return "poor", "The quantized model is broken"
     is_far = worst.snr_db < POOR_DB if report.kl is None else report.kl > POOR_KL
-    if is_far and not (report.verdict and report.verdict.quality == "good"):  # the task may vouch for a low SNR
+    if is_far and not _is_good(report):  # the task may vouch for a low SNR
         return "poor", "Far from the float model"
     if report.poor_metrics:
         return "poor", "Less accurate than the float model"
     if worst.snr_db < GOOD_DB if report.kl is None else report.kl > GOOD_KL:
         return "fair", "Near the float model, with some loss"
     return "good", "The same as the float model" if worst.snr_db == SNR_LIMIT_DB else "Close to the float model"
+
+
+def _is_good(report: Findings) -> bool:
+    return report.verdict is not None and report.verdict.quality == "good"
 
 
 def classifier(report: Findings) -> OutputReport | None:

@@ -75,7 +75,8 @@ class _Branching:
         embeddings = [
             port.label for each in entries if len(each.inputs) == 1 and not has_cache(each) for port in each.outputs
         ]
-        embedders = [x for x in leading_to(job.model.layers, embeddings) if x not in set(blocks.layers())]
+        in_blocks = set(blocks.layers())
+        embedders = [x for x in leading_to(job.model.layers, embeddings) if x not in in_blocks]
         sweep.tracks += self._branches(embedders, job.model, started, exact.before)
         for block in sweep.blocks(job.progress, "Measuring each layer"):
             if head in block.readers:

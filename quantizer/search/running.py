@@ -86,7 +86,7 @@ def find_outcome(job: Job, order: Order, deadline: Deadline) -> Outcome:
     run = _Run(job, order, measured)
     seed, generated = run.first_look(others)
     goal = run.goal(generated)
-    return run.outcome(goal, seed, generated, search(run.workshop, goal, seed, deadline))
+    return run.outcome(goal, generated, search(run.workshop, goal, seed, deadline))
 
 
 def _other_subjects(job: Job, order: Order) -> list[Subject]:
@@ -140,6 +140,7 @@ class _Run:
         self._sources: dict[str, list[Source]] = {}
         self._broken: set[str] = set()
         self.workshop = Workshop(job, self._sources)
+        self._plain = replace(Candidate.of(job, job.default_choices), is_sequential=not order.budget.is_given)
         self._promotions = promotions(job.recipe.settings) if order.may_repair else ()
 
     def first_look(self, subjects: Sequence[Subject]) -> tuple[Candidate, list[Subject]]:
@@ -148,8 +149,7 @@ class _Run:
         Those that are below the floor get more samples. Those with no evidence get what their weights alone advise.
         """
         job, order, found = self._job, self._order, []
-        plain = Candidate.of(job, job.default_choices)
-        plain, doubtful = replace(plain, is_sequential=not order.budget.is_given), set[Layer]()
+        plain, doubtful = self._plain, set[Layer]()
         for subject in subjects:
             is_budgeted, is_clear = self._is_budgeted(subject), False
             if order.checks or (is_budgeted and order.is_synthetic):
@@ -196,14 +196,11 @@ class _Run:
                 )
         return Goal(budget, tuple(clauses), self._promotions, self._sources, not order.judging.output_names)
 
-    def outcome(self, goal: Goal, seed: Candidate, generated: Sequence[Subject], searched: Searched) -> Outcome:
+    def outcome(self, goal: Goal, generated: Sequence[Subject], searched: Searched) -> Outcome:
         workshop, best, stop = self.workshop, searched.best, searched.stopped_by
         job, is_interrupted = workshop.job_for(best.candidate), isinstance(stop, KeyboardInterrupt)
         measure = partial(workshop.known if is_interrupted else workshop.measure, best.candidate)
-        plain, findings = (
-            replace(Candidate.of(self._job, self._job.default_choices), is_sequential=seed.is_sequential),
-            [],
-        )
+        plain, findings = self._plain, []
         if (subject := self._measured) and subject.baseline:
             others = (
                 x.calibrating() if x.budget else x.baseline for x in goal.clauses if x.subject and not x.subject.source

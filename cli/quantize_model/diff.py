@@ -30,6 +30,7 @@ _EXAMPLES = (
 @click.argument("quantized_model", type=FILE, metavar="QUANTIZED")
 @data_option("--data", "Samples: {kinds}.")
 @click.option("--min-snr", type=float, metavar="DB", help="Exit 1 if the worst output's SNR is lower.")
+@click.option("--max-drop", type=float, metavar="POINTS", help="Exit 1 if more top-1, or more words, are lost.")
 @click.option("--max-kl", type=float, metavar="NATS", help="Exit 1 if a language model's KL divergence is higher.")
 @metric_options("Exit 1 if --metric is lower.")
 @file_option("--json", "json_path", help="Write the report as JSON; - is standard output.")

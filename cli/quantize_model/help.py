@@ -12,6 +12,7 @@ EXAMPLES: tuple[Example, ...] = (
     ("A quarter of the size, with no data", "model.tflite"),
     ("The smallest model that keeps its accuracy on your samples", "model.onnx --data samples/ --min-snr 30"),
     ("Full-integer, for a microcontroller", "model.tflite --target micro --data samples.npz"),
+    ("A Hugging Face export, within a point of word error rate", "whisper-tiny/ --data clips/ --max-drop 1"),
     ("A language model, calibrated and judged on text", "model.litertlm --data text.txt --max-kl 0.1"),
 )
 
@@ -24,8 +25,8 @@ GROUPS = {
     "Device": "--target --runtime-version --input-type --output-type --allow-float",
     "Encoding": "--scheme --bits --granularity --block-size --rounding --rotation",
     "Which layers": "--skip --min-elements --recipe",
-    "Reading images, sound and text": "--image-range --image-mean --image-std --image-fit --image-channels --labels "
-    "--sample-rate --tokenizer --preprocess",
+    "Reading images, sound, text and tables": "--image-range --image-mean --image-std --image-fit --image-channels "
+    "--labels --sample-rate --tokenizer --text-column --label-column --input-shape --preprocess",
     "Running": "--engine --threads --help",
 }
 _FLAG_COLUMNS = 28  # a longer flag gets a line to itself

@@ -34,15 +34,26 @@ class Numbers(click.ParamType):  # type: ignore[type-arg, unused-ignore]  # gene
             self.fail(f"{value!r} is not numbers with commas between them, such as -1,1 or 0.5,0.4,0.4", param, ctx)
 
 
+def _one_or_several(
+    ctx: click.Context, param: click.Parameter, values: tuple[str, ...]
+) -> str | tuple[str, ...] | None:
+    return values[0] if len(values) == 1 else values or None
+
+
 def data_option(flag: str, text: str, *, required: bool = False) -> Callable[[Command], Command]:
     """Arrives as None, one string, or a tuple of several."""
 
-    def given(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> str | tuple[str, ...] | None:
-        return values[0] if len(values) == 1 else values or None
-
-    text = text.replace("{kinds}", ".npz, .npy, .txt or .jsonl, or a folder of those, images or sounds; repeatable")
+    text = text.replace(
+        "{kinds}", ".npz, .npy, .csv, .tsv, .txt or .jsonl, or a folder of those, images or sounds; repeatable"
+    )
     return click.option(
-        flag, type=FILE, multiple=True, required=required, callback=given, metavar="[SIGNATURE=]PATH", help=text
+        flag,
+        type=FILE,
+        multiple=True,
+        required=required,
+        callback=_one_or_several,
+        metavar="[SIGNATURE=]PATH",
+        help=text,
     )
 
 
@@ -53,7 +64,8 @@ def file_option(*names: str, help: str) -> Callable[[Command], Command]:
 def reading_options(command: Command) -> Command:
     """How files become samples."""
     for flag, kind, metavar, text in (
-        ("--tokenizer", FILE, "FILE", "A tokenizer.json or SentencePiece model, for text.  [default: the bundle's]"),
+        ("--tokenizer", FILE, "FILE", "A tokenizer.json or SentencePiece model, for text.  [default: the model's own]"),
+        ("--label-column", str, "NAME", "The column or field with each sample's class, or the text to write for it."),
         ("--sample-rate", int, "HZ", "The rate that the model takes, if its metadata has none. Sound is resampled."),
         ("--preprocess", FILE, "FILE.py:FUNCTION", "Your own function from a file's path to a sample."),
         ("--labels", FILE, "FILE", "Class names, one a line, in the model's order.  [default: the model's own]"),
@@ -64,6 +76,11 @@ def reading_options(command: Command) -> Command:
         ("--image-range", Numbers(), "LOW,HIGH", "The values of black and white.  [default: found from the model]"),
     ):
         command = click.option(flag, type=kind, metavar=metavar, help=text)(command)
+    for flag, metavar, text in (
+        ("--text-column", "NAME", "The column or field that holds the text; twice for a pair."),
+        ("--input-shape", "[NAME=]1,3,224,224", "Fix an input's dynamic axes, for samples only; repeatable."),
+    ):
+        command = click.option(flag, multiple=True, callback=_one_or_several, metavar=metavar, help=text)(command)
     return command
 
 

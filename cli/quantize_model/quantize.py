@@ -50,7 +50,9 @@ _END_TYPES = Words("float32 int8 uint8 int16")
 @click.option("--no-check", is_flag=True, help="Without samples, skip the check on generated ones and its repair.")
 @click.option("--min-snr", type=float, metavar="DB", help="Find the smallest model with this SNR or more.")
 @click.option("--max-kl", type=float, metavar="NATS", help="Find the smallest language model within this divergence.")
-@click.option("--max-drop", type=float, metavar="POINTS", help="Find the smallest model that loses no more top-1.")
+@click.option(
+    "--max-drop", type=float, metavar="POINTS", help="Find the smallest model that loses no more top-1, or words."
+)
 @metric_options("Find the smallest model whose --metric is this or more, from 0 to 1.")
 @click.option("--max-size", metavar="SIZE", help="Find the most accurate model within a size, such as 4MB.")
 @click.option(
@@ -88,7 +90,7 @@ _END_TYPES = Words("float32 int8 uint8 int16")
 @file_option("--save-recipe", help="Write the plan as a recipe that gives the same model again.")
 @file_option("--c-array", help="Also write the model as an aligned C array. It makes micro the default target.")
 def command(**options: Any) -> None:
-    """Quantize MODEL, a .tflite or ONNX file, or a .litertlm or .task bundle.
+    """Quantize MODEL, a .tflite or ONNX file, a .litertlm or .task bundle, or a Hugging Face export's folder.
 
     With --data the result is more accurate, and is measured. With a budget as well (--min-snr, --max-drop,
     --min-metric, --max-kl or --max-size), each layer gets the encoding that makes the whole model smallest.

@@ -1,6 +1,8 @@
 """`quantize-model quantize`: calling the API, writing the files and printing the summary."""
 
+import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,8 @@ from quantize_model.interruption import is_wanted
 from quantize_model.terminal import erase, plain, progress_bar, warn
 from quantizer.api.quantize import quantize
 from quantizer.api.result import BudgetError, Result, SearchInterrupted
-from quantizer.core.errors import ModelError, OptionError
+from quantizer.core.errors import ModelError, OptionError, OutputError
+from quantizer.core.folders import check_replaceable
 from quantizer.recipe.files import load_recipe
 from quantizer.report import summary
 from quantizer.report.headline import check_line, verdict_line
@@ -27,12 +30,15 @@ def quantize_and_write(
     c_array: str | None,
     **options: Any,
 ) -> None:
-    source = Path(model)
-    output = output or str(source.parent / f"{source.stem}.quantized{source.suffix}")
+    is_folder = os.path.isdir(model)  # noqa: PTH112 (unlike Path's, it never raises)
+    output = output or _default_output(Path(model), is_folder)
     if "-" in (output, html_path, save_recipe, c_array):
         raise click.UsageError("only --json takes - for standard output; for the others, give /dev/stdout")
-    outputs = destinations(output, json_path, html_path, save_recipe, c_array)
-    outputs.ledger.model_output = Path(output)
+    others = json_path, html_path, save_recipe, c_array
+    if is_folder:
+        _check_folder(Path(output), Path(model), others)
+    outputs = destinations(None if is_folder else output, *others)
+    outputs.ledger.model_output = None if is_folder else Path(output)
     miss, has_warned = None, False
     with progress_bar() as progress:
         try:
@@ -54,6 +60,21 @@ def quantize_and_write(
         warn(warning)
     if miss:
         raise BudgetError(f"{miss}. No model was written", result)
+
+
+def _default_output(source: Path, is_folder: bool) -> str:
+    if not is_folder:
+        return str(source.parent / f"{source.stem}.quantized{source.suffix}")
+    source = source if source.name not in ("", "..") else source.resolve()
+    return str(source.parent / f"{source.name}.quantized")
+
+
+def _check_folder(output: Path, source: Path, others: Iterable[str | None]) -> None:
+    """Fail now, rather than after long work, if the folder cannot be written."""
+    check_replaceable(output, source)
+    for other in others:
+        if other and other != "-" and Path(other).resolve().is_relative_to(output.resolve()):
+            raise OutputError(f"cannot write {other}: the folder {output} is replaced whole; write it beside that")
 
 
 def _for_firmware(model: str, *, recipe: str | None, target: str | None, **options: Any) -> Result:
@@ -83,7 +104,7 @@ def _summary(result: Result, model: str, output: str) -> list[str]:
     lines += [*summary.plan_lines(result.plan), *result.notes, summary.latency_line(result.latency)]
     if result.arena_bytes is None:  # TFLite Micro, which has the arena, has no numbered releases
         lines.append(f"Needs {result.runtime}, or later.")
-    reads_text = result.check.kl is not None if result.check else model.endswith(".litertlm")
+    reads_text = result.check.inputs.startswith("texts") if result.check else model.endswith(".litertlm")
     data = "TEXT.txt" if reads_text else "SAMPLES"
     diff = "  " + command_line(["diff", path_word(model), path_word(output), "--data", data])
     if result.outputs:

@@ -9,8 +9,9 @@ from quantizer.core.ledger import recording
 from quantizer.core.model import Model
 from quantizer.core.progress import Progress, silent
 from quantizer.core.runner import Engine, Executor
+from quantizer.data.export import Export
 from quantizer.data.generators.source import Unbounded, plain_source
-from quantizer.data.options import Data, Labels, Preprocess, SampleOptions, State
+from quantizer.data.options import Data, InputShape, Labels, Preprocess, SampleOptions, State
 from quantizer.data.samples import Samples
 from quantizer.evaluation.comparison import Pair
 from quantizer.evaluation.findings import Finding, verdict_of
@@ -33,7 +34,7 @@ from quantizer.report.outputs import measurement_warnings
 from quantizer.report.report import Report
 from quantizer.runtimes.engines import Runtime
 from quantizer.search.budget import Budget
-from quantizer.search.judge import refuse_empty
+from quantizer.search.judge import measured_drop, refuse_empty
 from quantizer.workloads.calls import Calls
 from quantizer.workloads.finding_state import with_unmeasured_state
 from quantizer.workloads.registry import split_samples, usual_phases
@@ -54,12 +55,16 @@ def compare(
     preprocess: Preprocess | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     sample_rate: int | None = None,
+    input_shape: InputShape | None = None,
+    text_column: str | Sequence[str] | None = None,
+    label_column: str | None = None,
     signature: str | None = None,
     output_name: str | Sequence[str] | None = None,
     stateful: bool = False,
     state: State | None = None,
     engine: Engine = "auto",
     min_snr: float | None = None,
+    max_drop: float | None = None,
     max_kl: float | None = None,
     metric: str | None = None,
     min_metric: float | None = None,
@@ -71,18 +76,18 @@ def compare(
     Any tool may have quantized it. A signature or a bundle's model that `data` does not feed gets generated samples,
     which show a ruined model but not a small loss.
 
-    With `min_snr`, `max_kl` or `min_metric`, `Report.passed` says whether it was met; a miss raises
+    With `min_snr`, `max_drop`, `max_kl` or `min_metric`, `Report.passed` says whether it was met; a miss raises
     nothing.
     """
     runtime, progress = Runtime(checked("engine", engine, "--engine")), progress or silent
     options = SampleOptions(
         image_range, image_mean, image_std, signature, stateful, state, image_fit, image_channels, labels, preprocess,
-        tokenizer, sample_rate,
+        tokenizer, sample_rate, input_shape, text_column, label_column, Export.beside(float_model),
     )  # fmt: skip
     judging = Judging.checked(output_name, metric, score_threshold)
-    budget = Budget.checked(min_snr, None, None, judging.metric, min_metric, max_kl=max_kl)
+    budget = Budget.checked(min_snr, max_drop, None, judging.metric, min_metric, max_kl=max_kl)
     original, quantized = open_model(float_model), open_model(quantized_model)
-    _, samples = split_samples(None, data, original, options, runtime)
+    _, samples = split_samples(None, data, original, options, runtime, progress=progress)
     prepared, phases = prepared_like(original, quantized), usual_phases(original, options, samples)
     count = 0 if samples and samples.workload.is_serial else len(samples or ()) or THOROUGH.most
     with runtime.for_job(original, phases, count) as runtime:
@@ -97,14 +102,16 @@ def compare(
         if not judged:
             raise subjects[0].error or AssertionError
         measurement = merged([each for _, each in judged])
-        budget.check_text(measurement.predictions is not None)
+        budget.check_text(measurement.predictions is not None, measurement.transcripts is not None)
         refuse_empty(budget, measurement)
         comparison = pair.compare([each for each, _ in judged], measurement, signature)
-    verdict, budgeted = verdict_of(findings), [budget.task, None if max_kl is None else "kl"]
+    verdict, budgeted = verdict_of(findings), budget.metrics
     return build_report(
         comparison,
         min_snr=budget.min_snr,
         max_kl=budget.max_kl,
+        max_drop=budget.max_drop,
+        drop=None if budget.max_drop is None else measured_drop(measurement)[0],
         metric=judging.metric,
         min_metric=budget.floors.get(judging.metric or ""),
         warnings=measurement_warnings(judged[0][1], budgeted) if samples else (),

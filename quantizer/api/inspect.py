@@ -9,6 +9,7 @@ from quantizer.core.encoding import UNCHANGED, Choice
 from quantizer.core.layers import Layer
 from quantizer.core.ledger import recording
 from quantizer.core.model import Port
+from quantizer.data.export import Export
 from quantizer.formats.opening import ModelSource, members_of, open_model
 from quantizer.pipeline.preparing import prepare
 from quantizer.pipeline.qat import as_written
@@ -47,7 +48,7 @@ def inspect(model: ModelSource) -> dict[str, Any]:
             for layer, choice in choices.items()
         ],
         "other_layers": [{"name": x.name, "operator": x.operator} for x in opened.layers if x.name not in listed],
-        **advice(opened, prepared, sizes, path),
+        **advice(opened, prepared, sizes, path, Export.beside(model)),
     }
 
 

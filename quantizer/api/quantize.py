@@ -10,10 +10,11 @@ from quantizer.core.errors import OptionError
 from quantizer.core.ledger import recording
 from quantizer.core.progress import Deadline, Progress, silent
 from quantizer.core.runner import Engine
-from quantizer.data.options import Data, Labels, Preprocess, SampleOptions, State
+from quantizer.data.export import Export
+from quantizer.data.options import Data, InputShape, Labels, Preprocess, SampleOptions, State
 from quantizer.data.samples import Samples
 from quantizer.evaluation.options import Judging
-from quantizer.formats.opening import ModelSource, entry_point, open_model
+from quantizer.formats.opening import ModelSource, entry_point, members_of, open_model
 from quantizer.pipeline.compiling import with_compiler_figures
 from quantizer.pipeline.job import check_calibration, open_job
 from quantizer.recipe.files import RecipeSource, load_recipe
@@ -58,6 +59,9 @@ def quantize(
     preprocess: Preprocess | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     sample_rate: int | None = None,
+    input_shape: InputShape | None = None,
+    text_column: str | Sequence[str] | None = None,
+    label_column: str | None = None,
     signature: str | None = None,
     output_name: str | Sequence[str] | None = None,
     stateful: bool = False,
@@ -80,7 +84,7 @@ def quantize(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> Result:
-    """Quantize a .tflite or ONNX model, given as a path, bytes or an `onnx.ModelProto`.
+    """Quantize a .tflite or ONNX model, given as a path to its file or folder, as bytes or as an `onnx.ModelProto`.
 
     The arguments mirror the command's options (docs/commands.md), and None stands for the recipe's value or else the
     default. `metric` is a name, or a function that is called with a candidate model's bytes and must return
@@ -105,14 +109,18 @@ def quantize(
     runtime = Runtime(checked("engine", engine, "--engine"), threads)
     original = open_model(model, wanted.custom_operators)
     entry = entry_point(original, signature)
+    if callable(metric) and original.format == "onnx" and members_of(original):
+        raise OptionError("metric= is called with a model's bytes, which a folder does not have; give one of its files")
 
     reading = SampleOptions(
         image_range, image_mean, image_std, signature, stateful, state, image_fit, image_channels, labels, preprocess,
-        tokenizer, sample_rate,
+        tokenizer, sample_rate, input_shape, text_column, label_column, Export.beside(model),
     )  # fmt: skip
     if synthetic and data is not None:
         raise OptionError("--synthetic takes the place of --data; to measure on real samples, give --eval-data")
-    calibration, held_out = split_samples(data, eval_data, original, reading, runtime, budget.needs_samples)
+    calibration, held_out = split_samples(
+        data, eval_data, original, reading, runtime, budget.needs_samples, progress or silent
+    )
     if data is not None:
         wanted = replace(wanted, generated=None)
     is_generated = bool(synthetic or wanted.generated or wanted.generated_members)
@@ -155,7 +163,7 @@ def _check_samples(
             f"accuracy budgets need samples to measure on: {few if calibration else 'give --data or --synthetic'}"
         )
     if held_out:
-        budget.check_text(held_out.workload.logits is not None)
+        budget.check_text(held_out.workload.logits is not None, held_out.workload.writes_text)
     if (judging.output_names or judging.metric) and not (calibration or held_out or is_generated):
         raise OptionError("--output-name and --metric choose what is measured, so each needs --data")
 

@@ -12,17 +12,22 @@ from quantizer.api.interpreter import as_codes
 from quantizer.core.errors import DataError
 from quantizer.core.files import replacing, together
 from quantizer.core.ledger import current, recording
+from quantizer.core.model import Port
 from quantizer.core.progress import Progress
 from quantizer.core.runner import Engine
+from quantizer.data.export import Export
+from quantizer.data.inputs import check_shapes
 from quantizer.data.options import SampleOptions
+from quantizer.data.samples import WRITTEN
 from quantizer.data.spool import Spool
 from quantizer.evaluation.options import Judging
 from quantizer.formats.opening import entry_point, open_model
 from quantizer.numerics import Array
 from quantizer.runtimes.engines import Runtime
 from quantizer.workloads.decoder.windows import longest
-from quantizer.workloads.registry import load_samples
+from quantizer.workloads.registry import encoder_decoder_for, load_samples
 
+_TEXT = "text"  # what an encoder-decoder wrote
 _TOKENS = "tokens"  # the array of windows that is written beside a decoder's logits
 
 
@@ -74,13 +79,18 @@ def run_to_file(
     progress: Progress,
     **sample_options: Any,
 ) -> Written:
-    options = SampleOptions(**sample_options)
+    options = SampleOptions(**sample_options, export=Export.beside(model))
     opened = open_model(model)
     entry = entry_point(opened, options.signature)
     with Runtime(engine).load(opened) as executor, current().watching():
+        check_shapes(opened, options)
         samples = load_samples(data, opened, options)
+        if whole := encoder_decoder_for(opened, options, samples):
+            samples = whole.with_texts(samples, executor, progress)
         samples.workload.verify(executor, opened.name)
-        if logits := samples.workload.logits:
+        if whole:
+            columns, ports = [Column(_TEXT)], dict[str, Port]()
+        elif logits := samples.workload.logits:
             columns, ports = [Column(logits.name), Column(_TOKENS)], {}
             samples = longest(samples)  # one array holds them all
         else:
@@ -88,6 +98,8 @@ def run_to_file(
             ports = {port.name: port for port in entry.outputs}
         for sample, results in samples.run(executor, progress):
             results |= {} if sample.tokens is None else {_TOKENS: sample.tokens}
+            if whole:
+                results[_TEXT] = np.array(samples.spelled(results[WRITTEN][len(whole.generation.prompt) :]).strip())
             raw = sample.is_codes if raw is None else raw
             for column in columns:
                 value = results[column.name]

@@ -8,7 +8,9 @@ from quantizer.api.expected_size import Sizes
 from quantizer.core.encoding import FLOAT16, UNCHANGED
 from quantizer.core.errors import ModelError, OptionError, QuantizerError
 from quantizer.core.model import Model, Prepared
+from quantizer.data.export import Export
 from quantizer.data.roles import find_roles, is_realistic
+from quantizer.data.tokenizers import FILE_NAMES
 from quantizer.formats.metadata import read_metadata, read_tokenizer
 from quantizer.formats.opening import members_of, target_for
 from quantizer.formats.tflite.model import TfliteModel
@@ -19,6 +21,7 @@ from quantizer.recipe.rules import Recipe, Settings, flag
 from quantizer.report.shell import command_line
 from quantizer.targets.micro import Micro
 from quantizer.workloads.decoder.signatures import Undrivable, find_decoder
+from quantizer.workloads.encoder_decoder.linking import find_linked
 
 _MICRO_BYTES = 500_000  # half the flash of a typical Cortex-M4 or M7 board
 _WORTH_IT = 0.95  # of the size, for a command that has no other purpose
@@ -41,17 +44,17 @@ _ACCURATE = "The smallest that stays accurate, measured"
 _BLOCKS = {"bits": 4, "granularity": "block"}
 
 
-def advice(original: Model, prepared: Prepared, sizes: Sizes, path: str) -> dict[str, Any]:
+def advice(original: Model, prepared: Prepared, sizes: Sizes, path: str, export: Export) -> dict[str, Any]:
     """`path` is the model as a command names it."""
     try:
         original.check()
     except ModelError as error:
         return {"kind": "other", "remarks": [f"{error}."], "suggestions": []}
-    kind, remarks = _kind(original, prepared, sizes.default)
+    kind, remarks = _kind(original, prepared, sizes.default, export)
     suggestions = []
     # Fake quantization becomes ranges only as a model is prepared for integers.
     for_integers = prepare(original, Recipe(Settings("int8"))) if kind == "trained" else prepared
-    for idea in _ideas(kind, for_integers.model, is_drivable=not remarks):
+    for idea in _ideas(kind, for_integers.model, export, is_drivable=not remarks):
         recipe = Recipe().with_options({"bits": 4} if idea.is_search else idea.options, ())
         try:
             target_for(original, recipe.targeting).check(())
@@ -69,7 +72,7 @@ def advice(original: Model, prepared: Prepared, sizes: Sizes, path: str) -> dict
     return {"kind": kind, "remarks": [*remarks, *_remarks(original, kind)], "suggestions": suggestions}
 
 
-def _kind(original: Model, prepared: Prepared, default: Choices) -> tuple[str, list[str]]:
+def _kind(original: Model, prepared: Prepared, default: Choices, export: Export) -> tuple[str, list[str]]:
     """And why a language model cannot be given text, if so."""
     layers = prepared.model.layers
     if prepared.qat_layers:
@@ -77,7 +80,9 @@ def _kind(original: Model, prepared: Prepared, default: Choices) -> tuple[str, l
     if all(choice.encoding == UNCHANGED for choice in default.values()):
         return "quantized" if any(x.weights and x.encoding.has_integer_weights for x in layers) else "other", []
     try:
-        if (decoder := find_decoder(original)) and decoder.cache:  # one without may be an encoder
+        if find_linked(original, export):
+            return "encoder-decoder", []
+        if (decoder := find_decoder(original, export)) and decoder.cache:  # one without may be an encoder
             return "decoder", []
     except Undrivable as error:
         return "decoder", [f"{error}."]
@@ -90,7 +95,7 @@ def _kind(original: Model, prepared: Prepared, default: Choices) -> tuple[str, l
     return "convolutional" if any(w.kernel_axes for layer in layers for w in layer.weights) else "other", []
 
 
-def _ideas(kind: str, model: Model, is_drivable: bool) -> Iterator[_Idea]:
+def _ideas(kind: str, model: Model, export: Export, is_drivable: bool) -> Iterator[_Idea]:
     if kind == "quantized" or not any(layer.weights for layer in model.layers):
         return
     yield _DEFAULT
@@ -98,14 +103,20 @@ def _ideas(kind: str, model: Model, is_drivable: bool) -> Iterator[_Idea]:
         yield from _in_integers(model, () if has_trained_ranges(model) else _SAMPLES)
         return
     if kind == "decoder" and is_drivable:
-        text = ("--data", "TEXT.txt", *(() if _has_tokenizer(model) else ("--tokenizer", "tokenizer.json")))
+        text = (
+            "--data",
+            "TEXT.txt",
+            *(() if _has_tokenizer(model) or export.file(*FILE_NAMES) else ("--tokenizer", "tokenizer.json")),
+        )
         yield _Idea("4 bits, calibrated on text", _BLOCKS, text)
         yield _Idea(_ACCURATE, words=(*text, "--max-kl", "0.1"), is_search=True)
+    elif kind == "encoder-decoder":
+        yield _Idea(_ACCURATE, words=(*_SAMPLES, "--max-drop", "1"), is_search=True)
     elif kind == "bundle" and _takes_generated(model):  # each of its models would need samples of its own
         yield _Idea(f"{_ACCURATE} on generated samples", words=("--synthetic", "--min-snr", "30"), is_search=True)
     elif kind != "decoder":
         yield _Idea(_ACCURATE, words=(*_SAMPLES, "--min-snr", "30"), is_search=True)
-    if kind == "transformer":
+    if kind in ("transformer", "encoder-decoder"):
         yield _Idea("4 bits, calibrated", _BLOCKS, _SAMPLES)
     if kind == "convolutional" and model.format == "tflite":
         yield _Idea("For a phone's GPU", {"target": "gpu"})

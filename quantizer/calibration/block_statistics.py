@@ -28,7 +28,7 @@ _Pairs = Sequence[tuple[Activations, Activations]]
 
 class BlockStatistics:
     def __init__(self, blocks: Blocks, operands: Mapping[Weight, list[Operand]], tables: Container[Weight]) -> None:
-        self._operands, self._tables = operands, tables
+        self._operands, self._tables, self._filled = operands, tables, blocks.filled
         #: The layers whose weights a sweep can calibrate.
         self.layers = {layer for layer in blocks.sole_readers() if layer.weights[0] in operands}
         self._readers = readers_by_label(blocks.layers())
@@ -54,7 +54,7 @@ class BlockStatistics:
         refitted = [layer for layer in group if noisy and self._can_refit(layer.weights[0])]
         gaps = GapAccumulator([layer.weights[0].matrix() for layer in refitted], operand.groups) if refitted else None
         pairs = list(zip(exact, noisy or exact, strict=True))
-        tasks: list[Callable[[], Hessian | None]] = [partial(_hessian, operand, pairs, bool(gaps), need)]
+        tasks: list[Callable[[], Hessian | None]] = [partial(self._hessian, operand, pairs, bool(gaps), need)]
         if gaps:
             tasks.append(partial(self._add_gaps, gaps, operand, refitted, pairs))
         with np.errstate(all="ignore"):  # what is not finite is dropped afterwards
@@ -62,6 +62,13 @@ class BlockStatistics:
             found = zip(refitted, gaps.finish(), strict=True) if gaps and hessian else ()
         corrects_bias = {w: len(self._operands[w]) == 1 and self._operands[w][0].corrects_bias for w in weights}
         return InputStatistics(corrects_bias, hessian, {layer.weights[0]: gap for layer, gap in found if gap})
+
+    def _hessian(self, operand: Operand, pairs: _Pairs, has_gaps: bool, need: Need) -> Hessian | None:
+        """Of the same rows as the gaps, which are regressed on them."""
+        accumulator = InputAccumulator([operand.unfold], len(pairs), need)
+        for ours, _, (_, given) in _comparable(operand, pairs if has_gaps else [(x, x) for _, x in pairs]):
+            accumulator.add(0, given, self._filled(operand.label, ours.sample))
+        return accumulator.finish()
 
     def _can_refit(self, weight: Weight) -> bool:
         """A table's rows have to stay what they are for the lookup."""
@@ -74,7 +81,7 @@ class BlockStatistics:
     def _unfolded(self, operand: Operand, refitted: Sequence[Layer], pairs: _Pairs) -> Iterator[_Batch]:
         positions, residuals = Positions(operand.unfold, len(pairs)), [self._residual(layer) for layer in refitted]
         for ours, theirs, values in _comparable(operand, pairs):
-            (wanted, given), count, kept = positions.take(values)
+            (wanted, given), count, kept = positions.take(values, self._filled(operand.label, ours.sample))
             shortfalls: list[Array | None] = []
             for layer, label in zip(refitted, residuals, strict=True):
                 shape = 1, count, layer.weights[0].channels
@@ -104,14 +111,6 @@ def _comparable(operand: Operand, pairs: _Pairs) -> Iterator[tuple[Activations, 
         wanted = given if ours is theirs else ours.live[operand.label]()
         if given.size and given.shape == wanted.shape:
             yield ours, theirs, (wanted, given)
-
-
-def _hessian(operand: Operand, pairs: _Pairs, has_gaps: bool, need: Need) -> Hessian | None:
-    """Of the same rows as the gaps, which are regressed on them."""
-    accumulator = InputAccumulator([operand.unfold], len(pairs), need)
-    for _, _, (_, given) in _comparable(operand, pairs if has_gaps else [(x, x) for _, x in pairs]):
-        accumulator.add(0, given)
-    return accumulator.finish()
 
 
 def _joined(batches: Iterator[_Batch]) -> Iterator[_Batch]:

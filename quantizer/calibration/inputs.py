@@ -14,6 +14,8 @@ from quantizer.numerics.patches import Window
 #: A convolution has many positions in each sample, and more than this many in all add little but time.
 _ROWS_PER_COLUMN = 16
 _FEWEST_ROWS = 1 << 14
+#: Rows of padding for each row before it. The other positions still attend to it, so it is not left out.
+_PADDING_SHARE = 0.25
 
 Unfold = Callable[[Array], Array]
 
@@ -24,12 +26,16 @@ class Positions:
     def __init__(self, unfold: Unfold, samples: int) -> None:
         self._unfold, self._samples, self._generator = unfold, samples, np.random.default_rng(0)
 
-    def take(self, values: Sequence[Array]) -> tuple[list[Array], int, Array | slice]:
-        """The same rows of each of these inputs, how many rows there were, and which those are."""
+    def take(self, values: Sequence[Array], filled: float = 1.0) -> tuple[list[Array], int, Array | slice]:
+        """The same rows of each of these inputs, how many rows there were, and which those are.
+
+        `filled` is the share of a dense layer's rows that come before a sequence's padding.
+        """
         if not isinstance(window := self._unfold, Window):
             whole = [self._unfold(value) for value in values]
-            kept = self._chosen(*whole[0].shape[1:])
-            return [rows[:, kept] for rows in whole], whole[0].shape[1], kept
+            _, count, columns = whole[0].shape
+            kept = self._chosen(count, columns) if filled == 1 else self._before_padding(count, columns, filled)
+            return [rows[:, kept] for rows in whole], count, kept
         count, columns = window.rows_and_columns(values[0].shape)
         kept = self._chosen(count, columns)
         return [window(value, kept) for value in values], count, kept
@@ -41,6 +47,13 @@ class Positions:
             return None
         count, columns = window.rows_and_columns(value.shape)
         return LagAccumulator(window) if count <= self._wanted(columns) else None
+
+    def _before_padding(self, count: int, columns: int, filled: float) -> Array:
+        """Most of a padded clip is silence, which would otherwise decide how the weights are rounded."""
+        end = math.ceil(filled * count)
+        own = np.arange(end)[self._chosen(end, columns)]
+        padding = self._generator.choice(count - end, min(math.ceil(_PADDING_SHARE * len(own)), count - end), False)
+        return np.concatenate([own, end + np.sort(padding)])
 
     def _wanted(self, columns: int) -> int:
         return math.ceil(max(_ROWS_PER_COLUMN * columns, _FEWEST_ROWS) / self._samples)
@@ -59,14 +72,14 @@ class InputAccumulator:
         if need == "variance":
             self._sums = HessianAccumulator(is_diagonal=True)
 
-    def add(self, which: int, value: Array) -> None:
+    def add(self, which: int, value: Array, filled: float = 1.0) -> None:
         positions = self._positions[which]
         if self._sums is None:
             self._sums = (len(self._positions) == 1 and positions.by_lags(value)) or HessianAccumulator()
         if isinstance(self._sums, LagAccumulator):
             self._sums.add(value)
         else:
-            self._sums.add(positions.take([value])[0][0])
+            self._sums.add(positions.take([value], filled)[0][0])
 
     def finish(self) -> Hessian | None:
         return self._sums.finish() if self._sums else None

@@ -44,6 +44,8 @@ class Blocks:
     start: Callable[[Executor], list[Activations]]
     #: Whether the other layers only repeat these, as a decoder's other signatures do.
     stand_for_all: bool = False
+    #: Gives the share of a tensor's positions that come before its padding, from its label and the sample's number.
+    filled: Callable[[str, int], float] = lambda label, sample: 1.0
 
     def layers(self) -> Iterator[Layer]:
         return (layer for block in self.blocks for layer in block.layers)
@@ -62,13 +64,19 @@ class Blocks:
 
 
 def leading_to(layers: Sequence[Layer], wanted: Collection[str], given: Collection[str] = ()) -> list[Layer]:
-    """Return the layers, outside any subgraph, that the labels `wanted` depend on, short of those `given`."""
+    """Return the layers, outside any further subgraph, that the labels `wanted` depend on, short of those `given`."""
     needed, found = set(wanted).difference(given), []
     for layer in reversed(layers):
         if not needed.isdisjoint(layer.outputs):
             found.append(layer)
             needed.update(label for label in layer.inputs if label not in given)
     return found[::-1]
+
+
+def in_first_branch(layers: Sequence[Layer], labels: Sequence[str]) -> list[str]:
+    """Return the labels that stand for these outputs in a merged decoder's first step, which takes no cache."""
+    inner = {x: y for layer in layers if layer.branches for x, y in zip(layer.outputs, layer.branches[0], strict=False)}
+    return [inner.get(label, label) for label in labels]
 
 
 def in_blocks(layers: Sequence[Layer], kept: Collection[str] = ()) -> list[Block]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import IO, BinaryIO
+from typing import IO, BinaryIO, Protocol
 
 from quantizer.core.errors import OutputError
 from quantizer.core.ledger import Identity, Ledger, identity
@@ -18,7 +18,7 @@ _MOST_LINKS = 40  # as many as Linux follows
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -45,7 +45,7 @@ def check_writable(path: Path) -> None:
     """Fail now, rather than after long work, where it is plain that `replacing` would."""
     folder = Path(os.path.realpath(path)).parent
     if (number := _descriptor(path)) is not None:
-        with _blaming(path):
+        with blaming(path):
             os.write(number, b"")
     elif os.path.isdir(path):  # noqa: PTH112
         raise OutputError(f"cannot write {path}: it is a folder")
@@ -53,6 +53,19 @@ def check_writable(path: Path) -> None:
         raise OutputError(f"cannot write {path}: there is no folder {path.parent}")
     elif not os.access(path if os.path.exists(path) else folder, os.W_OK):  # noqa: PTH110
         raise OutputError(f"cannot write {path}: Permission denied")
+
+
+class Draft(Protocol):
+    """An output that waits until all of a run's outputs are whole."""
+
+    path: Path
+    is_stream: bool
+
+    def finish(self) -> None:
+        """Do all that can fail before anything is replaced."""
+
+    def install(self, undo: ExitStack) -> None:
+        """Put it in its place, and tell `undo` how to take that back."""
 
 
 class _Draft:
@@ -74,14 +87,20 @@ class _Draft:
             self.file = os.fdopen(self._nameless, "r+b")
         cleanup.callback(self._discard)
 
-    def send(self) -> None:
+    def finish(self) -> None:
+        if self.is_stream:
+            self._send()
+        else:
+            self._name()
+
+    def _send(self) -> None:
         # Opening /dev/stdout anew would empty a file that the shell opened for appending.
         number = _descriptor(self.path)
         with self.path.open("wb") if number is None else os.fdopen(number, "wb", closefd=False) as stream:
             self.file.seek(0)
             shutil.copyfileobj(self.file, stream)
 
-    def name(self) -> None:
+    def _name(self) -> None:
         if self._nameless is not None:
             try:
                 # Naming a directory descriptor makes Python call linkat, which can follow the /proc link.
@@ -126,31 +145,27 @@ def _open_nameless(folder: Path) -> int | None:
 class _Batch(ExitStack):
     def __init__(self, ledger: Ledger) -> None:
         super().__init__()
-        self._ledger = ledger
-        self._drafts: list[_Draft] = []
+        self.ledger = ledger
+        self.drafts: list[Draft] = []
         self._taken: set[Identity | None] = set()
 
     def add(self, path: Path) -> BinaryIO:
-        self._ledger.refuse(path)
+        self.ledger.refuse(path)
         if (key := identity(path)) and key in self._taken:
             raise OutputError(f"cannot write {path} twice: outputs each need a file of their own")
         self._taken.add(key)
-        self._drafts.append(_Draft(path, self))
-        return self._drafts[-1].file
+        self.drafts.append(draft := _Draft(path, self))
+        return draft.file
 
     def commit(self) -> None:
         """What is likelier to fail goes first. The first file is installed last, so that it finds the others."""
-        files = [draft for draft in reversed(self._drafts) if not draft.is_stream]
-        for draft in self._drafts:
-            if draft.is_stream:
-                with _blaming(draft.path):
-                    draft.send()
-        for draft in files:
-            with _blaming(draft.path):
-                draft.name()
+        files = [draft for draft in reversed(self.drafts) if not draft.is_stream]
+        for draft in (*(each for each in self.drafts if each.is_stream), *files):
+            with blaming(draft.path):
+                draft.finish()
         with ExitStack() as undo:
             for draft in files:
-                with _blaming(draft.path):
+                with blaming(draft.path):
                     draft.install(undo)
             undo.pop_all()
 
@@ -178,7 +193,7 @@ def together(ledger: Ledger | None = None) -> Iterator[_Batch]:
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A new file, open for writing and reading, that takes the place of `path` if all ends well."""
-    with together() as batch, _blaming(path):
+    with together() as batch, blaming(path):
         file = batch.add(path)
         yield file
         file.flush()

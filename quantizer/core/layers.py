@@ -118,6 +118,8 @@ class Layer:
     has_bias: bool = False
     bias: Callable[[], Array] | None = None  # the constants that are added to its products; it may be empty
     sized_by: tuple[str, ...] = ()  # labels of the tensors whose values can make its output any size
+    #: Of an ONNX If: the labels that become its outputs where the condition is false, and where it is true.
+    branches: tuple[tuple[str, ...], ...] = ()
     declared: CustomOperator | None = None
     node: Any = field(default=None, repr=False)  # the format's own operator, for the rules of that format's targets
 

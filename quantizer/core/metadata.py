@@ -44,6 +44,7 @@ class InputMetadata:
     normalization: Normalization | None = None  # only ever of a picture
     channels: str | None = None  # "rgb" or "bgr"
     sample_rate: int | None = None  # of audio, in hertz
+    sides: tuple[int, int] | None = None  # the usual height and width of a picture, where the input takes any
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,24 +2,27 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from quantizer.core.errors import DataError
+from quantizer.core.errors import DataError, QuantizerError
 from quantizer.core.ledger import current
 from quantizer.core.model import EntryPoint, Model
+from quantizer.data.feeds import shape_text
 from quantizer.data.folders import files_under, is_hidden, is_note, is_side_file
+from quantizer.data.inputs import described
 from quantizer.data.options import Data, SampleOptions
 from quantizer.data.ranges import with_ranges_checked
-from quantizer.data.readers import arrays, audio, images, objects, preprocess, text
+from quantizer.data.readers import arrays, audio, images, metadata_files, objects, preprocess, table_files, tables, text
 from quantizer.data.readers.request import MAX_SAMPLES, ReadRequest, ReadsText, too_many
+from quantizer.data.roles import find_roles
 from quantizer.data.samples import Samples, Workload, joined
 from quantizer.data.sources import is_path, possible_paths, sources
 from quantizer.data.tokenizers import tokenizer_file
-from quantizer.formats.metadata import read_metadata
-from quantizer.formats.opening import entry_point, member_for
+from quantizer.formats.opening import entry_point
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +39,7 @@ READERS = (
     Reader(images.SUFFIXES, read_folder=images.read_folder),
     Reader(audio.SUFFIXES, read_folder=audio.read_folder),
     Reader(text.SUFFIXES, read_folder=text.read_folder),
+    Reader(table_files.SUFFIXES, tables.read_file, tables.read_folder),
 )
 _APPLIES_TO = {
     **dict.fromkeys(("image_range", "image_mean", "image_std"), "image files and uint8 arrays"),
@@ -43,6 +47,7 @@ _APPLIES_TO = {
     "preprocess": "files and folders",
     "tokenizer": "text",
     "sample_rate": "sound files",
+    **dict.fromkeys(("text_column", "label_column"), "tables and .jsonl files"),
 }
 
 
@@ -52,19 +57,24 @@ def read_samples(
     options: SampleOptions,
     workload: Workload,
     find_decoder: Callable[[EntryPoint], ReadsText | None],
+    encoder: EntryPoint | None = None,
 ) -> Samples:
-    """Return the samples of every signature that the data has some for. All but a decoder's text get `workload`."""
+    """Return the samples of every signature that the data has some for. All but a decoder's text get `workload`.
+
+    Those that name no signature are for an encoder-decoder's `encoder`, if there is one.
+    """
     for path in filter(is_path, (*possible_paths(data), options.labels, preprocess.script_of(options.preprocess))):
         current().protect(path)
     if options.tokenizer is not None:
         current().protect(tokenizer_file(options.tokenizer))
-    default, metadata = entry_point(model, options.signature), read_metadata(model)
+    default = encoder or entry_point(model, options.signature)
     used = set[str]()
 
     @cache
     def request_for(signature: str | None) -> ReadRequest:
-        entry = entry_point(model, signature)
-        return ReadRequest(model, entry, options, read_metadata(member_for(model, entry)), workload, find_decoder, used)
+        own = entry_point(model, signature)
+        entry, metadata = described(model, own, options)
+        return ReadRequest(model, entry, options, metadata, workload, find_decoder, own == encoder, used)
 
     def request_for_pair(signature: str) -> ReadRequest | None:
         if default.signature is None:  # a converter's representative dataset names one even if the model has none
@@ -72,11 +82,11 @@ def read_samples(
         return request_for(signature) if options.signature in (None, signature) else None
 
     if _is_texts(data) and (request := request_for(default.signature)).tokenizer:
-        return text.read_texts({f"#{at}": each for at, each in enumerate(data)}, request, "data")
-    parts, warnings = sources(data, model, default), list(metadata.warnings)
+        return text.read_texts({f"#{at}": [each] for at, each in enumerate(data)}, request, "data")
+    parts, warnings = sources(data, model, default), list(request_for(default.signature).metadata.warnings)
     named = [request_for(name).entry.signature for name, _ in parts if name is not None]
     if options.signature and len(named) == len(parts) and default.signature in named and len(set(named)) > 1:
-        parts = [(name, part) for name, part in parts if request_for(name).entry == default]
+        parts = [(name, part) for name, part in parts if request_for(name).entry.signature == default.signature]
         warnings.append(f"--signature picks {options.signature!r}, so the samples of the others were not used")
     read = [
         _read(part, request_for(default.signature if name is None else name), request_for_pair) for name, part in parts
@@ -117,10 +127,42 @@ def _read_file(path: Path, request: ReadRequest) -> Samples:
     current().watch_samples(path)
     if request.options.preprocess is not None and os.path.exists(path):  # noqa: PTH110
         return preprocess.read_files(path, [path], request)
-    reader = next((each for each in READERS if path.suffix.lower() in each.suffixes), READERS[0])
+    if path.name in metadata_files.NAMES and any(not is_side_file(each) for each in path.parent.glob("*")):
+        return _read_folder(path.parent, request)
+    reader = next((each for each in READERS if path.suffix.lower() in each.suffixes), None)
+    if reader is None and os.path.isfile(path) and not _holds_arrays(path):  # noqa: PTH113
+        raise DataError(f"{path} is no kind of file that can be read as samples; {_what_suits(request)}")
+    reader = reader or READERS[0]
     if reader.read_folder and not reader.read_file and os.path.exists(path):  # noqa: PTH110
         return replace(reader.read_folder(path.parent, [path], request), source=str(path))
     return (reader.read_file or arrays.read_file)(path, request)
+
+
+def _holds_arrays(path: Path) -> bool:
+    """Tell whether a file is NumPy's, whatever it is called. An unreadable one is left for that reader to report."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(512)
+    except OSError:
+        return True
+    return head.startswith(b"\x93NUMPY") or (head.startswith(b"PK") and b".npy" in head)
+
+
+def _what_suits(request: ReadRequest) -> str:
+    """Return advice on the samples that this model takes."""
+    kinds = set[str]()
+    with suppress(QuantizerError):
+        roles = find_roles(request.model.layers, request.entry, request.metadata, request.options.sample_rate)
+        kinds = {role.kind for role in roles}
+    if text.takes_text(request):
+        return "this model reads text, so give a .txt, .jsonl, .csv or .tsv file"
+    if "picture" in kinds:
+        return "this model takes pictures, so give a folder of .jpg, .png, .webp, .bmp or .tif files, or --preprocess"
+    if "waveform" in kinds or request.options.export.preprocessor("feature_extractor"):
+        return "this model takes sound, so give a folder of .wav, .flac, .mp3 or .ogg files, or --preprocess"
+    inputs = ", ".join(f"{port.name} {shape_text(port)}" for port in request.inputs_among()[:6])
+    table = "a .csv with a row for each sample, " if len(request.inputs_among()) == 1 else ""
+    return f"this model takes {inputs}, so give {table}an .npz with an array for each input, or --preprocess"
 
 
 def _sample_files(
@@ -130,7 +172,7 @@ def _sample_files(
     if options.preprocess is not None:
         labels = os.path.realpath(options.labels) if is_path(options.labels) else None
         return preprocess.read_files, preprocess.sample_files([p for p in files if os.path.realpath(p) != labels])
-    files = [path for path in files if not is_note(path)]
+    files = [path for path in files if not is_note(path) and path.name not in metadata_files.NAMES[:2]]
     kinds = [(r.read_folder, [p for p in files if p.suffix.lower() in r.suffixes]) for r in READERS if r.read_folder]
     # Text beside any other kind of sample is its annotation.
     return max(kinds, key=lambda kind: (any(not is_side_file(path) for path in kind[1]), len(kind[1])))
@@ -147,15 +189,18 @@ def _read_folder(folder: Path, request: ReadRequest) -> Samples:
     strays = sorted(path for path in set(files) - set(chosen) if not is_side_file(path))
     if not chosen:
         found = f", only {_described(strays or files)}" if files else ""
-        raise DataError(f"{folder} holds no .npy, .npz, sound, text or image files that can be read{found}")
+        raise DataError(f"{folder} holds no files that can be read as samples{found}; {_what_suits(request)}")
     samples = read(folder, chosen, request)
-    return samples.with_warnings(f"passed over {_described(strays)}") if strays else samples
+    return (
+        samples.with_warnings(f"passed over {_described(strays)}; convert them, or read them with --preprocess")
+        if strays
+        else samples
+    )
 
 
 def _described(files: Sequence[Path]) -> str:
     kinds = ", ".join(sorted({ascii(path.suffix.lower())[1:-1] or "no suffix" for path in files})[:5])
-    found = f"{len(files)} file(s) of other kinds ({kinds}), such as {str(files[0])!r}"
-    return f"{found}; convert them, or read them with --preprocess"
+    return f"{len(files)} file(s) of other kinds ({kinds}), such as {str(files[0])!r}"
 
 
 def _with_source_in_names(samples: Samples) -> Samples:

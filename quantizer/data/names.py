@@ -7,13 +7,13 @@ from quantizer.core.model import Port
 
 Kind = Literal[
     "picture", "waveform", "spectrogram", "tokens", "embeddings", "mask", "causal mask", "positions", "length",
-    "sample rate", "zeros", "state", "uses cache", "noise", "uniform",
+    "sample rate", "zeros", "state", "uses cache", "encoded", "noise", "uniform",
 ]  # fmt: skip
 CACHE_WORDS = {"kv", "cache", "past"}
 _STATE_WORDS = {"state", "states", "hidden", "cell", "memory", "mem", "present", "h", "c", "hn", "cn", "hx", "cx"}
 #: The first row that fits counts.
 _OF_INTEGERS: tuple[tuple[set[str], Kind], ...] = (
-    ({"type", "segment", "segments"}, "zeros"),
+    ({"type", "segment", "segments", "keep"}, "zeros"),  # `num_logits_to_keep` is 0 for all of them
     ({"pos", "position", "positions"}, "positions"),
     ({"len", "lens", "length", "lengths"}, "length"),
     ({"sr", "rate"}, "sample rate"),

@@ -42,6 +42,7 @@ class Role:
     channel_axis: int | None = None  # of a picture that has one, or a spectrogram's bands if they are known
     vocabulary: int = 0
     rate: int = USUAL_RATE  # of sound, in hertz
+    sides: tuple[int, int] | None = None  # of a picture, where the input takes any and its usual ones are known
 
     @property
     def channels(self) -> int:
@@ -120,7 +121,10 @@ def sized(role: Role, lengths: Lengths) -> Role:
         free = free[-1:]
     elif role.kind in ("length", "sample rate", "uses cache"):
         free = []
-    shape = tuple(length if axis in free else 1 if port.dynamic[axis] else n for axis, n in enumerate(port.shape))
+    sizes = dict.fromkeys(free, length)
+    if role.sides and lengths == USUAL_LENGTHS and len(free) == 2:
+        sizes = dict(zip(free, role.sides, strict=True))
+    shape = tuple(sizes.get(axis, 1) if port.dynamic[axis] else n for axis, n in enumerate(port.shape))
     return replace(role, port=replace(port, shape=shape))
 
 
@@ -141,7 +145,7 @@ def _role(port: Port, reached: Sequence[Layer], stated: InputMetadata, is_fed_ba
         return Role(port, "state")
     picture = _as_picture(port) if real or port.dtype.itemsize == 1 or named == "picture" else None
     if picture and (stated.normalization or (named == "picture" or "image" in words_of(port))):
-        return picture
+        return replace(picture, sides=stated.sides)
     if named == "mask":
         return Role(port, "causal mask" if len(port.shape) == 4 and not picture and not port.quantization else "mask")
     long_axes = [axis for axis, n in enumerate(port.shape) if n > 1 or axis in _free_axes(port)]

@@ -12,7 +12,7 @@ from quantizer.core.blocks import Blocks
 from quantizer.core.errors import DataError
 from quantizer.core.model import EntryPoint, Model, Port
 from quantizer.core.progress import Progress, silent
-from quantizer.core.runner import Call, Executor, Outputs, Tap
+from quantizer.core.runner import Call, Executor, Outputs, Runner, Tap
 from quantizer.core.timing import Phase
 from quantizer.data import positions
 from quantizer.data.duplicates import find_groups
@@ -20,6 +20,8 @@ from quantizer.data.options import SampleOptions
 from quantizer.data.tokenizers import Tokenizer
 from quantizer.numerics import Array
 from quantizer.recipe.rules import Generated
+
+WRITTEN = "written tokens"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -30,10 +32,10 @@ class Sample:
     label: int | None
     name: str
     is_codes: bool = False  # whether a quantized input was given as its codes
-    #: A window of text, for a decoder. It is what is run; `calls` then shows its prefill and one decode step, each
-    #: with an empty cache.
+    #: The text that a decoder is run along. `calls` then ends with one step of it, from an empty cache.
     tokens: Array | None = None
     expected: Callable[[], Outputs] | None = None  # the float model's outputs, if generating the sample gave them
+    reference: str | None = None  # the text that the model should write for it, such as a clip's transcription
 
     @property
     def feeds(self) -> Mapping[str, Array]:
@@ -84,6 +86,10 @@ class Samples:
         """All that they run, or stand for."""
         return tuple(dict.fromkeys((*self.signature_positions(), *self.workload.signatures)))
 
+    def spelled(self, tokens: Array) -> str:
+        """Return the text of tokens without the special ones, or their numbers if there is no tokenizer."""
+        return self.tokenizer.plain(tokens.tolist()) if self.tokenizer else " ".join(map(str, tokens.tolist()))
+
     def phases(self) -> list[Phase]:
         """Return the calls that the first sample of each signature makes."""
         return [phase for own in self.by_signature().values() for phase in self.workload.phases(next(iter(own)))]
@@ -111,7 +117,7 @@ class Samples:
 
         The steps of a stream are never grouped: they differ by their state, whatever their inputs.
         """
-        if self.workload.is_serial or self.is_generated or self.workload.logits:
+        if self.workload.is_serial or self.is_generated or (self.workload.logits and not self._groups):
             return np.arange(len(self))
         if not self._groups:
             self._groups.append(find_groups(sample.calls for sample in self))
@@ -145,7 +151,7 @@ class Samples:
 
 
 class Workload(Protocol):
-    """How an application drives a model: with single calls, over a stream, or as a decoder of text."""
+    """How an application drives a model: with single calls, over a stream, as a decoder or as an encoder-decoder."""
 
     @property
     def is_serial(self) -> bool:
@@ -157,7 +163,11 @@ class Workload(Protocol):
 
     @property
     def logits(self) -> Port | None:
-        """The output that predicts the next token, if the samples are windows of text."""
+        """The output that predicts the next token, if the samples are run along a text."""
+
+    @property
+    def writes_text(self) -> bool:
+        """Whether a sample's outputs also hold the tokens that the model writes for it, under `WRITTEN`."""
 
     @property
     def signatures(self) -> Sequence[str | None]:
@@ -173,6 +183,9 @@ class Workload(Protocol):
 
     def single_calls(self, executor: Executor, samples: Samples, count: int) -> Samples:
         """Return at most `count` samples that are each one call, fed the state that the model had by then."""
+
+    def as_one_call(self, executor: Executor, entry: EntryPoint) -> tuple[EntryPoint, Runner]:
+        """Return what makes the calls of `single_calls` for a signature, a layer at a time if need be."""
 
     def split(
         self, data: Samples | None, eval_data: Samples | None, for_budget: bool
@@ -204,6 +217,10 @@ class Source(Protocol):
 
     @property
     def has_pictures(self) -> bool: ...
+
+    @property
+    def is_text(self) -> bool:
+        """Whether the float model writes the samples a token at a time, which is slow."""
 
     @property
     def doubts(self) -> Sequence[str]:

@@ -12,23 +12,29 @@ from typing import Any
 
 from quantizer.core.errors import DataError, OptionError
 from quantizer.core.model import Model
+from quantizer.data.options import SampleOptions
 from quantizer.formats.metadata import read_tokenizer
+from quantizer.formats.opening import members_of
 from tflite_schema.graph import printable
 
 #: The largest that are published, with a quarter of a million tokens, take 35 MB.
 MAX_BYTES = 128 << 20
 _PROBED = 1024  # tokens searched for an ordinary word; BERT's first thousand are reserved
-_FILE_NAMES = ("tokenizer.json", "tokenizer.model", "spiece.model")
+FILE_NAMES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 
 
 @dataclass(frozen=True, slots=True)
 class Tokenizer:
     encode: Callable[[str], list[int]]  # without the tokens that mark a text's ends
     decode: Callable[[list[int]], str]
+    plain: Callable[[list[int]], str]  # as `decode`, without the special tokens
     id_of: Callable[[str], int | None]
     before: tuple[int, ...] = ()  # what the model wants before a text, such as <s> or [CLS]
     after: tuple[int, ...] = ()
     padding: int = 0
+    between: tuple[int, ...] = ()  # what it wants between the two texts of a pair
+    second_type: int = 0  # the token type of a pair's second text
+    note: str = ""  # where it was found, if nobody named it
 
     def spelled(self, tokens: Sequence[int]) -> list[str]:
         """Each token's text. It is read after the one before, since a first token loses its leading space."""
@@ -40,13 +46,20 @@ class Tokenizer:
         return pieces
 
 
-def open_tokenizer(path: str | os.PathLike[str] | None, model: Model) -> Tokenizer | None:
-    """The one that was named, or else the bundle's own. A bundle's start token counts for either."""
+def open_tokenizer(options: SampleOptions, model: Model) -> Tokenizer | None:
+    """Return the one that was named, or else the bundle's own, or else the one beside the model.
+
+    A bundle's start token counts for any of them.
+    """
     stored = read_tokenizer(model)
-    if path is not None:
-        tokenizer = _parsed(_read(tokenizer_file(path)), str(path))
+    if options.tokenizer is not None:
+        tokenizer = _parsed(_read(tokenizer_file(options.tokenizer)), str(options.tokenizer))
     elif stored:
         tokenizer = _parsed(stored.content, f"the tokenizer of {model.name}")
+    elif beside := options.export.file(*FILE_NAMES):
+        tokenizer = _parsed(_read(beside), str(beside))
+        if not members_of(model):
+            tokenizer = replace(tokenizer, note=f"The tokenizer is {beside}. --tokenizer names another.")
     else:
         return None
     start = stored and stored.start_token
@@ -56,9 +69,19 @@ def open_tokenizer(path: str | os.PathLike[str] | None, model: Model) -> Tokeniz
     return replace(tokenizer, before=start) if isinstance(start, tuple) and start else tokenizer
 
 
+def optional_tokenizer(options: SampleOptions, model: Model) -> Tokenizer | None:
+    """Return it for a job that can do without. Only one that the user named has to be readable."""
+    try:
+        return open_tokenizer(options, model)
+    except (OptionError, DataError):
+        if options.tokenizer is not None:
+            raise
+        return None
+
+
 def tokenizer_file(path: str | os.PathLike[str]) -> Path:
     """A checkpoint's folder stands for the tokenizer in it."""
-    return next((file for name in _FILE_NAMES if os.path.isfile(file := Path(path, name))), Path(path))  # noqa: PTH113
+    return next((file for name in FILE_NAMES if os.path.isfile(file := Path(path, name))), Path(path))  # noqa: PTH113
 
 
 def _read(path: Path) -> bytes:
@@ -82,7 +105,8 @@ def _parsed(content: bytes, name: str) -> Tokenizer:
     with _failing(f"{name} is not a Hugging Face tokenizer.json or a SentencePiece model"):
         found = parse(library, content)
     encode = _failing(f"{name} cannot encode the text")(found.encode)
-    return replace(found, encode=encode, decode=_failing(f"{name} cannot decode the model's tokens")(found.decode))
+    decode, plain = (_failing(f"{name} cannot decode the model's tokens")(each) for each in (found.decode, found.plain))
+    return replace(found, encode=encode, decode=decode, plain=plain)
 
 
 @contextmanager
@@ -109,23 +133,35 @@ def _hugging_face(library: Any, content: bytes) -> Tokenizer:
     word = next(filter(is_known, chain("a", (tokenizer.decode([each]) for each in range(_PROBED)))), "a")
     bare, marked = encode(word), tuple(map(int, tokenizer.encode(word).ids))
     at = next(at for at in range(len(marked) + 1) if list(marked[at : at + len(bare)]) == bare)
+    between, second_type = marked[at + len(bare) :], 0
+    with suppress(Exception):  # not every tokenizer has a form for pairs
+        pair = tokenizer.encode(word, word)
+        between, second_type = tuple(map(int, pair.ids))[at + len(bare) : at - len(marked)], int(max(pair.type_ids))
     pads = [(settings.get("padding") or {}).get("pad_id"), *map(tokenizer.token_to_id, ("[PAD]", "<pad>")), 0]
     return Tokenizer(
         encode,
         lambda ids: tokenizer.decode(ids, skip_special_tokens=False),
+        lambda ids: tokenizer.decode(ids, skip_special_tokens=True),
         tokenizer.token_to_id,
         marked[:at],
         marked[at + len(bare) :],
         next(pad for pad in pads if pad is not None),
+        between,
+        second_type,
     )
 
 
 def _sentencepiece(library: Any, content: bytes) -> Tokenizer:
     model = library.SentencePieceProcessor()
     model.LoadFromSerializedProto(content)
+
+    def decode(ids: list[int]) -> str:
+        return str(model.decode([each for each in ids if each < len(model)]))  # a model's table may be padded
+
     return Tokenizer(
         model.encode,
-        lambda ids: model.decode([each for each in ids if each < len(model)]),  # a model's table may be padded
+        decode,
+        decode,
         lambda piece: found if model.id_to_piece(found := model.piece_to_id(piece)) == piece else None,
         (model.bos_id(),) if model.bos_id() >= 0 else (),
         (model.eos_id(),) if model.eos_id() >= 0 else (),

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from quantizer.core.blocks import leading_to
+from quantizer.core.blocks import in_first_branch, leading_to
 from quantizer.core.errors import ModelError
 from quantizer.core.layers import Layer
 from quantizer.core.model import EntryPoint, Model
@@ -104,10 +104,12 @@ class Pair:
             try:
                 for key, own in (pair for each in found.samples for pair in each.by_signature().items()):
                     criteria = [c for each in measurement.outputs for c in each.output.snrs if c.signature == key]
-                    count = min(len(own), affordable_count(ours[key], model.layers, next(iter(own)).feeds))
+                    entry, reference = own.workload.as_one_call(ours, ends := entry_point(model, key))
+                    _, probed = own.workload.as_one_call(Executor(partial(self._translated, theirs)), ends)
+                    first = next(iter(own.workload.single_calls(ours, own, 1)))
+                    count = min(len(own), affordable_count(reference, model.layers, first.feeds))
                     (more,) = layer_sensitivities(
-                        ours[key], entry_point(model, key), model.layers,
-                        [Probed(self._translated(theirs, key), names, integer)],
+                        reference, entry, model.layers, [Probed(probed, names, integer)],
                         own.workload.single_calls(ours, own, count), criteria, count=count, progress=self._progress,
                     )  # fmt: skip
                     found = replace(found, sensitivities={**more, **found.sensitivities}, layer_samples=count)
@@ -128,6 +130,7 @@ class Pair:
 def _each_once(model: Model, signatures: Sequence[str | None]) -> list[Layer]:
     """Return the layers without prefill's copies of those that these signatures run."""
     outputs = [port.label for each in signatures for port in entry_point(model, each).outputs]
+    outputs = in_first_branch(model.layers, outputs)
     own = set(leading_to(model.layers, outputs))
     shared = {weight for layer in own for weight in layer.weights}
     return [layer for layer in model.layers if layer in own or not shared.issuperset(layer.weights)]

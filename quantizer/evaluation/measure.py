@@ -3,19 +3,20 @@
 import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from quantizer.core.progress import Progress, silent
 from quantizer.core.runner import Executor, Outputs
-from quantizer.data.samples import Sample, Samples, joined
+from quantizer.data.samples import WRITTEN, Sample, Samples, joined
 from quantizer.data.spool import Spool
 from quantizer.evaluation.classes import ChosenClasses, assign_labels
 from quantizer.evaluation.metrics.kl import Kl, mean_and_error
 from quantizer.evaluation.outputs import Criterion, Output
 from quantizer.evaluation.predictions import Predictions
+from quantizer.evaluation.transcripts import Transcripts
 from quantizer.numerics import Array
 from quantizer.numerics.snr import comparable, energy, snr_db
 
@@ -179,6 +180,7 @@ class Measurement:
     outputs: tuple[OutputMeasurement, ...]
     is_labelled: bool = False
     predictions: Predictions | None = None  # of a decoder
+    transcripts: Transcripts | None = None  # of an encoder-decoder, on the user's samples
 
     @property
     def worst(self) -> OutputMeasurement:
@@ -223,7 +225,7 @@ class Measurement:
 def merged(measurements: Sequence[Measurement]) -> Measurement:
     """Return the measurements of different signatures as one."""
     outputs = tuple(output for each in measurements for output in each.outputs)
-    return Measurement(outputs, any(each.is_labelled for each in measurements), measurements[0].predictions)
+    return replace(measurements[0], outputs=outputs, is_labelled=any(each.is_labelled for each in measurements))
 
 
 def measure(
@@ -231,6 +233,7 @@ def measure(
 ) -> Measurement:
     outputs, groups = [OutputMeasurement(each, baseline.samples) for each in baseline.outputs], baseline.groups
     labels, predictions = [], Predictions(baseline.samples) if baseline.samples.workload.logits else None
+    transcripts = Transcripts(baseline.samples) if baseline.samples.workload.writes_text else None
     for index, (sample, results) in enumerate(baseline.run(quantized, progress, task)):
         expected = baseline.values[index]
         for each in outputs:
@@ -239,6 +242,8 @@ def measure(
                 each.sample_names[index] = sample.name
                 if predictions and sample.tokens is not None:
                     predictions.add(sample.name, sample.tokens, expected[each.name], results[each.name])
+                if transcripts:
+                    transcripts.add(sample, results[WRITTEN], len(expected[each.name]))
         labels.append(sample.label)
     outputs = [each for each in outputs if each.positions]
     is_labelled = False
@@ -248,4 +253,4 @@ def measure(
         if None not in truth:
             assign_labels([each.picks for each in own], np.array(truth))
             is_labelled = True
-    return Measurement(tuple(outputs), is_labelled, predictions)
+    return Measurement(tuple(outputs), is_labelled, predictions, transcripts)

@@ -25,6 +25,7 @@ class PredictedWindow(NamedTuple):
     nats: Array
     before: Guesses
     after: Guesses
+    moved: float  # the probability that went to other tokens, summed over the predictions
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -35,7 +36,10 @@ class Predictions:
     def add(self, name: str, tokens: Array, expected: Array, actual: Array) -> None:
         first, second = log_softmax(expected), log_softmax(actual, like=expected)
         guesses = (_guesses(each, tokens[-len(expected) :]) for each in (first, second))
-        self.windows.append(PredictedWindow(name, tokens, of_logarithms(first, second), *guesses))
+        moved = float(np.fmin(np.abs(np.exp(first) - np.exp(second)).sum(-1) / 2, 1).sum())
+        self.windows.append(
+            PredictedWindow(name, tokens, of_logarithms(first, second), next(guesses), next(guesses), moved)
+        )
 
     @property
     def count(self) -> int:

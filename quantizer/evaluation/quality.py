@@ -62,7 +62,16 @@ def poor_snrs(measurement: Measurement, exempt: Container[str] = ()) -> list[tup
 
 
 def is_poor(measurement: Measurement, exempt: Container[str] = ()) -> bool:
-    return (measurement.kl or 0) > POOR_KL or bool(poor_snrs(measurement, exempt) or list(poor_metrics(measurement)))
+    is_far = (measurement.kl or 0) > POOR_KL or loses_words(measurement)
+    return is_far or bool(poor_snrs(measurement, exempt) or list(poor_metrics(measurement)))
+
+
+def loses_words(measurement: Measurement) -> bool:
+    """Tell whether the word error rate against references has risen far, and by more than chance."""
+    if not (measurement.transcripts and measurement.transcripts.to_references):
+        return False
+    added, error = measurement.transcripts.drop
+    return added >= max(_POOR_DROP, 1.5 * error)
 
 
 def _vouched_parts(output: OutputMeasurement, measurement: Measurement) -> set[Part | None]:

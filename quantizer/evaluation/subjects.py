@@ -19,7 +19,6 @@ from quantizer.evaluation.outputs import Output, find_outputs
 from quantizer.evaluation.scores import scores_and_outputs
 from quantizer.evaluation.tolerance import with_tolerances
 from quantizer.formats.opening import entry_point, members_of, name_of_entry
-from quantizer.workloads.decoder.writing import Writer
 from quantizer.workloads.registry import other_workloads
 
 #: Whatever a model that is odd, or that does not take what was guessed, can raise. None may fail the user's run.
@@ -111,7 +110,7 @@ def with_baseline(
     if (source := subject.source) is None:
         return subject
     entry, (executor, exact) = entry_point(model, subject.signatures[0]), executors
-    is_text = isinstance(source, Writer)
+    is_text = source.is_text
     fewest = _FEWEST_TEXTS if is_text and thoroughness == QUICK else _FEWEST
     count = int(np.clip(thoroughness.effort / source.effort, fewest, thoroughness.most))
     scores, plain = scores_and_outputs(model.layers, entry) if by_scores and not is_text else ([], [])

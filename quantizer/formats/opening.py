@@ -10,6 +10,7 @@ from quantizer.core.layers import CustomOperator
 from quantizer.core.ledger import current
 from quantizer.core.model import EntryPoint, Model
 from quantizer.core.target import Target
+from quantizer.formats.signs import SAVED_MODEL, is_onnx, what_it_is
 from quantizer.formats.tflite.model import open_tflite
 from quantizer.targets.backends import constrained_target
 from quantizer.targets.registry import find_target
@@ -21,17 +22,6 @@ if TYPE_CHECKING:
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto"
 
-_CONVERT = "convert it with tf.lite.TFLiteConverter first"
-_SAVED_MODEL = f"it is a TensorFlow SavedModel; {_CONVERT}"
-_LOOKALIKES = {
-    b"version https://git-lfs": "it is a Git LFS pointer, not the model; run `git lfs pull` to fetch that",
-    b"\x89HDF": f"it is a Keras (HDF5) file; {_CONVERT}",
-    b"\x08\x01\x12": _SAVED_MODEL,
-    b"\x1f\x8b": "it is compressed with gzip; unpack it first",
-    b"\x80": "it looks like a pickle, such as a PyTorch checkpoint; export it to .tflite or ONNX first",
-    b"GGUF": "it is a GGUF file, not a .tflite or ONNX model",
-}
-
 
 def open_model(source: ModelSource, custom_operators: Sequence[CustomOperator] = ()) -> Model:
     content: Any = source
@@ -40,7 +30,11 @@ def open_model(source: ModelSource, custom_operators: Sequence[CustomOperator] =
         path = Path(source)
         name = printable(str(path))
         if os.path.exists(path / "saved_model.pb"):  # noqa: PTH110 (unlike Path's, it never raises)
-            raise ModelError(f"cannot read {name}: {_SAVED_MODEL}")
+            raise ModelError(f"cannot read {name}: {SAVED_MODEL}")
+        if os.path.isdir(path):  # noqa: PTH112
+            from quantizer.formats.folders.folder import open_folder
+
+            return open_folder(path, custom_operators)
         content = current().map_model(path)
     elif isinstance(source, bytes | bytearray | memoryview):
         content = bytes(source)
@@ -49,8 +43,7 @@ def open_model(source: ModelSource, custom_operators: Sequence[CustomOperator] =
     is_message = hasattr(content, "SerializeToString")
     if not is_message and is_tflite(content[:8]):
         return open_tflite(content, name, custom_operators, path)
-    # An ONNX file opens with its IR version, which has been 3 or more since the format's first release.
-    if is_message or (len(content) > 2 and content[0] == 0x08 and 3 <= content[1] < 64):
+    if is_message or is_onnx(content):
         from quantizer.formats.onnx.model import open_onnx  # slow to import, and of no use for .tflite
 
         return open_onnx(content, name, path, custom_operators)
@@ -58,22 +51,7 @@ def open_model(source: ModelSource, custom_operators: Sequence[CustomOperator] =
 
     if bundle := open_bundle(memoryview(content), name, custom_operators):
         return bundle
-    raise ModelError(f"cannot read {name}: {_what_it_is(content[:4096])}")
-
-
-def _what_it_is(head: bytes) -> str:
-    if not head:
-        return "it is empty"
-    if head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<"):
-        return "it is a web page; download the raw file instead"
-    if head.startswith(b"PK") and (b"metadata.json" in head or b"config.json" in head):
-        return f"it is a Keras file; {_CONVERT}"
-    if head.startswith(b"PK") or head[2:].startswith(b"\0\0PK"):
-        return "it is a ZIP archive, such as a .keras file or a PyTorch checkpoint, with no .tflite model in it"
-    if len(head) < 8:
-        return f"it is truncated, or not a model: it has only {len(head)} bytes"
-    known = (cause for start, cause in _LOOKALIKES.items() if head.startswith(start))
-    return next(known, "it is not a .tflite or ONNX model, or its first bytes are damaged")
+    raise ModelError(f"cannot read {name}: {what_it_is(content[:4096])}")
 
 
 def members_of(model: Model) -> Mapping[str, Model]:

@@ -10,7 +10,6 @@ from quantizer.evaluation.subjects import Subject
 from quantizer.formats.opening import members_of
 from quantizer.pipeline.job import Job, calibrated_on, integer_scheme
 from quantizer.recipe.rules import Generated
-from quantizer.workloads.decoder.writing import Writer
 
 #: By the name of a bundle's model, or under "" for any other model: the sources of its signatures.
 Sources = Mapping[str, Sequence[Source]]
@@ -41,7 +40,7 @@ def calibrated_as_asked(
     if (is_synthetic or recipe.generated) and subjects and not any(subject.source for subject in subjects):
         raise subjects[0].error or AssertionError
     # A record for a whole bundle is for its language model, if it has one.
-    writing = [subject.member for subject in subjects if isinstance(subject.source, Writer)]
+    writing = [subject.member for subject in subjects if subject.source and subject.source.is_text]
     fits_weights, records = not proves_budget or recipe.settings.rounding == "calibrated", {}
     for member, own in sources.items():
         stored = recipe.generated_members.get(member) or (recipe.generated if member in (writing or sources) else None)

@@ -18,7 +18,7 @@ def latency_of(
     times, slowed = defaultdict[str, Array](lambda: np.zeros(2)), dict[str, None]()
     for phase in phases:
         before, after = original.pace(target, phase), quantized.pace(target, phase)
-        times[phase.name] += before.nanoseconds, after.nanoseconds
+        times[phase.name] += phase.repeats * before.nanoseconds, phase.repeats * after.nanoseconds
         # On a CPU, a layer that was off the fast path already is not quantizing's doing. An accelerator names all.
         known = set(before.off_fast_path if target.is_timed_here else ())
         slowed |= dict.fromkeys(name for name in after.off_fast_path if name not in known)

@@ -49,7 +49,7 @@ def protect_outputs(job: Job, outputs: Sequence[Output], metric: str | None, kee
         if seen and may_float and output.parts:
             last = _flattening(tails, distributions, label) if tails.joined(label) else tails.chain(label)
             floats |= dict.fromkeys(last, _PARTS)
-        if may_float and members_of(job.model):
+        if may_float and members_of(job.model) and job.model.format == "tflite":
             floats |= dict.fromkeys(carriers.values(), _IN_BUNDLE)
         for decision, is_asked in _decisions(output, metric) if seen else ():
             is_coarse = seen is not None and seen.high - seen.low > _WIDEST_SPAN

@@ -13,12 +13,12 @@ from quantizer.core.verdict import Check, Verdict
 from quantizer.data.pictures import thumbnail
 from quantizer.evaluation.comparison import Comparison
 from quantizer.evaluation.measure import OutputMeasurement
-from quantizer.evaluation.quality import poor_metrics
+from quantizer.evaluation.quality import loses_words, poor_metrics
 from quantizer.evaluation.weights import histogram, weight_pairs
 from quantizer.numerics.snr import decibels
 from quantizer.report.findings import LayerReport, ModelReport, Picture, SamplesReport
 from quantizer.report.outputs import output_reports, task_metrics
-from quantizer.report.passages import worst_passages
+from quantizer.report.passages import changed_transcripts, worst_passages
 from quantizer.report.report import Report
 from quantizer.version import __version__
 
@@ -33,6 +33,8 @@ def build_report(
     *,
     min_snr: float | None = None,
     max_kl: float | None = None,
+    max_drop: float | None = None,
+    drop: float | None = None,
     metric: str | None = None,
     min_metric: float | None = None,
     plan: Sequence[LayerPlan] = (),
@@ -49,7 +51,8 @@ def build_report(
     sampled = (
         SamplesReport(samples.source, len(samples), found.layer_samples, samples.is_generated) if samples else None
     )
-    poor = poor_metrics(measurement) if measurement else ()
+    poor = [score.criterion.metric.name for _, score in poor_metrics(measurement)] if measurement else []
+    poor += ["wer"] if measurement and loses_words(measurement) else []
     return Report(
         snr_db=measurement.snr_db if measurement else None,
         float_model=ModelReport(found.original.name, found.original.size, found.original.runtime, before),
@@ -64,7 +67,7 @@ def build_report(
         warnings=tuple(dict.fromkeys(warnings)),
         tool_version=__version__,
         metrics=task_metrics(measurement) if measurement else {},
-        poor_metrics=tuple(dict.fromkeys(score.criterion.metric.name for _, score in poor)),
+        poor_metrics=tuple(dict.fromkeys(poor)),
         notes=tuple(dict.fromkeys((*notes, *(samples.notes if samples else ()), *found.notes))),
         latency=latency,
         metric=metric,
@@ -74,6 +77,9 @@ def build_report(
         max_kl=max_kl,
         verdict=verdict,
         passages=worst_passages(measurement.predictions) if measurement and measurement.predictions else (),
+        transcripts=changed_transcripts(measurement.transcripts) if measurement and measurement.transcripts else (),
+        max_drop=max_drop,
+        drop=drop,
     )
 
 

@@ -89,6 +89,23 @@ class Passage:
 
 
 @dataclass(frozen=True, slots=True)
+class Words:
+    """A run of words in the float model's text, and what the quantized model has there. Either may be empty."""
+
+    before: str
+    after: str
+
+
+@dataclass(frozen=True, slots=True)
+class TranscriptReport:
+    """A sample for which an encoder-decoder now writes other words."""
+
+    name: str
+    runs: tuple[Words, ...]
+    reference: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class OutputReport:
     """Shares run from 0 to 1. With `parts`, `snr_db` is the worst one's."""
 
@@ -160,6 +177,9 @@ class Findings:
     max_kl: float | None = None
     passages: tuple[Passage, ...] = ()  # those that hold a decoder's most changed predictions
     verdict: Verdict | None = None
+    transcripts: tuple[TranscriptReport, ...] = ()  # those of an encoder-decoder that changed most
+    max_drop: float | None = None
+    drop: float | None = None  # in points, where there is a `max_drop`
 
     @property
     def kl(self) -> float | None:
@@ -168,8 +188,9 @@ class Findings:
 
     @property
     def passed(self) -> bool | None:
-        """Whether it meets `min_snr_db`, `min_metric` and `max_kl`; None without any."""
+        """Whether it meets `min_snr_db`, `min_metric`, `max_kl` and `max_drop`; None without any."""
         task = self.metrics.get(self.metric or "")
-        pairs = (self.snr_db, self.min_snr_db), (task, self.min_metric), (self.max_kl, self.kl)
+        pairs = [(self.snr_db, self.min_snr_db), (task, self.min_metric)]
+        pairs += [(self.max_kl, self.kl), (self.max_drop, self.drop)]
         results = [value >= least for value, least in pairs if value is not None and least is not None]
         return all(results) if results else None

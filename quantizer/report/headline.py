@@ -43,7 +43,8 @@ def headline(report: Findings) -> Headline:
         return Headline("unknown", "Accuracy not measured", "No samples were given, so only the weights were compared.")
     worst = min(report.outputs, key=lambda output: output.snr_db)
     grade, title = _judged(report, worst)
-    noun = "passage" if worst.tokens else "random input" if report.samples.is_random else "sample"
+    noun = "random input" if report.samples.is_random else "sample"
+    noun = "passage" if "perplexity" in report.metrics else noun
     inputs = counted(report.samples.count, noun)
     if worst.broken_samples:
         detail = f"{worst.name} has NaN, infinity or another size for {worst.broken_samples:,} of {inputs}."
@@ -100,6 +101,9 @@ def lack_of_evidence(verdict: Verdict) -> str:
 def _against_threshold(report: Findings) -> str:
     """With an extra decimal, so that a near miss does not read as "30.0 is below 30"."""
     word, relation = ("Pass", "meets") if report.passed else ("Fail", "is below")
+    if report.drop is not None and report.max_drop is not None and (report.passed or report.drop > report.max_drop):
+        relation = "is within" if report.passed else "is over"
+        return f"{word}: a drop of {report.drop:.2f} points {relation} the allowed {report.max_drop:g}"
     if report.kl is not None and report.max_kl is not None and (report.passed or report.kl > report.max_kl):
         relation = "is within" if report.passed else "is over"
         return f"{word}: a KL divergence of {report.kl:.4g} {relation} the allowed {report.max_kl:g}"

@@ -11,6 +11,7 @@ _KINDS = {
     "convolutional": " for a convolutional network",
     "transformer": " for a transformer",
     "decoder": " for a language model",
+    "encoder-decoder": " for an encoder-decoder",
     "bundle": " for a bundle",
     "trained": " for a model that was trained with fake quantization",
     "quantized": " for a model that is quantized already",
@@ -18,7 +19,7 @@ _KINDS = {
 }
 _PLACEHOLDERS = {
     "FLOAT": "FLOAT is the model that it was made from.",
-    "SAMPLES": "SAMPLES is 100 or more real inputs: an .npz, a folder of images or sounds, or text with --tokenizer.",
+    "SAMPLES": "SAMPLES is 100 or more real inputs: an .npz, a .csv, a folder of images or sounds, or text.",
     "TEXT.txt": "TEXT.txt is about 100 kB of the kind of text that it will meet.",
     "tokenizer.json": "tokenizer.json is its Hugging Face tokenizer, or else its SentencePiece model.",
 }
@@ -28,7 +29,7 @@ def render_inspection(name: str, found: Mapping[str, Any], every_layer: bool = F
     lines = [f"{printable(name)}: {size_text(found['bytes'])}, {found['format']}, needs {found['runtime']}"]
     lines += [f"Note that {fault}." for fault in (found["releases"] or {}).get("faults", ())]
     if members := found.get("members"):
-        lines += ["", f"A bundle of {counted(len(members), 'model')}"]
+        lines += ["", f"A {'folder' if found['format'] == 'onnx' else 'bundle'} of {counted(len(members), 'model')}"]
         lines += columns([(member["name"], size_text(member["bytes"])) for member in members], "<>")
     for entry in found["signatures"] or [{"name": None, **found}]:
         lines += ["", "No signature" if entry["name"] is None else f"Signature {printable(entry['name'])}"]

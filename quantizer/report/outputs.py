@@ -8,7 +8,8 @@ from quantizer.evaluation.measure import Measurement, OutputMeasurement
 from quantizer.evaluation.metrics.base import Share
 from quantizer.evaluation.metrics.kl import mean_and_error
 from quantizer.evaluation.predictions import Predictions
-from quantizer.evaluation.quality import poor_metrics, poor_snrs, task_scores
+from quantizer.evaluation.quality import loses_words, poor_metrics, poor_snrs, task_scores
+from quantizer.evaluation.transcripts import Transcripts
 from quantizer.numerics import Array
 from quantizer.numerics.divergence import POOR_KL
 from quantizer.numerics.snr import POOR_DB
@@ -18,6 +19,7 @@ from quantizer.search.budget import Budget
 
 #: A perplexity over this power of the vocabulary is near guessing. Small models get 0.3 to 0.4 on ordinary text.
 _LOST = 0.75
+_UNRELATED_WER = 0.9  # a good translation or summary can have 0.6 or 0.8
 _FEW_SAMPLES, _FEW_TOKENS = 16, 128
 
 
@@ -59,7 +61,10 @@ def task_metrics(measured: Measurement | OutputMeasurement) -> dict[str, float]:
     if isinstance(measured, Measurement) and measured.predictions:
         (kl, error), (before, after) = mean_and_error(measured.scores("kl")[0].terms), measured.predictions.perplexities
         found = {"kl": kl, "kl_error": error, **found}
-        found |= {"perplexity": after, "float_perplexity": before}
+        if measured.transcripts:
+            found |= measured.transcripts.rates
+        else:
+            found |= {"perplexity": after, "float_perplexity": before}
     return found
 
 
@@ -89,8 +94,7 @@ def finding_warnings(finding: Finding, budget: Budget | None) -> Iterator[str]:
             break
     if not check:
         yield from _too_few(finding, budget)
-        budgeted = [budget.task, None if budget.max_drop is None else "top1", "kl" if budget.judges_accuracy else None]
-        yield from measurement_warnings(measurement, budgeted)
+        yield from measurement_warnings(measurement, budget.metrics | ({"kl"} if budget.judges_accuracy else set()))
     elif (check.kl or 0) > POOR_KL and not budget.judges_accuracy:
         yield (
             f"the result is poor on {check.inputs}: a KL divergence of {check.kl:.2g} nats a token. "
@@ -109,7 +113,11 @@ def _too_few(finding: Finding, budget: Budget) -> Iterator[str]:
     scores = measurement.scores(budget.task or "")
     counted = [s for s in scores if isinstance(s.criterion.metric, Share) and s.criterion.metric.fewest_misses]
     cases = min((score.independent_terms[:, 1].sum() for score in counted), default=math.inf)
-    if drop and count * drop < 100:
+    if drop and measurement.transcripts:
+        errors = measurement.transcripts.to_references or measurement.transcripts.to_float
+        if (words := int(errors.words.sum())) * drop < 50:
+            yield f"{words} words are too few to show {drop:g} points of word error rate; measure on more"
+    elif drop and count * drop < 100:
         yield f"{count} samples cannot show a drop of {drop:g} points; measure on {math.ceil(100 / drop)} or more"
     elif least < 1 and cases * (1 - least) < 0.999:
         yield f"the samples hold too few cases to show {budget.task} of {least:g}; measure on more"
@@ -130,8 +138,26 @@ def measurement_warnings(measurement: Measurement, budgeted: Container[str | Non
                 f"{though}. Quantizing with --metric {name} --min-metric 0.95 would hold it"
             )
     yield from _label_warnings(measurement)
+    if measurement.transcripts:
+        yield from _transcript_warnings(measurement.transcripts, "wer" not in budgeted and loses_words(measurement))
     if measurement.predictions:
         yield from _text_warnings(measurement.predictions, None if "kl" in budgeted else measurement.kl)
+
+
+def _transcript_warnings(transcripts: Transcripts, is_poor: bool) -> Iterator[str]:
+    rates = transcripts.rates
+    if transcripts.samples.tokenizer is None:
+        yield "without a tokenizer, error rates count tokens and no reference can be used; give --tokenizer"
+    if is_poor:
+        yield (
+            f"the result is poor: a word error rate of {rates['wer']:.1%}, against {rates['float_wer']:.1%} in float. "
+            "Quantizing with --max-drop 1 would keep the sensitive layers in more bits"
+        )
+    if rates.get("float_wer", 0) > _UNRELATED_WER:
+        yield (
+            f"the float model itself has a word error rate of {rates['float_wer']:.0%}, so the references say little. "
+            "Check that they are for these samples and this task"
+        )
 
 
 def _text_warnings(predictions: Predictions, kl: float | None) -> Iterator[str]:

@@ -1,9 +1,10 @@
-"""The passages on which a quantized decoder's predictions changed most."""
+"""The passages on which a decoder's predictions changed most, and the transcripts that changed."""
 
 from quantizer.evaluation.predictions import Guesses, PredictedWindow, Predictions
-from quantizer.report.findings import Guess, Passage, TokenReport
+from quantizer.evaluation.transcripts import Transcripts, aligned
+from quantizer.report.findings import Guess, Passage, TokenReport, TranscriptReport, Words
 
-_PASSAGES, _LEAD_TOKENS = 3, 12
+_PASSAGES, _LEAD_TOKENS, _TRANSCRIPTS = 3, 12, 20
 
 
 def worst_passages(predictions: Predictions) -> tuple[Passage, ...]:
@@ -28,3 +29,16 @@ def worst_passages(predictions: Predictions) -> tuple[Passage, ...]:
 
     changed = [window for window in predictions.windows if window.nats.any()]
     return tuple(map(passage, sorted(changed, key=lambda window: -window.nats.max())[:_PASSAGES]))
+
+
+def changed_transcripts(transcripts: Transcripts) -> tuple[TranscriptReport, ...]:
+    """Return those in which the most words changed, the worst first."""
+    changed = [each for each in zip(transcripts.to_float.after, transcripts.texts, strict=True) if each[0]]
+    return tuple(
+        TranscriptReport(
+            text.name,
+            tuple(Words(" ".join(before), " ".join(after)) for before, after in aligned(text.before, text.after)),
+            None if text.reference is None else " ".join(text.reference),
+        )
+        for _, text in sorted(changed, key=lambda each: -each[0])[:_TRANSCRIPTS]
+    )

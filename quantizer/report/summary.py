@@ -59,8 +59,10 @@ def latency_line(latency: Latency) -> str:
 
 
 def measurement_lines(outputs: Sequence[OutputReport], samples: int, are_unseen: bool) -> list[str]:
+    role = "did not calibrate" if are_unseen else "calibrated too"
     if tokens := outputs[0].tokens:
-        heading = f"Measured on {counted(tokens, 'token')} in {counted(samples, 'passage')} that did not calibrate:"
+        parts = counted(samples, "sample" if "wer_to_float" in outputs[0].metrics else "passage")
+        heading = f"Measured on {counted(tokens, 'token')} in {parts} that {role}:"
         return [heading, *columns(prediction_lines(outputs[0].metrics), "<<")]
     worst = sorted(outputs, key=lambda output: output.snr_db)[:_MOST_OUTPUTS]
     rows = []
@@ -70,7 +72,7 @@ def measurement_lines(outputs: Sequence[OutputReport], samples: int, are_unseen:
         rows += [(f"  {output.name}{part}", _decibels(part.snr_db), "") for part in output.parts]
     more = [f"  and {counted(len(outputs) - len(worst), 'better output')}"] * (len(outputs) > len(worst))
     return [
-        f"Measured on {counted(samples, 'sample')} that {'did not calibrate' if are_unseen else 'calibrated too'}:",
+        f"Measured on {counted(samples, 'sample')} that {role}:",
         *columns(rows, "<><"),
         *more,
     ]

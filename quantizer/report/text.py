@@ -11,6 +11,7 @@ from tflite_schema.graph import printable
 
 _OUTPUTS = 4
 _LAYERS = 5
+_TRANSCRIPTS = 3
 
 
 def render_text(report: Findings, width: int = 100) -> str:
@@ -20,7 +21,11 @@ def render_text(report: Findings, width: int = 100) -> str:
         found.title,
         *(line for text in (found.detail, *report.notes) for line in textwrap.wrap(printable(text), width)),
     ]
-    sections = (_totals, _outputs, _layers) if report.kl is None else (_text_totals, _passages, _layers)
+    sections = (
+        (_totals, _outputs, _layers)
+        if report.kl is None
+        else (_text_totals, _transcripts if report.transcripts else _passages, _layers)
+    )
     parts = (head, *(list(section(report, width)) for section in sections))
     return "\n\n".join("\n".join(part) for part in parts if part)
 
@@ -54,6 +59,14 @@ def _passages(report: Findings, width: int) -> Iterator[str]:
     leads = ["..." + printable(each.before_worst)[-room:] for each in report.passages]
     rows_with_leads = [(lead, *row) for lead, row in zip(leads, rows, strict=True)]
     yield from _table(("Most changed, after", *header), rows_with_leads, width, left=3)
+
+
+def _transcripts(report: Findings, width: int) -> Iterator[str]:
+    yield "Transcripts that changed most, as [float -> quantized]"
+    for each in report.transcripts[:_TRANSCRIPTS]:
+        words = " ".join(x.after if x.before == x.after else f"[{x.before} -> {x.after}]" for x in each.runs)
+        line = f"{shortened(each.name, 30)}: {printable(words)}"
+        yield from textwrap.wrap(line, width, initial_indent="  ", subsequent_indent="    ", max_lines=2)
 
 
 def _totals(report: Findings, width: int) -> Iterator[str]:

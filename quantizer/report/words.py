@@ -12,6 +12,7 @@ _METRIC_TITLES = {
     "cosine": "cosine similarity",
     "iou": "mask IoU",
     "detections": "detection F1",
+    "wer": "word error rate",
 }
 
 
@@ -47,11 +48,14 @@ def kl_text(metrics: Mapping[str, float]) -> str:
 
 def prediction_lines(metrics: Mapping[str, float]) -> list[tuple[str, str]]:
     """A decoder's measures, each with its title."""
-    return [
-        ("KL divergence", kl_text(metrics)),
-        ("Perplexity", f"{metrics['perplexity']:.4g}, against {metrics['float_perplexity']:.4g} in float"),
-        ("Top-1 agreement", share_text(metrics["top1"])),
-    ]
+    lines = [("KL divergence", kl_text(metrics))]
+    if "wer" in metrics:
+        lines.append(("Word error rate", f"{metrics['wer']:.1%}, against {metrics['float_wer']:.1%} in float"))
+    if "wer_to_float" in metrics:
+        lines.append(("Words changed", f"{metrics['wer_to_float']:.1%} of the float model's"))
+    if "perplexity" in metrics:
+        lines.append(("Perplexity", f"{metrics['perplexity']:.4g}, against {metrics['float_perplexity']:.4g} in float"))
+    return [*lines, ("Top-1 agreement", share_text(metrics["top1"]))]
 
 
 def ratio_text(latency: Latency) -> str:

@@ -49,7 +49,9 @@ class Budget:
             floors["kl"] = decibels(max_kl)
         max_drop = None if max_drop is None else finite_number(max_drop, "--max-drop")
         if not 0 <= (max_drop or 0) <= 100:
-            raise OptionError(f"--max-drop is in points of top-1 accuracy, from 0 to 100, not {max_drop:g}")
+            raise OptionError(
+                f"--max-drop is in points of top-1 accuracy or of word error rate, from 0 to 100, not {max_drop:g}"
+            )
         own = (metric, finite_number(min_metric, "min_metric")) if callable(metric) else None
         max_latency = None if max_latency is None else finite_number(max_latency, "--max-latency")
         if max_latency is not None and max_latency <= 0:
@@ -78,6 +80,11 @@ class Budget:
         return next((name for name in self.floors if name not in ("snr", "kl")), None)
 
     @property
+    def metrics(self) -> set[str]:
+        """The names of those that the user has set a bar for."""
+        return {*self.floors, *(() if self.max_drop is None else ("top1", "wer"))}
+
+    @property
     def needs_samples(self) -> bool:
         return bool(self.floors) or self.max_drop is not None
 
@@ -100,14 +107,18 @@ class Budget:
         floors = {key: x + margin_db if key in ("snr", "kl") else 1 - (1 - x) * share for key, x in self.floors.items()}
         return replace(self, floors=floors, max_drop=self.max_drop and self.max_drop * share)
 
-    def check_text(self, has_text: bool) -> None:
+    def check_text(self, has_text: bool, writes_text: bool = False) -> None:
+        """Raise OptionError unless the budget suits samples that are run along a text, or not, and that get one."""
         if self.max_kl is not None and not has_text:
             raise OptionError(
                 "--max-kl is for a model that predicts the next token, and needs text, a flat array of token ids "
                 "or --synthetic"
             )
-        if self.max_drop is not None and has_text:
-            raise OptionError("--max-drop is for classifiers; on text, use --max-kl or --metric top1 with --min-metric")
+        if self.max_drop is not None and has_text and not writes_text:
+            raise OptionError(
+                "--max-drop is for classifiers, and for encoder-decoders with --data; "
+                "here, use --max-kl or --metric top1 with --min-metric"
+            )
 
     def check(self, target: Target) -> None:
         if self.max_latency is not None and not target.is_timed_here:

@@ -46,11 +46,32 @@ def read_budget(
             text += f" ({bound} with the margin for so few samples)"
         readings.append(Reading(text if sure < least else None, scores[0].criterion.metric.spare_db(sure, least)))
     if budget.max_drop is not None:
-        drop, margin = top1_drop(measured)
+        drop, margin = measured_drop(measured)
         if drop + margin > budget.max_drop:
-            readings.append(Reading(f"a top-1 drop of {drop:.1f} points, give or take {margin:.1f}"))
+            lost = "a rise in word error rate" if measured.transcripts else "a top-1 drop"
+            readings.append(Reading(f"{lost} of {drop:.1f} points, give or take {margin:.1f}"))
+        if measured.transcripts:
+            readings.append(_expected_word_errors(measured, budget.max_drop))
     spares = (each.spare_db for each in readings if each.spare_db is not None)
     return Reading(next((each.shortfall for each in readings if each.shortfall), None), min(spares, default=None))
+
+
+def _expected_word_errors(measured: Measurement, most: float) -> Reading:
+    """Hold a model to the errors that its probabilities foretell. A few hundred words can all survive by luck.
+
+    A pick changes about as often as probability moves. It then costs the gap between the two tokens' probabilities,
+    which comes to half the KL divergence in all. Against the float model's text, every change counts.
+    """
+    transcripts, predictions = measured.transcripts, measured.predictions
+    assert transcripts and predictions
+    words = max(transcripts.to_float.words.sum(), 1)
+    if transcripts.to_references:
+        errors, db_per_decade = 10 ** (-measured.lower_bound("kl") / 10) * predictions.count / 2, 10
+    else:
+        errors, db_per_decade = sum(window.moved for window in predictions.windows), 20
+    points = float(100 * errors / words)
+    spare = db_per_decade * math.log10(most / points) if most and points else None
+    return Reading(f"{points:.2g} points of word error rate to expect" if points > most else None, spare)
 
 
 def own_shortfall(budget: Budget, model: Model) -> str | None:
@@ -70,8 +91,8 @@ def _figure(name: str, value: float) -> str:
 
 def refuse_empty(budget: Budget, exact: Measurement) -> None:
     """Raise an error for a budget that any model would meet. `exact` is the float model measured against itself."""
-    if budget.max_drop is not None:
-        top1_drop(exact)
+    if budget.max_drop is not None and not exact.transcripts:
+        measured_drop(exact)
         if doubt := next((each.picks.doubt for each in exact.outputs if each.picks.doubt), ""):
             raise DataError(f"--max-drop would prove nothing, since {doubt}")
     if budget.task and not any(score.terms.any() for score in exact.scores(budget.task)):
@@ -81,8 +102,14 @@ def refuse_empty(budget: Budget, exact: Measurement) -> None:
         )
 
 
-def top1_drop(measurement: Measurement) -> tuple[float, float]:
-    """Return the points of top-1 accuracy lost (of agreement, without labels), and their margin for chance."""
+def measured_drop(measurement: Measurement) -> tuple[float, float]:
+    """Return the points of top-1 accuracy lost or of word error rate added, and their margin for chance.
+
+    Without labels or references, they count what differs from the float model's answers.
+    """
+    if measurement.transcripts:
+        added, error = measurement.transcripts.drop
+        return 100 * added, 100 * _DROP_STANDARD_ERRORS * error
     drops = []
     for signature in dict.fromkeys(each.output.signature for each in measurement.outputs):
         outputs = [each for each in measurement.outputs if each.output.signature == signature]

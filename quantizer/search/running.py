@@ -40,7 +40,6 @@ from quantizer.search.goal import Clause, Goal, promotions
 from quantizer.search.judge import refuse_empty
 from quantizer.search.outcome import Outcome
 from quantizer.search.search import Searched, search
-from quantizer.workloads.decoder.writing import Writer
 from quantizer.workloads.finding_state import with_unmeasured_state
 
 #: Generated samples flatter a model whose ranges they set, by up to 5 dB in the benchmarks. A decoder's own text is
@@ -266,7 +265,7 @@ class _Run:
             raise OptionError(
                 f"generated samples cannot prove a budget for '{lacking.name}': {lacking.cause}; give --data"
             )
-        budget.check_text(any(isinstance(each.source, Writer) for each in estimated))
+        budget.check_text(any(each.source and each.source.is_text for each in estimated))
         for subject in estimated:
             assert subject.baseline
             if budget.task or budget.max_drop is not None:

@@ -109,12 +109,13 @@ def _by_probes(
         exact = job.reference if runtime == job.runtime else stack.enter_context(runtime.load(job.model))
         executors = [stack.enter_context(runtime.load(model)) for model in models]
         for signature, samples in given.by_signature().items():
-            reference, own = exact[signature], [each for each in criteria if each.signature == signature]
-            count = max(_SAMPLES, affordable_count(reference, layers, next(iter(samples)).feeds))
+            workload, own = samples.workload, [each for each in criteria if each.signature == signature]
+            entry, reference = workload.as_one_call(exact, ends := entry_point(job.model, signature))
+            first = next(iter(workload.single_calls(job.reference, samples, 1)))
+            count = max(_SAMPLES, affordable_count(reference, layers, first.feeds))
+            probed = [Probed(workload.as_one_call(x, ends)[1], each) for x, each in zip(executors, names, strict=True)]
             found = layer_sensitivities(
-                reference, entry_point(job.model, signature), layers,
-                [Probed(executor[signature], each) for executor, each in zip(executors, names, strict=True)],
-                samples.workload.single_calls(job.reference, samples, count), own,
+                reference, entry, layers, probed, workload.single_calls(job.reference, samples, count), own,
                 cumulative=False, count=count, runs=runs, lanes=runtime.lanes, progress=job.progress,
             )  # fmt: skip
             for key, owner in owners.items():

@@ -9,7 +9,7 @@ import numpy as np
 from quantizer.core.blocks import Activations, Blocks, in_blocks, leading_to
 from quantizer.core.model import EntryPoint, Model, Port
 from quantizer.core.progress import Progress
-from quantizer.core.runner import Executor, Outputs, Tap
+from quantizer.core.runner import Executor, Outputs, Runner, Tap
 from quantizer.core.timing import Phase
 from quantizer.data.generators.source import Drawn, drawn_source
 from quantizer.data.options import SampleOptions
@@ -28,6 +28,7 @@ class Calls:
 
     state: Mapping[str, str] = field(default_factory=dict)
     is_serial: ClassVar[bool] = False
+    writes_text: ClassVar[bool] = False
     logits: ClassVar[Port | None] = None
     signatures: ClassVar[Sequence[str | None]] = ()
 
@@ -45,6 +46,9 @@ class Calls:
 
     def single_calls(self, executor: Executor, samples: Samples, count: int) -> Samples:
         return samples.spread(count)
+
+    def as_one_call(self, executor: Executor, entry: EntryPoint) -> tuple[EntryPoint, Runner]:
+        return entry, executor[entry.signature]
 
     def split(
         self, data: Samples | None, eval_data: Samples | None, for_budget: bool

@@ -7,7 +7,7 @@ import numpy as np
 
 from quantizer.core.errors import QuantizerError
 from quantizer.core.layers import Layer
-from quantizer.core.metadata import InputMetadata, Normalization
+from quantizer.core.metadata import InputMetadata, Metadata, Normalization
 from quantizer.core.model import EntryPoint, Model, Port
 from quantizer.core.runner import Runner
 from quantizer.data import pixels
@@ -23,13 +23,13 @@ _RANGE_PICTURES = 3
 
 
 def pixel_ranges(
-    model: Model, roles: Sequence[Role], options: SampleOptions, runner: Runner
+    model: Model, roles: Sequence[Role], metadata: Metadata, options: SampleOptions, runner: Runner
 ) -> tuple[list[PixelRange], str]:
     """Return the plausible ranges of the first picture, the likeliest first, and where they come from."""
     role = next((role for role in roles if role.kind == "picture"), None)
     if role is None:
         return [UNIT], ""
-    recorded = (each for port, each in read_metadata(model).inputs.items() if port.label == role.port.label)
+    recorded = (each for port, each in metadata.inputs.items() if port.label == role.port.label)
     if known := _known_range(role, options, next(recorded, InputMetadata()).normalization):
         return [known[0]], known[1]
     return _inferred_ranges(model.layers, roles, role, runner), "inferred"

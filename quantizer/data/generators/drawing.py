@@ -6,15 +6,18 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.random import Generator
 
+from quantizer.core.model import Port
 from quantizer.data import feeds
 from quantizer.data.generators import tokens
 from quantizer.data.generators.pictures import picture
 from quantizer.data.generators.pixel_range import PixelRange
 from quantizer.data.generators.spectrograms import spectrogram
 from quantizer.data.generators.waveforms import waveform
+from quantizer.data.processors import Processor
 from quantizer.data.roles import Role
 from quantizer.numerics import Array
 
+_SECONDS = 2, 6  # about one spoken sentence
 _MOST_DRAWN = 8  # for one input; a larger batch repeats them
 
 
@@ -30,6 +33,16 @@ def draw(roles: Sequence[Role], seed: int, pixels: PixelRange) -> dict[str, Arra
             values = np.clip(np.rint(values.astype(np.float64)), limits.min, limits.max)
         made[port.name] = feeds.feed(np.asarray(values), port, "a generated sample")
     return made
+
+
+def processed_sound(processor: Processor, inputs: Sequence[Port], seed: int) -> dict[str, Array] | None:
+    """Return the inputs for a few seconds of generated sound, or None if the processor makes none that fit."""
+    rng = np.random.default_rng(seed)
+    sound = waveform(rng, int(rng.uniform(*_SECONDS) * processor.rate), processor.rate)
+    arrays = processor.feeds(sound, inputs)
+    if arrays is None:
+        return None
+    return {port.name: feeds.feed(array, port, "a generated sample") for port, array in arrays.items()}
 
 
 def _values(role: Role, roles: Sequence[Role], rng: Generator, pixels: PixelRange, filled: float) -> Array:
@@ -65,7 +78,7 @@ def _values(role: Role, roles: Sequence[Role], rng: Generator, pixels: PixelRang
             return np.zeros(shape)
         case "state":  # not zeros, which would hide the weights that multiply it
             return np.asarray(np.tanh(0.5 * rng.standard_normal(shape, np.float32)))
-        case "noise" | "embeddings":
+        case "noise" | "embeddings" | "encoded":
             return rng.standard_normal(shape, np.float32)
         case "uniform":
             return _uniform(role, rng)

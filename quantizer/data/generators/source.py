@@ -1,8 +1,10 @@
 """A source of samples that are drawn at random, for inputs whose roles and shapes have been found."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
@@ -11,16 +13,18 @@ from quantizer.core.layers import Layer, readers_by_label
 from quantizer.core.model import EntryPoint, Model
 from quantizer.core.runner import Call, Executor
 from quantizer.core.timing import Phase
-from quantizer.data import feeds
+from quantizer.data import feeds, processors
 from quantizer.data.generators import drawing
 from quantizer.data.generators.black_and_white import pixel_ranges
 from quantizer.data.generators.pixel_range import UNIT, PixelRange
+from quantizer.data.inputs import described
 from quantizer.data.options import SampleOptions
+from quantizer.data.processors import Processor
 from quantizer.data.roles import NOUNS, USUAL_LENGTHS, Lengths, Role, find_roles, first_sized_by, is_realistic, sized
 from quantizer.data.samples import Sample, Samples, Workload
 from quantizer.data.spool import Spool
-from quantizer.formats.metadata import read_metadata
 from quantizer.formats.opening import member_for
+from quantizer.numerics import Array
 from quantizer.recipe.rules import Generated
 from quantizer.runtimes.dry_run import dry_run, refuse_too_large
 from quantizer.runtimes.engines import effort_of
@@ -48,11 +52,15 @@ class Drawn:
     ranges: Sequence[PixelRange] = (UNIT,)  # those that are plausible, the likeliest first
     origin: str = ""  # where the range comes from, if there are pictures
     steps: int = 1  # of a stream, for each seed
+    processor: Processor | None = None  # that turns a generated sound into the inputs, as it would a real one
+
+    is_text: ClassVar[bool] = False
 
     @property
     def description(self) -> str:
         nouns = (noun for kind, noun in NOUNS.items() if any(role.kind == kind for role in self.roles))
         text = f"generated {next(nouns) if self.is_realistic else 'random inputs'}"
+        text = "generated sounds" if self.processor else text
         if self.workload.is_serial:
             text += " in a stream"
         if not self.origin:
@@ -62,7 +70,7 @@ class Drawn:
 
     @property
     def is_realistic(self) -> bool:
-        return is_realistic(self.roles)
+        return self.processor is not None or is_realistic(self.roles)
 
     @property
     def has_pictures(self) -> bool:
@@ -75,13 +83,14 @@ class Drawn:
             f"nothing says what values input '{role.port.name}' takes, so values of about 1 were generated. "
             "If real ones are unlike them, the model will be wrong; give --data"
             for role in self.roles
-            if role.kind in ("spectrogram", "noise", "uniform") and role.port.dtype.kind == "f"
+            if role.kind in ("spectrogram", "noise", "uniform") and role.port.dtype.kind == "f" and not self.processor
         ]
 
     @property
     def is_sure(self) -> bool:
         """Sound may be in any units, so only pictures and tokens are."""
-        return self.is_realistic and not self.doubts and all(role.kind != "waveform" for role in self.roles)
+        is_sound = self.processor is not None or any(role.kind == "waveform" for role in self.roles)
+        return self.is_realistic and not self.doubts and not is_sound
 
     def to_measure(self, count: int) -> Samples:
         return self._samples(range(count), self.ranges[0])
@@ -111,12 +120,19 @@ class Drawn:
         def read(indices: Sequence[int]) -> Iterator[Sample]:
             for seed in indices:
                 if (seed, pixels) not in places:
-                    spool.append(drawing.draw(self.roles, seed, pixels))
+                    spool.append(self._draw(seed, pixels))
                     places[seed, pixels] = len(spool) - 1
                 yield Sample((Call(self.signature, spool[places[seed, pixels]]),), None, f"generated #{seed}")
 
         steps = range(seeds.start * self.steps, seeds.stop * self.steps)
         return Samples(self.description, steps, read, self.workload, True, signature_of=lambda _: self.signature)
+
+    def _draw(self, seed: int, pixels: PixelRange) -> dict[str, Array]:
+        if self.processor is None:
+            return drawing.draw(self.roles, seed, pixels)
+        if (fed := drawing.processed_sound(self.processor, [role.port for role in self.roles], seed)) is None:
+            raise ModelError("its preprocessor gives other shapes than it takes")
+        return fed
 
     @cached_property
     def _drawn(self) -> tuple[Spool, dict[tuple[int, PixelRange], int]]:
@@ -127,11 +143,16 @@ def drawn_source(
     model: Model, entry: EntryPoint, options: SampleOptions, executor: Executor, workload: Workload
 ) -> Drawn:
     """Return a source at shapes that the float model runs on. If it runs on none that are tried, raise its error."""
-    member = member_for(model, entry)
-    roles = find_roles(member.layers, entry, read_metadata(member), options.sample_rate)
+    member, (entry, metadata) = member_for(model, entry), described(model, entry, options)
+    roles = find_roles(member.layers, entry, metadata, options.sample_rate)
     _refuse_unbounded(roles, member.layers)
-    source = _first_that_runs(member, executor, [Drawn(each, entry.signature, workload) for each in _attempts(roles)])
-    ranges, origin = pixel_ranges(member, source.roles, options, executor[entry.signature])
+    sources = [Drawn(each, entry.signature, workload) for each in _attempts(roles)]
+    if not workload.is_serial and processors.is_installed():
+        with suppress(DataError):  # generated sound can do without settings that cannot be used
+            processor = processors.sound_processor(options.export)
+            sources[:0] = [Drawn(roles, entry.signature, workload, processor=processor)] if processor else []
+    source = _first_that_runs(member, executor, sources)
+    ranges, origin = pixel_ranges(member, source.roles, metadata, options, executor[entry.signature])
     return replace(source, ranges=ranges, origin=origin)
 
 
@@ -161,14 +182,13 @@ def _first_that_runs(model: Model, executor: Executor, sources: Sequence[Drawn])
     """One without NaN in its outputs is preferred."""
     errors, with_nans = [], []
     for source in sources:
-        phase = phase_of(source.roles, source.signature)
         try:
-            refuse_too_large(model, [phase])
-            outputs = dry_run(model, executor, next(iter(source.to_measure(1))).calls[0])
+            refuse_too_large(model, [phase_of(source.roles, source.signature)])
+            outputs = dry_run(model, executor, (sample := next(iter(source.to_measure(1)))).calls[0])
         except ModelError as error:
             errors.append(error)
             continue
-        source = replace(source, effort=max(effort_of(model, [phase]), 1))
+        source = replace(source, effort=max(effort_of(model, source.workload.phases(sample)), 1))
         if not any(values.dtype.kind in "fc" and np.isnan(values).any() for values in outputs.values()):
             return source
         with_nans.append(source)

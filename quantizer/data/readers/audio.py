@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,7 +13,8 @@ from quantizer.core.model import Port
 from quantizer.data.feeds import shape_text
 from quantizer.data.layouts import USUAL_RATE, fixed_sizes
 from quantizer.data.options import model_rate
-from quantizer.data.readers.class_folders import labelled_by_folder
+from quantizer.data.processors import sound_processor
+from quantizer.data.readers.metadata_files import with_annotations
 from quantizer.data.readers.request import MAX_SAMPLES, ReadRequest, too_many
 from quantizer.data.samples import Sample, Samples
 from quantizer.numerics import Array
@@ -48,9 +49,55 @@ class _Layout:
 
 def read_folder(folder: Path, files: Sequence[Path], request: ReadRequest) -> Samples:
     """A sample for each file. For a stream, each file is cut into as many steps as it fills."""
+    clips = [_Clip(path, rate, len(sound)) for path in files for sound, rate in [_read(path, "int16")]]
+    return _by_processor(folder, clips, request) or _as_waveforms(folder, clips, request)
+
+
+def _by_processor(folder: Path, clips: Sequence[_Clip], request: ReadRequest) -> Samples | None:
+    """Return the features that the model's own settings give, unless it has none that fit its inputs.
+
+    A file that is longer than the model's window is cut into several samples, as an application would cut it.
+    """
+    options, inputs = request.options, request.inputs_among()
+    if options.stateful or not (processor := sound_processor(options.export)):
+        return None
+    request.used.add("sample_rate")
+    rate, length = model_rate(processor.rate, options.sample_rate) or 0, processor.length
+    starts = {clip: range(0, max(clip.length_at(rate) - rate, 1), length or _MOST_FRAMES) for clip in clips}
+    pieces = [(clip, start) for clip in clips for start in starts[clip]]
+    if processor.feeds(_resampled(clips[0], rate, length)[:length].mean(axis=1), inputs) is None:
+        return None
+
+    def read(indices: Sequence[int]) -> Iterator[Sample]:
+        opened = None
+        for clip, start in (pieces[index] for index in indices):
+            if clip is not opened:
+                opened, waveform = clip, _resampled(clip, rate, None).mean(axis=1)
+            if (fed := processor.feeds(waveform[start:][:length], inputs)) is None:
+                raise DataError(f"the model's preprocessor gives {clip} a shape that the model does not take")
+            name = clip.path.relative_to(folder).as_posix() + (f"#{start // rate}s" if starts[clip][1:] else "")
+            yield request.sample(fed, None, name, repr(str(clip.path)))
+
+    samples = request.samples(str(folder), len(pieces), read)
+    samples = replace(samples, notes=(f"Sound was prepared by the settings in {options.export.folder}.",))
+    samples = with_annotations(samples, folder, [clip.path for clip, _ in pieces], request)
+    cut = {index for index, (clip, _) in enumerate(pieces) if starts[clip][1:]}
+    return _without_references(samples, cut) if cut and request.takes_references else samples
+
+
+def _without_references(samples: Samples, cut: Container[int]) -> Samples:
+    """A file's transcription is not that of any one piece of it."""
+
+    def read(indices: Sequence[int]) -> Iterator[Sample]:
+        for index, sample in zip(indices, samples.read(indices), strict=True):
+            yield replace(sample, reference=None) if index in cut else sample
+
+    return replace(samples, read=read)
+
+
+def _as_waveforms(folder: Path, clips: Sequence[_Clip], request: ReadRequest) -> Samples:
     port = request.only_input(f"{folder} holds audio")
     layout = _layout(port, folder)
-    clips = [_Clip(path, rate, len(sound)) for path in files for sound, rate in [_read(path, "int16")]]
     step = layout.length if request.options.stateful else None
     request.used.add("sample_rate")
     known = model_rate(request.metadata.of(port).sample_rate, request.options.sample_rate)
@@ -79,7 +126,7 @@ def read_folder(folder: Path, files: Sequence[Path], request: ReadRequest) -> Sa
     if not known:
         note = f"Sound was fed at the files' own {rate:,} Hz. If the model takes another rate, give --sample-rate."
         samples = replace(samples, notes=(note,), assumed_rates={request.entry.signature: rate})
-    return labelled_by_folder(samples, folder, [clip.path for clip, _ in pieces], request)
+    return with_annotations(samples, folder, [clip.path for clip, _ in pieces], request)
 
 
 def _layout(port: Port, folder: Path) -> _Layout:
@@ -91,7 +138,8 @@ def _layout(port: Port, folder: Path) -> _Layout:
     if len(times) != 1 or len(axes) > 2:
         raise DataError(
             f"{folder} holds audio, but input {port.name!r} of shape {shape_text(port)} is not one waveform; "
-            "if it takes features such as a spectrogram, compute them with --preprocess"
+            "if it takes features such as a spectrogram, put its preprocessor_config.json beside it, "
+            "or compute them with --preprocess"
         )
     return _Layout(times[0], len(axes), axes[0] == 2, tuple(size if size in (1, 2) else -1 for size in sizes))
 

@@ -7,6 +7,8 @@ import numpy as np
 from quantizer.core.errors import DataError
 from quantizer.core.runner import Call
 from quantizer.data import feeds, labels
+from quantizer.data.layouts import as_picture
+from quantizer.data.names import named_kind
 from quantizer.data.readers.array_files import MAX_EXPANDED_BYTES
 from quantizer.data.readers.arrays import read_columns
 from quantizer.data.readers.request import MAX_SAMPLES, ReadRequest, too_many
@@ -34,8 +36,52 @@ def read_object(data: object, request: ReadRequest, request_for: Callable[[str],
             isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str) and isinstance(item[1], Mapping)
         )
         if target := request_for(item[0]) if is_pair else request:
-            kept.add(item[1] if is_pair else item, target, f"#{len(kept)}", f"data: sample {position}")
+            where = f"data: sample {position}"
+            for sample in _unbatched(_by_name(item[1] if is_pair else item, target, where), target, where):
+                kept.add(sample, target, f"#{len(kept)}", where)
     return kept.samples()
+
+
+def _by_name(item: object, request: ReadRequest, where: str) -> object:
+    """Return an item as a dict, if it can be one. Keras and PyTorch give the inputs and then their labels."""
+    values, inputs = list(item) if isinstance(item, list | tuple) else [item], request.inputs_among()
+    if len(values) == 2 and isinstance(values[0], Mapping):
+        return {**values[0], feeds.LABELS: values[1]}
+    if isinstance(item, Mapping) or len(inputs) < len(values) == len(request.entry.inputs):
+        return item
+    is_labelled = len(values) == len(inputs) + 1 > 1 and _array(values[-1], where).ndim <= 2
+    names = [*(port.name for port in inputs), *([feeds.LABELS] if is_labelled else [])]
+    return dict(zip(names, values, strict=True)) if len(names) == len(values) else item
+
+
+def _unbatched(item: object, request: ReadRequest, where: str) -> list[object]:
+    """Return the samples of a batch, or else the item itself.
+
+    A free first axis may also count the steps of a sequence or the nodes of a graph. So it is taken as a batch only
+    where there is a label for each row, or the inputs are pictures or tokens.
+    """
+    if not isinstance(item, Mapping):
+        return [item]
+    named = {str(key): value for key, value in item.items()}
+    inputs = request.inputs_among(named)
+    names, label = feeds.assign(named, inputs, where)
+    arrays = {name: _array(named[name], where) for name in names}
+    counts, pairs = {x.shape[:1] for x in arrays.values()}, list(zip(arrays.values(), inputs, strict=False))
+    if len(counts) != 1 or (count := sum(counts.pop())) < 2:
+        return [item]
+    if any(feeds.fitted_shape(x.shape[1:], port) is None for x, port in pairs):
+        return [item]
+    is_labelled = label is not None and _array(named[label], where).shape[:1] == (count,)
+    is_known = any(as_picture(x[:1]) is not None and x.ndim == 4 for x, _ in pairs) or any(
+        named_kind(port) == "tokens" and x.ndim == 2 for x, port in pairs
+    )
+    if not (is_labelled or is_known) and all(feeds.fitted_shape(x.shape, port) for x, port in pairs):
+        return [item]
+    if label is not None:
+        arrays[label] = _array(named[label], where)
+        if not is_labelled:
+            raise DataError(f"{where} is a batch of {count}, but its {label!r} has shape {arrays[label].shape}")
+    return [{name: x[row] for name, x in arrays.items()} for row in range(count)]
 
 
 class KeptSamples:

@@ -15,7 +15,7 @@ from typing import Any
 from quantizer.core.errors import DataError, OptionError
 from quantizer.data.folders import is_side_file
 from quantizer.data.options import Preprocess
-from quantizer.data.readers.class_folders import labelled_by_folder
+from quantizer.data.readers.metadata_files import with_annotations
 from quantizer.data.readers.objects import KeptSamples
 from quantizer.data.readers.request import ReadRequest
 from quantizer.data.samples import Samples
@@ -56,7 +56,7 @@ def read_files(source: Path, files: Sequence[Path], request: ReadRequest) -> Sam
         raise DataError(f"--preprocess returned None for every file of {source}; it must return a sample")
     if source in taken or any(first.label is not None for first in samples.spread(1)):
         return samples
-    return labelled_by_folder(samples, source, taken, request)
+    return with_annotations(samples, source, taken, request)
 
 
 @contextmanager

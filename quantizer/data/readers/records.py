@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from quantizer.core.errors import DataError
@@ -15,6 +17,14 @@ _PIECES = (
     "dialogue", "summary", "response", "output", "outputs", "completion", "answer", "answers", "solution", "target",
     "targets", "assistant", "chosen", "value", "parts", "message",
 )  # fmt: skip
+#: An encoder reads these as two segments.
+_PAIRS = (
+    ("sentence1", "sentence2"), ("premise", "hypothesis"), ("question", "context"), ("question", "passage"),
+    ("query", "passage"), ("query", "document"), ("question", "sentence"), ("question1", "question2"),
+    ("text", "text_pair"),
+)  # fmt: skip
+TEXT_NAMES = frozenset((*_WHOLE_TEXTS, *_PIECES, *(name for pair in _PAIRS for name in pair)))
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 #: Fields that describe a record, or hold what the model is not meant to read.
 _NOT_TEXT = re.compile(
     r"(.*[_ ])?(id|ids|uid|uuid|idx|index|key|hash|url|path|name|date|time|timestamp|type)|role|from|speaker|author"
@@ -26,17 +36,59 @@ _MEDIA = re.compile(r"image|audio|video|file|tool_use")
 _TAG_WORDS, _TAG_BYTES = 3, 64
 
 
-def record_text(line: str, where: str) -> str:
-    """Return the text of one line. `where` names the line in an error."""
-    try:
-        strings = _strings(json.loads(line, object_pairs_hook=_fields))
-    except (ValueError, RecursionError) as error:
-        raise DataError(f"{where} is not JSON ({error}); a .jsonl file has one whole record on each line") from error
-    except DataError as doubt:
-        raise DataError(f'{where} {doubt}; write each record as {{"text": "..."}} on a line of its own') from None
+def parsed(line: str, where: str) -> Any:
+    """Return one line's record, with the names of its fields in lower case. `where` names the line in an error."""
+    with _reading(where):
+        return json.loads(line, object_pairs_hook=_fields)
+
+
+def record_texts(record: Any, where: str) -> list[str]:
+    """Return a record's text, or its two texts if they make a pair, as a question and a passage do."""
+    pair = known_fields(record) if isinstance(record, dict) else ()
+    is_pair = pair in _PAIRS and all(isinstance(record[key], str) and record[key] for key in pair)
+    with _reading(where):
+        strings = [record[key] for key in pair] if is_pair else _strings(record)
     if not strings:
         raise DataError(f'{where} holds no text; a record looks like {{"text": "..."}}')
-    return "\n".join(filter(None, strings)).encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
+    return list(map(_whole, strings if is_pair else ["\n".join(filter(None, strings))]))
+
+
+def known_fields(names: Collection[str]) -> tuple[str, ...]:
+    """Return those of a record's fields or a table's columns that are known to hold its text, in their order."""
+    pieces = tuple(name for name in _PIECES if name in names)
+    pair = next((pair for pair in _PAIRS if all(name in names for name in pair) and set(pieces) <= set(pair)), ())
+    return pair or next(((name,) for name in _WHOLE_TEXTS if name in names), pieces)
+
+
+def chat_of(record: Any) -> list[dict[str, str]] | None:
+    """Return a record's messages as a chat template takes them, or None unless each has a speaker."""
+    lists = [record.get(key) for key in _CHATS] if isinstance(record, dict) else [record]
+    turns = next((each for each in lists if each and isinstance(each, list)), [])
+    roles = [turn.get("role") or turn.get("from") if isinstance(turn, dict) else None for turn in turns]
+    if not roles or not all(isinstance(role, str) for role in roles):
+        return None
+    messages = [
+        {"role": _ROLES.get(str(role).lower(), str(role).lower()), "content": _whole("\n".join(_strings(turn)))}
+        for role, turn in zip(roles, turns, strict=True)
+    ]
+    system = record.get("system") if isinstance(record, dict) else None
+    return (
+        [{"role": "system", "content": _whole(system)}, *messages] if system and isinstance(system, str) else messages
+    )
+
+
+def _whole(text: str) -> str:
+    return text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
+
+
+@contextmanager
+def _reading(where: str) -> Iterator[None]:
+    try:
+        yield
+    except DataError as doubt:
+        raise DataError(f'{where} {doubt}; write each record as {{"text": "..."}} on a line of its own') from None
+    except (ValueError, RecursionError) as error:
+        raise DataError(f"{where} is not JSON ({error}); a .jsonl file has one whole record on each line") from error
 
 
 def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from quantizer.data.options import SampleOptions
 from quantizer.data.readers.array_files import MAX_EXPANDED_BYTES
 from quantizer.data.samples import Sample, Samples, Workload
 from quantizer.data.tokenizers import Tokenizer, open_tokenizer
-from quantizer.formats.opening import member_for
+from quantizer.formats.opening import entry_point, member_for
 from quantizer.numerics import Array
 
 MAX_SAMPLES = 1_000_000
@@ -44,23 +44,24 @@ class ReadRequest:
     metadata: Metadata
     workload: Workload  # of any samples but a decoder's text
     find_decoder: Callable[[EntryPoint], ReadsText | None]
+    takes_references: bool = False  # whether the model writes a text for each sample
     used: set[str] = field(default_factory=set)  # the names of the options that had an effect
     as_bytes: set[Port] = field(default_factory=set)  # the inputs that were given uint8 pictures as they are
 
     @cached_property
     def class_names(self) -> labels.ClassNames | None:
-        own = self.metadata.labels if self.entry == member_for(self.model, self.entry).entry_points[0] else ()
-        return labels.class_names(self.options.labels, own, self.entry)
+        is_main = self.entry.signature == member_for(self.model, self.entry).entry_points[0].signature
+        return labels.class_names(self.options.labels, self.metadata.labels if is_main else (), self.entry)
 
     @cached_property
     def decoder(self) -> ReadsText | None:
         """None if the user drives the model by hand, or has chosen an entry point that is no part of the decoder."""
-        return self.find_decoder(self.entry)
+        return self.find_decoder(entry_point(self.model, self.entry.signature))
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
         self.used.add("tokenizer")
-        return open_tokenizer(self.options.tokenizer, self.model)
+        return open_tokenizer(self.options, self.model)
 
     def inputs_among(self, names: Collection[str] = ()) -> list[Port]:
         """The inputs that arrays of these names must fill: all but the state that they leave out."""

@@ -1,23 +1,28 @@
 """Text as samples: windows for a decoder, and a sample a line for an encoder. A decoder also takes token ids."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from quantizer.core.errors import DataError
 from quantizer.core.model import Port
+from quantizer.data import processors
+from quantizer.data.readers import records
+from quantizer.data.readers.annotations import annotated, annotation_name, named
 from quantizer.data.readers.array_files import StoredArray
-from quantizer.data.readers.records import record_text
 from quantizer.data.readers.request import MAX_SAMPLES, ReadRequest, ReadsText, too_many
+from quantizer.data.readers.table_files import MAX_BYTES, read_text, too_long
 from quantizer.data.roles import find_roles
 from quantizer.data.samples import Sample, Samples
 from quantizer.data.tokenizers import Tokenizer
 from quantizer.numerics import Array
 
 SUFFIXES = (".txt", ".jsonl")
-#: Calibration and measurement together read under 200 kB.
-MAX_BYTES, MAX_TOKENS = 32 << 20, 1 << 23
+MAX_TOKENS = 1 << 23
 #: A tokenizer takes over 100 bytes of memory for each that it is given at once.
 _CHUNK_CHARACTERS = 1 << 16
 #: Where an encoder takes any length. BERT and its kin have this many positions.
@@ -25,32 +30,89 @@ _LONGEST = 512
 
 
 def read_folder(folder: Path, files: Sequence[Path], request: ReadRequest) -> Samples:
+    source = str(files[0] if len(files) == 1 else folder)
     if sum(path.stat().st_size for path in files) > MAX_BYTES:
-        raise _too_long(str(files[0] if len(files) == 1 else folder), f"{MAX_BYTES >> 20} MiB")
-    texts = {}
+        raise too_long(source, f"{MAX_BYTES >> 20} MiB")
+    texts, lines = dict[str, list[str]](), _Records(request)
     for path in files:
-        name, content = path.relative_to(folder).as_posix(), _content(path)
+        name, content = path.relative_to(folder).as_posix(), read_text(path)
         if path.suffix.lower() == ".txt" and request.decoder:
-            texts[name] = content
+            texts[name] = [content]
             continue
         for number, line in enumerate(content.split("\n"), 1):
             if line.strip():
                 is_record = path.suffix.lower() == ".jsonl"
-                texts[f"{name}:{number}"] = record_text(line, f"{path}, line {number}") if is_record else line.strip()
-    return read_texts(texts, request, str(files[0] if len(files) == 1 else folder))
+                texts[f"{name}:{number}"] = lines.read(line, f"{path}, line {number}") if is_record else [line.strip()]
+    samples = read_texts(texts, request, source).with_warnings(*lines.warnings)
+    is_annotated = lines.name is not None and len(lines.annotations) == len(texts)
+    return annotated(samples, lines.annotations, str(lines.name), request) if is_annotated else samples
 
 
-def read_texts(texts: Mapping[str, str], request: ReadRequest, source: str) -> Samples:
-    """By name."""
+class _Records:
+    """Reads the lines of .jsonl files, and keeps the label or the reference of each."""
+
+    def __init__(self, request: ReadRequest) -> None:
+        self._request, self.annotations, self.warnings = request, list[Any](), list[str]()
+        self.name: str | None = None  # of the field that holds those
+
+    def read(self, line: str, where: str) -> list[str]:
+        record, request = records.parsed(line, where), self._request
+        if isinstance(record, dict) and not request.decoder:
+            name = annotation_name(record, request, where)
+            self.name = self.name or name
+            # A record that has only an "output" or a "summary" is its own text.
+            self.annotations.append(record.pop(name) if name and len(record) > 1 else None)
+        if given := request.options.text_columns:
+            request.used.add("text_column")
+            fields = (
+                record[named(x, record if isinstance(record, dict) else (), "--text-column", where)] for x in given
+            )
+            return [records.record_texts({"text": field}, where)[0] for field in fields]
+        texts = records.record_texts(record, where)
+        if request.decoder and (chat := records.chat_of(record)) and self._template:
+            try:
+                return [self._template(chat)]
+            except DataError as error:
+                raise DataError(f"{where}: {error}") from error
+        return texts
+
+    @cached_property
+    def _template(self) -> Callable[[list[dict[str, str]]], str] | None:
+        export = self._request.options.export
+        if not processors.has_chat_template(export):
+            return None
+        if processors.is_installed():
+            return processors.chat_template(export)
+        self.warnings.append(f"chats were read without the model's template, which needs {processors.INSTALL}")
+        return None
+
+
+def takes_text(request: ReadRequest) -> bool:
+    """Tell whether the model reads strings or tokens."""
+    inputs = request.inputs_among()
+    if all(port.dtype.kind == "f" for port in inputs) and not request.decoder:
+        return False
+    if any(port.dtype.kind in "SUO" for port in inputs):
+        return len(inputs) == 1
+    roles = find_roles(request.model.layers, request.entry, request.metadata)
+    return any(role.kind == "tokens" for role in roles) or request.decoder is not None
+
+
+def read_texts(texts: Mapping[str, Sequence[str]], request: ReadRequest, source: str) -> Samples:
+    """Return the samples for texts by name. Each is in pieces, and an encoder takes two pieces as a pair."""
     if len(texts) > MAX_SAMPLES:
         raise too_many(source)
     if request.decoder is None:
         return _for_encoder(texts, request, source)
-    joined = "\n\n".join(text.strip() for text in texts.values() if text.strip())
+    joined = "\n\n".join(filter(None, ("\n".join(pieces).strip() for pieces in texts.values())))
     tokenizer = _tokenizer(request, source)
     ids = np.concatenate([np.zeros(0, int), *(np.array(tokenizer.encode(chunk), int) for chunk in _chunks(joined))])
     _check_ids(ids, request.decoder.vocabulary, f"the tokenizer is not this model's: for {source} it gives")
-    return request.decoder.windows(ids, tokenizer, source)
+    return _with_note(request.decoder.windows(ids, tokenizer, source), tokenizer)
+
+
+def _with_note(samples: Samples, tokenizer: Tokenizer | None) -> Samples:
+    return replace(samples, notes=(*samples.notes, tokenizer.note)) if tokenizer and tokenizer.note else samples
 
 
 def token_ids(arrays: Mapping[str, StoredArray | Array], request: ReadRequest, source: str) -> Samples | None:
@@ -61,7 +123,7 @@ def token_ids(arrays: Mapping[str, StoredArray | Array], request: ReadRequest, s
     if len(named[0].shape) > 1 and decoder.takes_as_inputs(len(arrays)):
         return None
     if np.prod(named[0].shape, dtype=float) > MAX_TOKENS:
-        raise _too_long(source, f"{MAX_TOKENS:,} tokens")
+        raise too_long(source, f"{MAX_TOKENS:,} tokens")
     ids, mask = _whole(named[0]), arrays.get("attention_mask")
     if mask is not None and mask.shape != ids.shape:
         raise DataError(f"{source} has token ids of shape {ids.shape}, but an attention_mask of shape {mask.shape}")
@@ -77,22 +139,6 @@ def _windows(ids: Array, decoder: ReadsText, tokenizer: Tokenizer | None, source
 
 def _whole(array: StoredArray | Array) -> Array:
     return array.whole() if isinstance(array, StoredArray) else array
-
-
-def _too_long(source: str, limit: str) -> DataError:
-    return DataError(f"{source} is over the limit of {limit} of text; 100 kB is enough, so give a part of it")
-
-
-def _content(path: Path) -> str:
-    try:
-        content = path.read_text("utf-8-sig")
-    except OSError as error:
-        raise DataError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeError as error:
-        raise DataError(f"{path} is not UTF-8 text; save it as that ({error})") from error
-    if "\0" in content:
-        raise DataError(f"{path} is not UTF-8 text; save it as that (it holds zero bytes)")
-    return content
 
 
 def _chunks(text: str) -> Iterator[str]:
@@ -119,17 +165,17 @@ def _check_ids(ids: Array, vocabulary: int, subject: str) -> None:
         raise DataError(f"{subject} token {wrong[0]}, but the model's run from 0 to {vocabulary - 1}")
 
 
-def _for_encoder(texts: Mapping[str, str], request: ReadRequest, source: str) -> Samples:
+def _for_encoder(texts: Mapping[str, Sequence[str]], request: ReadRequest, source: str) -> Samples:
     names, inputs = list(texts), request.inputs_among()
     takes_strings = len(inputs) == 1 and inputs[0].dtype.kind in "SUO"
     encode = None if takes_strings else _Encoding(request, source)
 
     def read(indices: Sequence[int]) -> Iterator[Sample]:
         for name in map(names.__getitem__, indices):
-            arrays = encode(texts[name]) if encode else {inputs[0]: np.array(texts[name].encode(), object)}
+            arrays = encode(texts[name]) if encode else {inputs[0]: np.array("\n".join(texts[name]).encode(), object)}
             yield request.sample(arrays, None, name, source)
 
-    return request.samples(source, len(names), read)
+    return _with_note(request.samples(source, len(names), read), request.tokenizer if encode else None)
 
 
 class _Encoding:
@@ -145,14 +191,22 @@ class _Encoding:
             )
             raise DataError(f"{source} is text, which {request.model.name} cannot be given: {why}")
         self._tokenizer, self._source, self._ids = _tokenizer(request, source), source, tables[0]
+        stated = request.options.export.read("tokenizer_config.json").get("model_max_length")
+        self._longest = min(stated, _LONGEST) if isinstance(stated, int) and stated > 0 else _LONGEST
 
-    def __call__(self, text: str) -> dict[Port, Array]:
+    def __call__(self, pieces: Sequence[str]) -> dict[Port, Array]:
         tokenizer, port = self._tokenizer, self._ids.port
         length = None if port.dynamic[-1] else port.shape[-1]
-        room = max((length or _LONGEST) - len(tokenizer.before) - len(tokenizer.after), 0)
-        ids = np.array([*tokenizer.before, *tokenizer.encode(text[:_CHUNK_CHARACTERS])[:room], *tokenizer.after], int)
+        first, second = pieces if len(pieces) == 2 else ("\n".join(pieces), "")
+        between = tokenizer.between if second else ()
+        room = max((length or self._longest) - len(tokenizer.before) - len(between) - len(tokenizer.after), 0)
+        ours, theirs = (tokenizer.encode(text[:_CHUNK_CHARACTERS]) if text else [] for text in (first, second))
+        ours = ours[: max(room - len(theirs), room // 2)]  # the longer of a pair is cut first
+        opening = [*tokenizer.before, *ours, *between]
+        ids = np.array([*opening, *theirs[: room - len(ours)], *tokenizer.after], int)
         _check_ids(ids, self._ids.vocabulary, f"the tokenizer is not this model's: for {self._source} it gives")
         places = np.arange(length or max(len(ids), 1))
         padded = np.pad(ids, (0, max(len(places) - len(ids), 0)), constant_values=tokenizer.padding)
-        values = {"tokens": padded, "mask": places < len(ids), "zeros": 0 * places, "positions": places}
+        types = tokenizer.second_type * ((places >= len(opening)) & (places < len(ids))) if second else 0 * places
+        values = {"tokens": padded, "mask": places < len(ids), "zeros": types, "positions": places}
         return {role.port: values[role.kind] for role in self._roles}

@@ -7,9 +7,9 @@ import numpy as np
 
 from quantizer.core.errors import ModelError
 from quantizer.core.layers import CustomOperator
-from quantizer.formats.containers.bundle import Bundle
 from quantizer.formats.containers.container import Container, Member
 from quantizer.formats.containers.litertlm import open_litertlm
+from quantizer.formats.containers.packed import PackedBundle
 from quantizer.formats.containers.task import open_task
 from quantizer.formats.tflite.layers import reading
 from quantizer.formats.tflite.model import TfliteModel
@@ -21,7 +21,7 @@ from tflite_schema.reader import read_model
 _OPENERS: tuple[Callable[[memoryview], Container | None], ...] = (open_litertlm, open_task)
 
 
-def open_bundle(content: memoryview, name: str, custom_operators: Sequence[CustomOperator]) -> Bundle | None:
+def open_bundle(content: memoryview, name: str, custom_operators: Sequence[CustomOperator]) -> PackedBundle | None:
     """Open a bundle and its models, or return None if the content is not a bundle."""
     with reading(name):
         container = next(filter(None, (opener(content) for opener in _OPENERS)), None)
@@ -41,7 +41,7 @@ def open_bundle(content: memoryview, name: str, custom_operators: Sequence[Custo
     if not members:
         raise ModelError(f"cannot read {name}: {unread[0] if unread else 'it holds no .tflite model'}")
     warnings = tuple(f"{why}. It was kept as it is" for why in unread)
-    return Bundle(name, container, places, members, {}, warnings)
+    return PackedBundle(name, members, {}, warnings, container, places)
 
 
 def _read(place: Member, namespace: str, name: str, declared: Mapping[str, CustomOperator]) -> TfliteModel:

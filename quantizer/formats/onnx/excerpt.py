@@ -1,9 +1,9 @@
 """A part of a model as a model of its own."""
 
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from quantizer.formats.onnx.file.protos import TYPES, Type, pb
+from quantizer.formats.onnx.file.protos import TYPES, Type, all_nodes, pb
 from quantizer.formats.onnx.file.stored import Stored
 from quantizer.formats.onnx.file.wire import copied_without
 from quantizer.formats.onnx.graph import ModelGraph, Node, Value
@@ -33,7 +33,19 @@ class Excerpt:
                 declared.shape.dim.add(dim_value=len(example))
         for value in self.wanted:
             graph.output.add(name=value.name)
-        return Stored(proto, model.stored.blobs)
+        return replace(model.stored, proto=proto, data_files=())
+
+    def with_labels_kept(self, stored: Stored) -> Stored:
+        """Rename the tensors that share a name with one of another branch, so that the excerpt labels them alike."""
+        values = (value for node in self.nodes for value in (*node.reads, *node.outputs))
+        if names := {value.name: value.port for value in values if value.name != value.port}:
+            graph = stored.proto.graph
+            for each in (*graph.input, *graph.initializer, *graph.output):
+                each.name = names.get(each.name, each.name)
+            for node in all_nodes(graph.node):
+                for ends in (node.input, node.output):
+                    ends[:] = [names.get(name, name) for name in ends]
+        return stored
 
     def _sizes(self) -> set[Value]:
         """Return what a Resize's sizes are joined from. ONNX Runtime refuses them unless it knows their lengths."""

@@ -20,6 +20,7 @@ class Value:
     name: str
     graph: "Graph" = field(repr=False)
     label: str = ""
+    port: str = ""  # its label without the model's namespace
     tensor: pb.TensorProto | None = field(default=None, repr=False)  # of an initializer or a Constant node
     producer: "Node | None" = field(default=None, repr=False)
     consumers: "list[Node]" = field(default_factory=list, repr=False)  # in any graph, once for each reading
@@ -79,7 +80,8 @@ class ModelGraph:
         self.values: dict[str, Value] = {}
         for graph in self.graphs:
             for value in graph.values.values():
-                value.label = labels.claim(printable(value.name))
+                value.port = labels.claim(printable(value.name))
+                value.label = stored.qualified(value.port)
                 self.values[value.label] = value
 
     @cached_property

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError, infer_shapes
@@ -16,7 +17,7 @@ TRIAL_LENGTH = 64
 def with_inferred_types(stored: Stored) -> Stored:
     """Return the model with `value_info` for each tensor whose type and shape can be worked out."""
     try:
-        return Stored(infer_shapes(stored.proto), stored.blobs)
+        return replace(stored, proto=infer_shapes(stored.proto))
     except (InferenceError, ValidationError, ValueError):
         return stored
 

@@ -51,6 +51,9 @@ class Layers:
             if node not in scaffolding:
                 place = Place(node, uses.get(node, []), _bias(node, uses.get(node, []), constants))
                 layer = _layer(place, coded.get(node), constants, scaffolding)
+                if model.stored.namespace and node.proto.name:  # the name in the file selects it too
+                    layer.aliases += (layer.name,)
+                    layer.name = model.stored.qualified(layer.name.removeprefix("/"))
                 layer.name = names.claim(layer.name)
                 self.places[layer] = place
 
@@ -91,6 +94,12 @@ def _layer(place: Place, coded: Coded | None, constants: Constants, scaffolding:
     reads = _reads([*around, *_after(around[-1])], constants, coded.helpers if coded else ())
     name = printable(node.proto.name) or outputs[0]
     layer = Layer(name, printable(node.proto.op_type), tuple(dict.fromkeys(reads)), outputs, aliases=outputs, node=node)
+    if node.operator == "If":
+        results_of = {
+            each.name: tuple(value.label for value in graph.outputs)
+            for each, graph in zip((x for x in node.proto.attribute if x.HasField("g")), node.graphs, strict=False)
+        }
+        layer.branches = (results_of.get("else_branch", ()), results_of.get("then_branch", ()))
     if node.operator in SIZES:
         layer.sized_by = tuple([value.label for at in SIZES[node.operator] if (value := node.input(at))])
     if uses:

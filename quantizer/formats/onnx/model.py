@@ -60,14 +60,13 @@ _COMPILED = f"{MICROSOFT}.EPContext"
 
 
 def open_onnx(
-    content: Any, name: str, path: Path | None, custom_operators: Sequence[CustomOperator] = ()
+    content: Any, name: str, path: Path | None, custom_operators: Sequence[CustomOperator] = (), namespace: str = ""
 ) -> "OnnxModel":
     if custom_operators:
         raise OptionError("a recipe's custom operators are for .tflite models, and have no meaning for ONNX")
     with reading(name):
-        model = OnnxModel(
-            OnnxView(read(content, path), name), None if hasattr(content, "SerializeToString") else content
-        )
+        view = OnnxView(replace(read(content, path), namespace=namespace), name)
+        model = OnnxModel(view, None if hasattr(content, "SerializeToString") else content)
         _ = model.graph  # so that a broken graph is refused now
     return model
 
@@ -106,18 +105,20 @@ class OnnxModel:
         inputs = zip(graph.inputs, graph.proto.input, strict=True)
         outputs = dict(zip(graph.outputs, graph.proto.output, strict=True))
         fed = tuple(_port(value, info) for value, info in inputs if value.tensor is None)
-        return [EntryPoint(None, fed, tuple(_port(value, info) for value, info in outputs.items()))]
+        return [
+            EntryPoint(self.stored.namespace or None, fed, tuple(_port(value, info) for value, info in outputs.items()))
+        ]
 
     @property
     def runtime(self) -> str:
         domains = sorted({node.proto.domain for node in self.graph.nodes} - {"", "ai.onnx"})
         extra = f" with {', '.join(ascii(domain)[1:-1] for domain in domains)}" if domains else ""
         if any(node.operator == MATMUL_NBITS for node in self.graph.nodes):
-            extra += f", on ONNX Runtime {dotted(self._release)}"
+            extra += f", on ONNX Runtime {dotted(self.release)}"
         return f"ONNX opset {opset_of(self.stored.proto)}{extra}"
 
     @property
-    def _release(self) -> Version:
+    def release(self) -> Version:
         """The oldest release of ONNX Runtime that takes its opset, its IR version and its MatMulNBits nodes."""
         needs = [oldest_release(opset_of(self.stored.proto), self.stored.proto.ir_version)]
         for node in (node for node in self.graph.nodes if node.operator == MATMUL_NBITS):
@@ -220,7 +221,7 @@ class OnnxModel:
             notes.append("its local functions were inlined, so that each call has its own layers")
         result = OnnxModel(OnnxView(stored, f"the quantized {self.name}"))
         result._origin = self, dict(plan.changed())
-        if plan.target.runtime_version and (needed := result._release) > plan.target.runtime_version:
+        if plan.target.runtime_version and (needed := result.release) > plan.target.runtime_version:
             warnings.append(f"the model already needs ONNX Runtime {dotted(needed)}")
         return Rewritten(result, (*self._warnings, *warnings), tuple(notes))
 
@@ -247,7 +248,8 @@ class OnnxModel:
         if fed not in self._works:
             given = {self.graph.values[port.label].name: shape for port, shape in zip(inputs, fed, strict=True)}
             tokens = (math.prod(shape) for port, shape in zip(inputs, fed, strict=True) if port.dtype.kind == "i")
-            self._works[fed] = layer_work(self.layers, shapes_for(self.graph.stored, given), next(tokens, 1))
+            shapes = {self.stored.qualified(name): x for name, x in shapes_for(self.graph.stored, given).items()}
+            self._works[fed] = layer_work(self.layers, shapes, next(tokens, 1))
         return self._works[fed]
 
     def pace(self, target: Target, phase: Phase) -> Pace:
@@ -258,7 +260,9 @@ class OnnxModel:
     def excerpt(self, given: Mapping[str, Array], wanted: Sequence[str]) -> "OnnxModel | None":
         examples = {self.graph.values[label]: example for label, example in given.items()}
         part = find_excerpt(examples, [self.graph.values[label] for label in wanted])
-        return OnnxModel(OnnxView(part.stored(self.graph, examples), f"a part of {self.name}")) if part else None
+        if part is None:
+            return None
+        return OnnxModel(OnnxView(part.with_labels_kept(part.stored(self.graph, examples)), f"a part of {self.name}"))
 
     @property
     def _whole_file(self) -> writer.Chunks | None:
@@ -326,4 +330,4 @@ def _port(value: Value, info: pb.ValueInfoProto) -> Port:
     shape = tuple(
         dim.dim_value if dim.dim_value > 0 else TRIAL_LENGTH if axis else 1 for axis, dim in enumerate(tensor.shape.dim)
     )
-    return Port(value.label, value.label, shape, dynamic, DTYPES.get(tensor.elem_type, np.dtype(object)))
+    return Port(value.port, value.label, shape, dynamic, DTYPES.get(tensor.elem_type, np.dtype(object)))

@@ -3,7 +3,6 @@
 import statistics
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 from quantizer.core.errors import ModelError
 from quantizer.core.runner import Tap
 from quantizer.formats.onnx.excerpt import find_excerpt
-from quantizer.formats.onnx.graph import ADDED, ModelGraph, Node, Value
+from quantizer.formats.onnx.graph import ADDED, Graph, ModelGraph, Node, Value
 from quantizer.formats.onnx.operators import WEIGHTS
 from quantizer.numerics import Array
 from quantizer.runtimes.onnxruntime.noise import with_fixed_noise
@@ -29,12 +28,13 @@ class OnnxRunner:
         self._whole: dict[frozenset[str], tuple[OnnxSession, dict[str, list[str]]]] = {}
         self._stacks = True
         self._pieces: dict[object, OnnxSession] = {}
+        self._stages: dict[Graph, list[list[Value]]] = {}
 
     def run(
         self, feeds: Mapping[str, Array], taps: Collection[str] = (), on_tap: Tap | None = None
     ) -> dict[str, Array]:
         main = self._model.main
-        given = {value.name: _fed(feeds[value.label]) for value in main.inputs if value.label in feeds}
+        given = {value.name: _fed(feeds[value.port]) for value in main.inputs if value.port in feeds}
         session, exposed = self._session(frozenset(taps if on_tap else ()))
         names = list(dict.fromkeys([*(value.name for value in main.outputs), *chain(*exposed.values())]))
         try:
@@ -48,7 +48,7 @@ class OnnxRunner:
             for value in turns([results[name] for name in outputs]):
                 if on_tap and isinstance(value, np.ndarray):
                     on_tap(label, value)
-        return {value.label: _flattened(results[value.name]) for value in main.outputs}
+        return {value.port: _flattened(results[value.name]) for value in main.outputs}
 
     def latency(self, feeds: Mapping[str, Array], duration: float) -> float:
         return _median_seconds(lambda: self.run(feeds), duration)
@@ -77,46 +77,43 @@ class OnnxRunner:
         return result if isinstance(result, np.ndarray) else None
 
     def resume(self, known: Mapping[str, Array], label: str, value: Array) -> dict[str, Array] | None:
-        values, outputs = self._model.values, self._model.main.outputs
-        start = values.get(label)
-        if start is None or start.graph is not self._model.main:
+        values, main = self._model.values, self._model.main
+        if label not in values:
             return None
-        changed = {start}
-        for node in self._model.main.nodes:
+        state = {values[key]: array for key, array in known.items() if key in values}
+        graph, replaced = values[label].graph, {values[label]: value}
+        while (results := self._resume_in(graph, state, replaced)) is not None and (owner := graph.owner):
+            if owner.operator != "If" or len(owner.outputs) != len(results):  # a loop would have to go on from there
+                return None
+            graph, replaced = owner.graph, dict(zip(owner.outputs, results, strict=True))
+        return None if results is None else {each.port: x for each, x in zip(main.outputs, results, strict=True)}
+
+    def _resume_in(
+        self, graph: Graph, known: Mapping[Value, Array], replaced: Mapping[Value, Array]
+    ) -> list[Array] | None:
+        """Return the outputs of a graph or a branch, had some of its tensors other values."""
+        if graph.owner and graph.owner.operator != "If":
+            return None
+        changed = set(replaced)
+        for node in graph.nodes:
             if not changed.isdisjoint(node.reads):
                 changed.update(node.outputs)
-        state = {values[key]: array for key, array in known.items() if key in values and values[key] not in changed}
-        state[start] = value
-        for exports in self._stages:
-            wanted = [each for each in exports if each in changed and each is not start]
+        state = {each: array for each, array in known.items() if each not in changed} | dict(replaced)
+        if graph not in self._stages:
+            self._stages[graph] = _stages(graph)
+        for exports in self._stages[graph]:
+            wanted = [each for each in exports if each in changed and each not in replaced]
             results = self._evaluate(wanted, state) if wanted else []
             if results is None:
                 return None
             # A sequence cannot be fed, so the stage that reads it computes it again.
             state.update((each, x) for each, x in zip(wanted, results, strict=True) if isinstance(x, np.ndarray))
-        missing = [each for each in dict.fromkeys(outputs) if each not in state]
+        missing = [each for each in dict.fromkeys(graph.outputs) if each not in state]
         results = self._evaluate(missing, state) if missing else []
         if results is None:
             return None
         state.update(zip(missing, map(_flattened, results), strict=True))
-        return {each.label: state[each] for each in outputs}
-
-    @cached_property
-    def _stages(self) -> list[list[Value]]:
-        """The main graph cut around each layer with weights, as what each part hands on. Resuming from any layer
-        runs the same parts, so their sessions together hold each weight once."""
-        stage_of: dict[Node | None, int] = {}
-        stage = 0
-        for node in self._model.main.nodes:
-            is_heavy = bool(node.graphs) or (node.operator in WEIGHTS and node.operator != "Gather")
-            stage_of[node] = stage + is_heavy
-            stage += 2 * is_heavy
-        nodes = self._model.main.nodes
-        crossing = {value for node in nodes for value in node.reads if stage_of.get(value.producer) != stage_of[node]}
-        exports: list[list[Value]] = [[] for _ in range(stage + 1)]
-        for node in nodes:
-            exports[stage_of[node]] += [value for value in node.outputs if value.is_output or value in crossing]
-        return exports
+        return [state[each] for each in graph.outputs]
 
     def _evaluate(self, wanted: Sequence[Value], state: Mapping[Value, Array]) -> list[Any] | None:
         """Run just the nodes between what is known and what is wanted."""
@@ -136,6 +133,24 @@ class OnnxRunner:
     def close(self) -> None:
         self._whole.clear()
         self._pieces.clear()
+
+
+def _stages(graph: Graph) -> list[list[Value]]:
+    """Return a graph cut around each layer with weights, as what each part hands on.
+
+    Resuming from any layer runs the same parts, so their sessions together hold each weight once.
+    """
+    stage_of: dict[Node | None, int] = {}
+    stage = 0
+    for node in graph.nodes:
+        is_heavy = bool(node.graphs) or (node.operator in WEIGHTS and node.operator != "Gather")
+        stage_of[node] = stage + is_heavy
+        stage += 2 * is_heavy
+    crossing = {x for node in graph.nodes for x in node.reads if stage_of.get(x.producer) != stage_of[node]}
+    exports: list[list[Value]] = [[] for _ in range(stage + 1)]
+    for node in graph.nodes:
+        exports[stage_of[node]] += [value for value in node.outputs if value.is_output or value in crossing]
+    return exports
 
 
 def _median_seconds(run: Callable[[], object], duration: float) -> float:

@@ -8,6 +8,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from onnx.helper import make_node, make_tensor, make_tensor_value_info
@@ -35,7 +36,7 @@ def tapped(model: ModelGraph, labels: Collection[str], stacks: bool) -> tuple[St
         return model.stored, {}
     proto = pb.ModelProto()
     proto.CopyFrom(model.stored.proto)
-    copy = ModelGraph(Stored(proto, model.stored.blobs))
+    copy = ModelGraph(replace(model.stored, proto=proto))
     inside = any(value.graph.owner and label in labels for label, value in copy.values.items())
     typed = ModelGraph(with_inferred_types(model.stored)).graphs if inside else copy.graphs
     has_scan = any(not each.domain and each.version >= _SCAN_SINCE for each in proto.opset_import)

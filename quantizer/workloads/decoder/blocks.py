@@ -10,7 +10,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
-from quantizer.core.blocks import Activations, Blocks, Held, in_blocks, leading_to
+from quantizer.core.blocks import Activations, Blocks, Held, in_blocks, in_first_branch, leading_to
 from quantizer.core.layers import Layer
 from quantizer.core.model import EntryPoint, Model
 from quantizer.core.runner import Executor
@@ -34,7 +34,9 @@ def decoder_blocks(
     def start(embedding: Executor) -> list[Activations]:
         return [Activations(n, _fed(decoder, embedding, decoder.prefill, prompt)) for n, prompt in enumerate(prompts)]
 
-    first = leading_to(model.layers, [port.label for port in decoder.prefill.outputs])
+    outputs = [port.label for port in decoder.prefill.outputs]
+    is_merged = "uses cache" in decoder.roles.values()
+    first = leading_to(model.layers, in_first_branch(model.layers, outputs) if is_merged else outputs)
     rows = _counterparts(decoder, first, leading_to(model.layers, [decoder.logits.label]))
     caches = _caches(decoder)
     rest = leading_to(model.layers, [decoder.logits.label], rows.keys() | caches.keys())

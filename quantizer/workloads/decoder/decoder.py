@@ -8,7 +8,7 @@ import numpy as np
 
 from quantizer.core.model import EntryPoint, Port
 from quantizer.core.runner import Executor, Tap
-from quantizer.data.names import Kind
+from quantizer.data.names import Kind, words_of
 from quantizer.numerics import Array
 
 
@@ -28,6 +28,7 @@ class Decoder:
     grows: bool  # whether its cache starts with no slots, and gains one for each token
     weights: int  # the number of them, which is about the multiply-adds of one token
     repeats: tuple[EntryPoint, ...] = ()  # the same model for other lengths, which no window runs
+    head_size: int | None = None  # of its cache, where the file leaves that open
 
     @property
     def entries(self) -> tuple[EntryPoint, ...]:
@@ -46,10 +47,12 @@ class Decoder:
         start: int = 0,
         taps: Collection[str] = (),
         on_tap: Tap | None = None,
+        encoded: Mapping[str, Array] | None = None,
     ) -> dict[str, Array]:
         """Everything that the entry point takes for tokens at the positions from `start`, with an empty cache.
 
         Too few tokens are padded. The executor runs the embedder, with the taps; without one, embeddings are zero.
+        `encoded` has the inputs that come from an encoder, which are zero without it.
         """
         text = next(port for port in entry.inputs if self.roles[port] in ("tokens", "embeddings"))
         ids = np.pad(tokens, (0, (fixed_length(text, self.roles[text]) or len(tokens)) - len(tokens)))
@@ -65,12 +68,16 @@ class Decoder:
                     value = _embedded(executor, self.embedders[port], ids, port, taps, on_tap)
                 case "positions":
                     value = _row(positions[:1] if fixed_length(port, "positions") == 1 else positions, port)
+                case "encoded":
+                    value = encoded[port.name] if encoded else np.zeros(port.shape)
+                case "mask" if is_local(port) and len(port.shape) > 2:
+                    value = self._local_mask(port, positions, start + len(tokens))
                 case "mask":
                     value = self._mask(port, positions, start + len(tokens))
                 case "uses cache":
                     value = np.full(port.shape, start > 0)
                 case "zeros":
-                    value = _row(0 * ids, port)
+                    value = _row(0 * ids[: fixed_length(port, "zeros")], port)
             fed[port.name] = value.astype(_fed_type(port), copy=False)
         return fed
 
@@ -80,9 +87,19 @@ class Decoder:
         slots = np.arange(free_slots if port.dynamic[-1] else port.shape[-1])
         if len(port.shape) <= 2:
             return _row(slots < filled, port)
-        seen = slots <= positions[:, None]
-        values = np.where(seen, 0, -np.inf) if _fed_type(port).kind == "f" else seen
-        return np.ascontiguousarray(np.broadcast_to(values, (*port.shape[:-2], *seen.shape)))
+        return _as_mask(slots <= positions[:, None], port)
+
+    def _local_mask(self, port: Port, positions: Array, filled: int) -> Array:
+        """A sliding window's cache is a ring of slots. Prefill sees that ring as it was, and then its own tokens."""
+        ring = next((x.shape[-1] for x in self.decode.inputs if x.name == port.name and not x.dynamic[-1]), None)
+        is_beside_ring = len(positions) > 1 and ring and (port.dynamic[-1] or port.shape[-1] == ring + len(positions))
+        if not ring or (len(positions) > 1 and not is_beside_ring):
+            return self._mask(port, positions, filled)
+        latest = positions[0] - 1 if is_beside_ring else positions[0]
+        held = latest - (latest - np.arange(ring)) % ring  # the position in each slot, negative while it is empty
+        held = np.r_[held, positions] if is_beside_ring else held
+        distances = positions[:, None] - held
+        return _as_mask((held >= 0) & (distances >= 0) & (distances < ring), port)
 
     @cached_property
     def _empty_cache(self) -> dict[str, Array]:
@@ -90,6 +107,8 @@ class Decoder:
         empty = {}
         for port in (port for port in self.decode.inputs if port.name in self.cache):
             shape, free = list(port.shape), [axis for axis, is_free in enumerate(port.dynamic) if is_free]
+            if self.head_size and has_open_head(port):
+                shape[free.pop()] = self.head_size
             for axis in free:
                 is_slots = axis == free[-1] and axis > 0
                 shape[axis] = (0 if self.grows else self.context) if is_slots else 1
@@ -102,6 +121,24 @@ def fixed_length(port: Port, role: Kind) -> int | None:
     """How many tokens an input takes; None if any number."""
     axis = 1 if role == "embeddings" else -1
     return 1 if not port.shape else None if port.dynamic[axis] else port.shape[axis]
+
+
+def is_local(port: Port) -> bool:
+    """Tell whether a mask is that of the layers with a sliding window."""
+    return not {"local", "sliding"}.isdisjoint(words_of(port))
+
+
+def has_open_head(cache: Port) -> bool:
+    """Tell whether a cache leaves open the size of a head, as well as its number of slots."""
+    return len(cache.shape) == 4 and cache.dynamic[2] and cache.dynamic[3]
+
+
+def _as_mask(seen: Array, port: Port) -> Array:
+    """Return the input for a row of slots at each position. LiteRT-LM may have the positions before the heads."""
+    values = np.where(seen, 0, -np.inf) if _fed_type(port).kind == "f" else seen
+    if len(port.shape) == 4 and len(seen) > 1 and port.shape[2] == 1 and not port.dynamic[2]:
+        return values[None, :, None]
+    return np.ascontiguousarray(np.broadcast_to(values, (*port.shape[:-2], *seen.shape)))
 
 
 def _fed_type(port: Port) -> np.dtype[np.generic]:

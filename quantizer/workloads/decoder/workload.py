@@ -7,14 +7,13 @@ from typing import ClassVar
 import numpy as np
 
 from quantizer.core.blocks import Blocks
-from quantizer.core.errors import OptionError
 from quantizer.core.model import EntryPoint, Model, Port
 from quantizer.core.progress import Progress
-from quantizer.core.runner import Call, Executor, Outputs, Tap
+from quantizer.core.runner import Call, Executor, Outputs, Runner, Tap
 from quantizer.core.timing import Phase
 from quantizer.data.options import SampleOptions
 from quantizer.data.samples import Sample, Samples
-from quantizer.data.tokenizers import Tokenizer, open_tokenizer
+from quantizer.data.tokenizers import Tokenizer, optional_tokenizer
 from quantizer.formats.opening import member_for
 from quantizer.numerics import Array
 from quantizer.runtimes.dry_run import dry_run, refuse_too_large
@@ -38,6 +37,7 @@ class Decoding:
 
     decoder: Decoder
     is_serial: ClassVar[bool] = False
+    writes_text: ClassVar[bool] = False
     state: ClassVar[Mapping[str, str]] = {}
 
     @property
@@ -76,6 +76,9 @@ class Decoding:
             kept[index] = replace(self._run_window(executor, window, (), lambda *_: None, steps=1)[0], tokens=None)
         return replace(alone, read=lambda indices: (kept[index] for index in indices))
 
+    def as_one_call(self, executor: Executor, entry: EntryPoint) -> tuple[EntryPoint, Runner]:
+        return entry, executor[entry.signature]
+
     def split(
         self, data: Samples | None, eval_data: Samples | None, for_budget: bool
     ) -> tuple[Samples | None, Samples | None]:
@@ -103,12 +106,9 @@ class Decoding:
         decoder, member, step = self.decoder, member_for(model, entry), self.phases()[-1]
         refuse_too_large(member, [step._replace(shapes={})])
         dry_run(member, executor, Call(step.signature, decoder.feeds(None, decoder.decode, np.zeros(1, int))))
-        try:
-            tokenizer = open_tokenizer(options.tokenizer, model)
-        except OptionError:
-            if options.tokenizer is not None:
-                raise
-            tokenizer = None
+        tokenizer = optional_tokenizer(options, model)
+        if tokenizer and tokenizer.note and max(tokenizer.before, default=0) >= decoder.vocabulary:
+            tokenizer = None  # it lies beside the model, but is another's
         effort = effort_of(model, [step._replace(repeats=MEASURED_TOKENS)])
         return Writer(Windows(decoder, self, tokenizer), executor, effort, progress)
 

@@ -38,6 +38,7 @@ class Writer:
     description: ClassVar[str] = "texts that the float model wrote"
     is_realistic: ClassVar[bool] = True
     is_sure: ClassVar[bool] = True
+    is_text: ClassVar[bool] = True
     has_pictures: ClassVar[bool] = False
     doubts: ClassVar[Sequence[str]] = ()
     _texts: dict[int, Array] = field(default_factory=dict)  # by seed

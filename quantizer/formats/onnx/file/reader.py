@@ -1,5 +1,6 @@
 """Reads a model, with its weights left in the file that holds them."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +33,13 @@ _PAYLOADS = (Type.RAW_DATA_FIELD_NUMBER, Type.FLOAT_DATA_FIELD_NUMBER, Type.DOUB
 _DATA_FIELDS = ("raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data")
 
 
-def read(content: Any, path: Path | None) -> Stored:
-    """Read a model from bytes, a mapped file or a ModelProto, which is left as it is."""
+def read(content: Any, path: Path | None, blobs: Sequence[Blob] = ()) -> Stored:
+    """Read a model from bytes, a mapped file or a ModelProto, which is left as it is.
+
+    Its blobs are numbered after `blobs`, so that its graph can join the model that has those.
+    """
     reader = _Reader(path)
+    reader.blobs += blobs
     try:
         if hasattr(content, "SerializeToString"):
             proto = reader.from_proto(content)

@@ -51,6 +51,10 @@ class Stored:
     proto: pb.ModelProto
     blobs: Sequence[Blob]
     data_files: tuple[Path, ...] = ()  # those that blobs were read from
+    namespace: str = ""  # tells its labels from those of the other models in a folder; never written
+
+    def qualified(self, name: str) -> str:
+        return f"{self.namespace}/{name}" if self.namespace else name
 
     def values(self, tensor: pb.TensorProto) -> Array:
         """Return a tensor's values: a view of the file, unless NumPy lacks the type."""

@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -183,7 +183,7 @@ class Draft:
         domains = {entry.domain for entry in proto.opset_import}
         if MICROSOFT not in domains and any(edit.core.domain == MICROSOFT for edit in self._edits.values()):
             proto.opset_import.add(domain=MICROSOFT, version=1)
-        return Stored(proto, self._blobs, original.data_files)
+        return replace(original, proto=proto, blobs=self._blobs)
 
     def _write(self, graph: Graph, into: pb.GraphProto) -> None:
         source = graph.proto

@@ -57,7 +57,7 @@ def _join(draft: Draft, fold: Fold, constants: Constants) -> None:
     """Make the layer, or its adder, take over the last follower's output."""
     node, followers, holder = fold.layer.node, [each.node for each in fold.followers], fold.adder or fold.layer
     edit = draft.edit(holder.node)
-    edit.core.name, edit.result = edit.core.name or holder.name, followers[-1].outputs[0].name
+    edit.core.name, edit.result = edit.core.name or holder.node.outputs[0].port, followers[-1].outputs[0].name
     if fold.bias is not None:
         bias = draft.constant(fold.bias)
         if fold.adder:
@@ -80,7 +80,7 @@ def _scale_input(
     edit, source = draft.edit(layer.node), draft.model.values[scaled.source].name
 
     def step(operator: str, role: str, *inputs: str, **attributes: float) -> str:
-        name = names.claim(f"{layer.name}/{role}")
+        name = names.claim(f"{layer.node.proto.name or layer.node.outputs[0].name}/{role}")
         edit.before.nodes.append(pb.NodeProto(name=name, op_type=operator, input=inputs, output=[name]))
         set_attributes(edit.before.nodes[-1], **attributes)
         return name

@@ -3,6 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from onnx.inliner import inline_local_functions
 
@@ -22,7 +23,7 @@ def inlined(stored: Stored) -> Stored:
     except Exception as error:  # its C++ raises many kinds
         raise Damaged(f"its local functions cannot be inlined: {str(error)[:300]!r}") from error
     _share_constants(proto)
-    return Stored(proto, stored.blobs, stored.data_files)
+    return replace(stored, proto=proto)
 
 
 def _refuse_expansion(proto: pb.ModelProto) -> None:

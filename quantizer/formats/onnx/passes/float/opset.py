@@ -1,5 +1,7 @@
 """Upgrades a model to a later opset. It gives a new graph, so it runs before the draft is begun."""
 
+from dataclasses import replace
+
 from onnx.version_converter import convert_version
 
 from quantizer.formats.onnx.file.protos import all_nodes, attribute, pb, set_attributes
@@ -40,7 +42,7 @@ def upgraded(model: ModelGraph, opset: int) -> Stored | None:
             _keep_old_sampling(node)
         if node.op_type == "MeanVarianceNormalization" and not node.attribute:
             set_attributes(node, axes=(0, 2, 3))  # the default, without which the checker refuses it from opset 13
-    return Stored(proto, stored.blobs, stored.data_files)
+    return replace(stored, proto=proto)
 
 
 def _would_change(node: Node, model: ModelGraph, opset: int) -> bool:

@@ -6,19 +6,17 @@ It takes the variance of each column of a layer's input.
 import numpy as np
 
 from quantizer.numerics import Array
-from quantizer.numerics.hessian import Hessian
 
 #: Floors, as shares of the typical power, so that a dead input or an unused column gets no extreme factor.
 _LEAST_INPUT, _LEAST_WEIGHT = 1e-4, 1e-2
 
 
-def awq_factors(weight_power: Array, hessian: Hessian) -> Array | None:
-    """What to multiply each input column by, from the mean square of each column of weights.
+def awq_factors(weight_power: Array, power: Array) -> Array | None:
+    """What to multiply each input column by, from the mean square of each column of weights and of the input.
 
     Once they are rotated, the output error follows the input's total power times the weights'. The fourth root of the
     ratio of the two makes that product least.
     """
-    power = (hessian.variance.clip(0) + hessian.mean.astype(np.float64) ** 2).reshape(-1)
     power = np.maximum(power, _LEAST_INPUT * max(np.median(power), _LEAST_INPUT * power.mean()))
     with np.errstate(all="ignore"):
         factors = (np.maximum(weight_power, _LEAST_WEIGHT * weight_power.mean()) / power) ** 0.25

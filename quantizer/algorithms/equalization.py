@@ -3,13 +3,16 @@
 It follows cross-layer equalization (Nagel et al. 2019), but goes by each channel's range and variance on the samples.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from quantizer.algorithms.awq import awq_factors
 from quantizer.algorithms.rounding_noise import RoundingNoise, Seen
 from quantizer.core.flow import Flow, Operation
+from quantizer.graph.rescaling.edits import grouped
 from quantizer.graph.rescaling.record import LARGEST_FACTOR, Rescaling
 from quantizer.graph.rescaling.ties import Ties, without
 from quantizer.numerics import Array
@@ -23,6 +26,10 @@ _LEAST_DB, _LEAST_DB_FOR_AN_OPERATOR = 1.0, 3.5
 _WIDEST_EXCITATION = 16  # so that each of its factors keeps 4 bits or more
 #: A clamp such as RELU6's stays put, so a channel grows only until the samples come this many times short of it.
 _ROOM_TO_CLAMP = 1.5
+#: Channels that are rotated together. 64 measured 0.5 dB better on DINOv2, for twice the float multiplications.
+_GROUP = 32
+_ROTATED_PEAK = 4.0  # in deviations: how far the values of a sum of many channels reach
+_FEWEST_ROTATED = 64 * _GROUP**2  # weights, so that the rotation's matrix adds little to their bytes
 _CENTRE_BITS = 4  # of its channel's range. Any more would only lengthen the record
 
 
@@ -50,10 +57,12 @@ def equalization(flow: Flow, seen: Seen, kept: Collection[str], is_static: bool,
         if (own := _factors_alone([each.times(factors) for each in tensors], _WIDEST_EXCITATION)) is not None:
             divisors[product.layer.name] = np.rint(LARGEST_FACTOR * own / own.max())
     inputs, outputs = _open_ends(ties, noise, linear if is_static and has_float else ())
+    rotated = _rotated_inputs(ties, seen, linear if is_static and has_float else (), inputs)
     centres = {each.layer.name: shifts[each.output] for each in linear if each.output in shifts}
     gated = [gate.source for gate in ties.gates.values() if np.isfinite(gate.floor)]
     floors = {label: -float(noise.of_tensor(label).times(factors).below.max()) for label in gated}
-    return Equalization(Rescaling(divisors, centres, inputs, outputs, kept, is_static), floors)
+    groups = dict.fromkeys(rotated, _GROUP)
+    return Equalization(Rescaling(divisors, centres, inputs | rotated, outputs, kept, is_static, groups), floors)
 
 
 def _shifts(ties: Ties, seen: Seen) -> dict[str, Array]:
@@ -120,6 +129,47 @@ def _open_ends(
                 if (own := _factors_alone(tensors, LARGEST_FACTOR)) is not None:
                     table[operation.layer.name] = _as_divisors(own)
     return inputs, outputs
+
+
+def _rotated_inputs(
+    ties: Ties, seen: Seen, linear: Sequence[Operation], divisors: Mapping[str, Array]
+) -> dict[str, Array]:
+    """By name, the divisors for the open inputs that a rotation would round better than their `divisors` alone do.
+
+    Factors leave a channel's rare peaks far above its usual values, and after a GELU the many small values then all
+    round to zero. Rotated, each value is a sum of many. That took DINOv2's activations from 14 dB to 24.
+    """
+    readers, found = defaultdict[str, list[Operation]](list), dict[str, Array]()
+    for operation in linear:
+        if (
+            operation.linear
+            and operation.linear.open_ends[0]
+            and ties.is_pinned[ties.factors[operation.inputs[0]]].all()
+        ):
+            readers[operation.inputs[0]].append(operation)
+    for label, own in readers.items():
+        channels, squares = (
+            seen[label],
+            [np.square(grouped(x.linear)[0], dtype=float).sum((0, 1)) for x in own if x.linear],
+        )
+        is_large = sum(each.layer.elements for each in own) >= _FEWEST_ROTATED
+        factors = (
+            awq_factors(np.sum(squares, 0), channels.power) if is_large and not len(channels.low) % _GROUP else None
+        )
+        if factors is None:
+            continue
+        shared = _as_divisors(factors / factors.min())
+        factors = LARGEST_FACTOR / shared
+        deviation = np.sqrt((channels.power * factors**2).reshape(-1, _GROUP).mean(1).max())
+        peak = (np.maximum(-channels.low, channels.high) * factors).max() / np.sqrt(_GROUP)
+        after = (2 * max(_ROTATED_PEAK * deviation, peak + deviation)) ** 2 * (np.sum(squares, 0) / factors**2).sum()
+        before = 0.0
+        for operation, columns in zip(own, squares, strict=True):
+            plain = LARGEST_FACTOR / divisors.get(operation.layer.name, np.array(LARGEST_FACTOR))
+            before += ((channels.high * plain).max() - (channels.low * plain).min()) ** 2 * (columns / plain**2).sum()
+        if after < before:
+            found |= dict.fromkeys((each.layer.name for each in own), shared)
+    return found
 
 
 def _factors_alone(tensors: Sequence[Rounded], limit: float) -> Array | None:

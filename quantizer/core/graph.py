@@ -94,12 +94,13 @@ class Fold:
     bias: Array | None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class ScaledInput:
     """A copy of a layer's input, multiplied by a factor for each channel, which the layer reads instead."""
 
     source: str  # the input's label
     factors: Array
+    group: int = 0  # the size of a Hadamard rotation that follows. Layers with the same such object share one copy
 
 
 @dataclass(frozen=True, slots=True)

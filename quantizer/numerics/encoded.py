@@ -1,7 +1,7 @@
 """A weight after rounding, and the way back to real values."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -44,6 +44,11 @@ class Encoded:
 
     def codes(self) -> Array:
         return self.codec.unpack(self.data[:], math.prod(self.shape)).reshape(self.shape)
+
+    def transposed(self) -> "Encoded":
+        """Return the same matrix, stored the other way round."""
+        data = self.codec.pack(np.ascontiguousarray(self.codes().T))
+        return replace(self, data=data, shape=self.shape[::-1], channel_axis=1 - self.channel_axis, paired_axes=())
 
     def decode(self) -> NDArray[np.float32]:
         if self.scales is None:

@@ -29,6 +29,11 @@ class Hessian:
     def variance(self) -> Array:
         return self.covariance if self.covariance.ndim == 2 else np.einsum("gii->gi", self.covariance)
 
+    @property
+    def power(self) -> Array:
+        """The mean square of each column."""
+        return np.reshape(self.variance.clip(0) + self.mean.astype(np.float64) ** 2, -1)
+
     def whole_rows(self, values: Array) -> Array:
         """(groups, ..., columns) with the spans joined again."""
         return np.concatenate(values, axis=-1)[None] if self.spans > 1 else values

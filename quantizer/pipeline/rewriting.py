@@ -113,15 +113,23 @@ def preview(
     for layer in layers:
         twin = twins.get(layer.outputs)
         is_ready = layer in choices and layer.weights and all(weight in weights for weight in layer.weights)
-        # Without its other readers, a shared weight may be stored another way round.
-        if twin and is_ready and _layouts(twin) == _layouts(layer):
+        pairs = list(zip(twin.weights, layer.weights, strict=False)) if twin and is_ready else []
+        found = {ours: each for ours, theirs in pairs if (each := _stored_as(weights[theirs], ours))}
+        if twin and found and len(found) == len(layer.weights):
             own[twin] = choices[layer]
-            encoded |= {ours: weights[theirs] for ours, theirs in zip(twin.weights, layer.weights, strict=True)}
+            encoded |= found
     return part.rewrite(part.decide(Plan(target, own, encoded), {})).model
 
 
-def _layouts(layer: Layer) -> list[tuple[tuple[int, ...], int]]:
-    return [(weight.shape, weight.channel_axis) for weight in layer.weights]
+def _stored_as(encoded: Encoded, weight: Weight) -> Encoded | None:
+    """Without its table, a tied head is stored the other way round."""
+    if (encoded.shape, encoded.channel_axis) == (weight.shape, weight.channel_axis):
+        return encoded
+    is_turned = len(weight.shape) == 2 and (encoded.shape[::-1], 1 - encoded.channel_axis) == (
+        weight.shape,
+        weight.channel_axis,
+    )
+    return encoded.transposed() if is_turned else None
 
 
 def _layer_plans(job: Job, plan: Plan) -> tuple[LayerPlan, ...]:

@@ -25,6 +25,9 @@ from quantizer.search.judge import Reading, read_budget
 FLOOR_DB = 22 + ESTIMATE_ERROR_DB
 #: The same for a decoder, whose own text can read twice the divergence that real text gives.
 _FLOOR_KL = 2 * GOOD_KL
+#: 8-bit weights alone cost a decoder about 0.01 nats, or 10 dB less than that floor. Anything well over that is the
+#: noise of its activations, which smoothing and weight-only layers remove for no bytes.
+_KL_ENOUGH_DB = 8.0
 #: Once a model is being repaired, noise at the floor is worth this share of its size. So a decibel is worth 0.7% of
 #: the size at the floor and 0.2% at 30 dB, and bytes that remove less noise are not spent.
 NOISE_PRICE = 0.03
@@ -92,7 +95,8 @@ class Clause:
             spare = float(self.spares_db(measure(self.baseline)).min())
             if is_smoothed and self.subject and self.subject.source and self.subject.source.has_pictures:
                 spare -= _SMOOTHING_FLATTERS_DB
-            return Reading("less than the default's floor" if spare < 0 else None, spare)
+            is_improvable = spare < (_KL_ENOUGH_DB if self.measure == "kl" else 0)
+            return Reading("less than the default's floor" if spare < 0 else None, spare, is_improvable)
 
         def calibrating() -> Measurement | None:
             baseline = self.calibrating()

@@ -9,6 +9,7 @@ import numpy as np
 from quantizer.core.errors import DataError, OptionError
 from quantizer.core.model import Model
 from quantizer.evaluation.measure import Measurement
+from quantizer.evaluation.metrics.kl import mean_and_error
 from quantizer.evaluation.quality import estimate
 from quantizer.search.budget import Budget
 
@@ -22,6 +23,7 @@ class Reading(NamedTuple):
 
     shortfall: str | None = None  # what it has instead, unless it passes
     spare_db: float | None = None  # about how much more noise it could take, if that can be told
+    is_improvable: bool = False  # whether the default should try its cheap moves, even if it passes
 
 
 def read_budget(
@@ -64,12 +66,11 @@ def _expected_word_errors(measured: Measurement, most: float) -> Reading:
     """
     transcripts, predictions = measured.transcripts, measured.predictions
     assert transcripts and predictions
-    words = max(transcripts.to_float.words.sum(), 1)
     if transcripts.to_references:
-        errors, db_per_decade = 10 ** (-measured.lower_bound("kl") / 10) * predictions.count / 2, 10
+        kl, error = mean_and_error(measured.scores("kl")[0].terms)
+        points, db_per_decade = 100 * (kl + _DROP_STANDARD_ERRORS * error) / 2, 10
     else:
-        errors, db_per_decade = sum(window.moved for window in predictions.windows), 20
-    points = float(100 * errors / words)
+        points, db_per_decade = 100 * sum(window.moved for window in predictions.windows) / predictions.count, 20
     spare = db_per_decade * math.log10(most / points) if most and points else None
     return Reading(f"{points:.2g} points of word error rate to expect" if points > most else None, spare)
 

@@ -14,7 +14,7 @@ from quantizer.recipe.rules import Generated
 from quantizer.search.alternatives import lowers_any, uniform_plans
 from quantizer.search.candidate import Candidate, Workshop
 from quantizer.search.curve import curve_of
-from quantizer.search.goal import FLOOR_DB, Goal
+from quantizer.search.goal import FLOOR_DB, Clause, Goal
 from quantizer.search.mixing import Mixing
 from quantizer.search.stopwatch import Stopwatch
 from quantizer.search.trials import Trial, Trials
@@ -25,7 +25,7 @@ _ENOUGH_DB = 30.0
 _RUINED_DB = 10.0
 #: The plain model is searched as well as the equalized one, unless the best of that is at most this much larger.
 _NEARLY = 1.05
-#: Fitting more weights than these to generated samples takes too long for something that nobody asked for.
+#: With more weights than these, work beyond the floor takes too long for something that nobody asked for.
 _MOST_FITTED = 600_000_000
 
 
@@ -90,7 +90,7 @@ def _has_more_to_gain(trials: Trials, base: Trial) -> bool:
     if goal.budget.trades_accuracy or trials.excess(base):
         return True
     is_repaired = bool(base.candidate.generated) and _is_near_floor(base)
-    return bool(goal.promotions and (base.below_floor or is_repaired))
+    return bool(goal.promotions and (_to_improve(trials, base) or is_repaired))
 
 
 def _climb(trials: Trials, base: Candidate) -> None:
@@ -110,13 +110,18 @@ def _fit(trials: Trials, plain: Trial) -> None:
         trials.evaluate(replace(best.candidate, generated=generated, is_sequential=True))
 
 
+def _to_improve(trials: Trials, trial: Trial) -> list[Clause]:
+    return trial.improvable if trials.workshop.job.elements <= _MOST_FITTED else trial.below_floor
+
+
 def _is_near_floor(trial: Trial) -> bool:
     return bool(trial.noise > 10 ** ((FLOOR_DB - _ENOUGH_DB) / 10))
 
 
 def _records(trials: Trials, trial: Trial, fits_weights: bool) -> tuple[tuple[str, Generated], ...]:
     """Return the generated samples that could calibrate the models in which the trial is below the floor."""
-    poor = {clause.subject.member for clause in trial.below_floor if clause.subject}
+    clauses = trial.below_floor if fits_weights else _to_improve(trials, trial)
+    poor = {clause.subject.member for clause in clauses if clause.subject}
     return tuple(
         (member, record_of(sources, False, fits_weights))
         for member, sources in trials.goal.sources.items()

@@ -45,6 +45,11 @@ class Trial:
     def below_floor(self) -> list[Clause]:
         return [clause for clause, each in self.readings.items() if clause.budget is None and each.shortfall]
 
+    @property
+    def improvable(self) -> list[Clause]:
+        """Those below the floor, and those above it that are worth some work."""
+        return [clause for clause, each in self.readings.items() if each.is_improvable]
+
 
 class Trials(dict[Candidate, Trial]):
     """Those made so far, in order."""

@@ -36,6 +36,7 @@ class TinyDecoder:
     heads: int = 2
     hidden: int = 128
     seed: int = 0
+    ring: int = 0  # the slots of the first block's sliding window, in the .tflite; 0 for none
 
     @property
     def head(self):
@@ -85,7 +86,8 @@ class TinyDecoder:
         for n in range(self.depth):
             qkv = normed(x, f"{n}.norm1") @ w[f"{n}.qkv"].T
             q, k, v = qkv.reshape(count, 3, self.heads, -1).transpose(1, 2, 0, 3)
-            scores = np.where(np.tri(count), rotated(q) @ rotated(k).swapaxes(1, 2) * self.head**-0.5, -np.inf)
+            seen = np.tri(count) - (np.tri(count, k=-self.ring) if self.ring and not n else 0)
+            scores = np.where(seen, rotated(q) @ rotated(k).swapaxes(1, 2) * self.head**-0.5, -np.inf)
             x = x + (softmax(scores) @ v).swapaxes(0, 1).reshape(count, -1) @ w[f"{n}.out"].T
             y = normed(x, f"{n}.norm2")
             gate = y @ w[f"{n}.gate"].T
@@ -119,7 +121,9 @@ class TinyDecoder:
         return json.dumps({"version": "1.0", "added_tokens": [], **parts, "model": model})
 
     def graph(self, mask=True, embedder=False):
-        """Without `mask` it makes its own. With `embedder` it takes embeddings, which another signature looks up."""
+        """Without `mask` it makes its own, and with "attn_mask" that has the positions on its second axis.
+
+        With `embedder` it takes embeddings, which another signature looks up."""
         buffers = {name: values.reshape(-1).view(np.uint8) for name, values in self.weights.items()}
         keys = {f"prefill_{length}": length for length in self.prefills} | {"decode": 1}
         first = Builder()
@@ -211,6 +215,10 @@ class _Signature:
         second = both(Op.ADD, both(Op.MUL, b, cos), both(Op.MUL, a, sin))
         return self.b.op(Op.CONCATENATION, [first, second], x.shape, "Concatenation", axis=3)
 
+    def joined(self, x, y, axis):
+        shape = tuple(n + y.shape[at] * (at == axis) for at, n in enumerate(x.shape))
+        return self.b.op(Op.CONCATENATION, [x, y], shape, "Concatenation", axis=axis)
+
     def updated(self, cache, update, position, axis):
         parts = [position if at == axis else [0] for at in range(4)]
         corner = self.b.op(Op.CONCATENATION, parts, (4,), "Concatenation", dtype=np.int32)
@@ -239,7 +247,9 @@ class _Signature:
         column = b.op(Op.CAST, [self.reshape(positions, 1, length, 1)], (1, length, 1))
         angles = both(Op.MUL, column, d.frequencies)
         cos, sin = (b.op(code, [angles], angles.shape) for code in (Op.COS, Op.SIN))
-        if takes_mask:
+        if takes_mask == "attn_mask":
+            mask = self.reshape(self.input("attn_mask", (1, length, 1, d.cache)), 1, 1, length, d.cache)
+        elif takes_mask:
             mask = self.input("mask", (1, 1, length, d.cache))
         else:
             ahead = both(Op.SUB, column, np.arange(d.cache, dtype=np.float32))
@@ -247,15 +257,22 @@ class _Signature:
         for n in range(d.depth):
             qkv = self.reshape(self.dense(self.norm(x, f"{n}.norm1"), f"{n}.qkv"), 1, length, 3 * d.heads, d.head)
             k, v = (self.slice(qkv, 2, at * d.heads, d.heads) for at in (1, 2))
-            keys = self.input(f"kv_cache_k_{n}", (1, d.heads, d.cache, d.head))
-            values = self.input(f"kv_cache_v_{n}", (1, d.heads, d.head, d.cache))
-            keys = self.updated(keys, self.rotated(self.transpose(k, 0, 2, 1, 3), cos, sin), first, 2)
-            values = self.updated(values, self.transpose(v, 0, 2, 3, 1), first, 3)
+            is_ring, own_mask = d.ring and not n, mask
+            slots = d.ring if is_ring else d.cache
+            old = [self.input(f"kv_cache_k_{n}", (1, d.heads, slots, d.head))]
+            old.append(self.input(f"kv_cache_v_{n}", (1, d.heads, d.head, slots)))
+            new = self.rotated(self.transpose(k, 0, 2, 1, 3), cos, sin), self.transpose(v, 0, 2, 3, 1)
+            slot = b.op(Op.FLOOR_MOD, [first, [slots]], (1,), dtype=np.int32) if is_ring else first
+            keys, values = (self.updated(x, y, slot, axis) for x, y, axis in zip(old, new, (2, 3), strict=True))
             outputs |= {f"kv_cache_k_{n}": keys, f"kv_cache_v_{n}": values}
+            if is_ring:
+                if length > 1:
+                    keys, values = (self.joined(x, y, axis) for x, y, axis in zip(old, new, (2, 3), strict=True))
+                own_mask = self.input("local_mask", (1, 1, length, keys.shape[2]))
             if self.key != "decode" and n == d.depth - 1:
                 return self.finish(outputs)
             q = self.rotated(self.transpose(self.slice(qkv, 2, 0, d.heads), 0, 2, 1, 3), cos, sin)
-            scores = both(Op.ADD, self.product(both(Op.MUL, q, d.head**-0.5), keys), mask)
+            scores = both(Op.ADD, self.product(both(Op.MUL, q, d.head**-0.5), keys), own_mask)
             mixed = self.product(b.op(Op.SOFTMAX, [scores], scores.shape, "Softmax", beta=1.0), values)
             x = both(Op.ADD, x, self.dense(self.reshape(self.transpose(mixed, 0, 2, 1, 3), *x.shape), f"{n}.out"))
             y = self.norm(x, f"{n}.norm2")

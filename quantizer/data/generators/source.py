@@ -59,8 +59,8 @@ class Drawn:
     @property
     def description(self) -> str:
         nouns = (noun for kind, noun in NOUNS.items() if any(role.kind == kind for role in self.roles))
-        text = f"generated {next(nouns) if self.is_realistic else 'random inputs'}"
-        text = "generated sounds" if self.processor else text
+        noun = NOUNS["waveform"] if self.processor else next(nouns) if self.is_realistic else "random inputs"
+        text = f"generated {noun}"
         if self.workload.is_serial:
             text += " in a stream"
         if not self.origin:

@@ -34,10 +34,11 @@ _USUAL_SEQUENCE = (1, 1, 0)  # stands for a shape that cannot be inferred. The s
 
 def describe_flow(layers: Layers, shapes: Mapping[str, tuple[int, ...]]) -> Flow:
     """Describe the main graph as a flow. `shapes` are by name."""
-    if not any(place.node.operator in CONVOLUTIONS for place in layers.places.values()):
-        transformer = _of_sequences(layers, shapes)
-        if transformer.operations:
-            return transformer
+    transformer = _of_sequences(layers, shapes)
+    convolved = sum(layer.elements for layer, place in layers.places.items() if place.node.operator in CONVOLUTIONS)
+    # A transformer of pictures or sound begins with convolutions, but most of its weights are dense.
+    if sum(each.layer.elements for each in transformer.operations) > convolved:
+        return transformer
     describer, operations, known = _Describer(layers, shapes), [], dict[str, tuple[int, ...]]()
     pinned = {label for label, value in layers.model.values.items() if value.is_output}
     for layer, place in layers.places.items():

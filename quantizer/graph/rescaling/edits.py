@@ -16,6 +16,7 @@ from quantizer.graph.rescaling import rescaling_record
 from quantizer.graph.rescaling.record import LARGEST_FACTOR, Rescaling
 from quantizer.graph.rescaling.ties import Ties, without
 from quantizer.numerics import Array
+from quantizer.numerics.rotation import rotated
 
 _HARD_SWISH_TOP = 6.0
 
@@ -35,7 +36,7 @@ def _ungrouped(values: Array, linear: Linear) -> Array:
 def edits_for(flow: Flow, rescaling: Rescaling) -> Edits:
     ties = Ties(without(flow, rescaling.kept), rescaling.opens_gates)
     edits, chosen = Edits(record=rescaling.to_bytes()), np.ones(len(ties.is_pinned))
-    shifted = {}
+    shifted, copies = {}, dict[tuple[str, bytes], ScaledInput]()
     for operation in (each for each in ties.flow.operations if each.linear):
         if (divisors := rescaling.divisors.get(operation.layer.name)) is not None:
             chosen[ties.factors[operation.output]] = LARGEST_FACTOR / divisors
@@ -48,14 +49,21 @@ def edits_for(flow: Flow, rescaling: Rescaling) -> Edits:
         if operation.linear:
             before, after = factors[source] * gains.get(source, 1.0), factors[result]
             if layer.name in rescaling.inputs:
-                edits.scaled[layer] = ScaledInput(
-                    source, (LARGEST_FACTOR / rescaling.inputs[layer.name]).astype(np.float32)
-                )
+                own, group = rescaling.inputs[layer.name], rescaling.rotated.get(layer.name, 0)
+                scaled = ScaledInput(source, (LARGEST_FACTOR / own).astype(np.float32), group)
+                edits.scaled[layer] = copies.setdefault((source, own.tobytes()), scaled) if group else scaled
                 before = before * edits.scaled[layer].factors
             if layer.name in rescaling.outputs:
                 edits.unscaled[layer] = (rescaling.outputs[layer.name] / LARGEST_FACTOR).astype(np.float32)
                 after = after / edits.unscaled[layer]
             _absorb(operation, (before, centres[source]), (after, centres[result]), edits)
+            if layer in edits.scaled and (group := edits.scaled[layer].group):
+                rows = np.moveaxis(
+                    edits.weights.get(layer, operation.linear.weights()), operation.linear.input_axis, -1
+                )
+                edits.weights[layer] = np.ascontiguousarray(
+                    np.moveaxis(rotated(rows, group), -1, operation.linear.input_axis)
+                )
         elif operation in ties.gates and (factors[source] != 1).any():
             edits.scaled[layer] = ScaledInput(source, (1 / factors[source]).astype(np.float32))
             if operation.kind == "hard swish":

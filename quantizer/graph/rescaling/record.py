@@ -6,7 +6,7 @@ Nothing needs them to run the model. They let its layers be compared with those 
 import json
 import zlib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from quantizer.numerics import Array
 LARGEST_FACTOR = 255
 _VERSION = 1
 _MAX_BYTES = 64 << 20
+_GROUPS = (16, 32, 64)
 _TYPES = ("u1", "<f2", "u1", "u1")
 
 
@@ -35,10 +36,11 @@ class Rescaling:
     outputs: Mapping[str, Array]  # divisors that a product after the layer takes out again
     kept: Collection[str]  # the names of layers that had to stay as they were
     opens_gates: bool
+    rotated: Mapping[str, int] = field(default_factory=dict)  # the group of a rotation that follows one of `inputs`
 
     def to_bytes(self) -> bytes:
         tables = self.divisors, self.centres, self.inputs, self.outputs
-        head = json.dumps([_VERSION, self.opens_gates, sorted(self.kept), *map(list, tables)]).encode()
+        head = json.dumps([_VERSION, self.opens_gates, sorted(self.kept), *map(list, tables), self.rotated]).encode()
         body = (x.astype(dtype).tobytes() for table, dtype in zip(tables, _TYPES, strict=True) for x in table.values())
         return zlib.compress(b"".join([head, b"\n", *body]), 9)
 
@@ -50,13 +52,16 @@ class Rescaling:
         try:
             head, _, body = zlib.decompressobj().decompress(record, _MAX_BYTES).partition(b"\n")
             version, opens_gates, kept, *listed = json.loads(head)
+            listed, rotated = listed[: len(_TYPES)], dict(*listed[len(_TYPES) :])  # a record may end before those
+            if any(group not in _GROUPS or inputs[name] % group for name, group in rotated.items()):
+                return None
             tables, start = list[dict[str, Array]](), 0
             for names, dtype, lengths in zip(listed, _TYPES, (outputs, outputs, inputs, outputs), strict=True):
                 tables.append({})
                 for name in names:
                     tables[-1][name] = values = np.frombuffer(body, dtype, lengths[name], start)
                     start += values.nbytes
-            found = cls(tables[0], tables[1], tables[2], tables[3], frozenset(kept), bool(opens_gates))
+            found = cls(tables[0], tables[1], tables[2], tables[3], frozenset(kept), bool(opens_gates), rotated)
         except (ValueError, TypeError, KeyError, RecursionError, zlib.error):
             return None
         has_no_zero = all(

@@ -111,7 +111,7 @@ class SharedInput:
     def _candidate(self, form: Form) -> Basis:
         if (key := (form.may_scale, form.group)) not in self._candidates:
             power = np.square(self._trial_rows, dtype=np.float64).mean(0)
-            factors = awq_factors(power, self._hessians[PLAIN]) if form.may_scale else None
+            factors = awq_factors(power, self._hessians[PLAIN].power) if form.may_scale else None
             self._candidates[key] = rotation(form.group) if factors is None else Basis(factors, form.group)
         return self._candidates[key]
 

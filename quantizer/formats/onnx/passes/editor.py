@@ -12,8 +12,10 @@ from quantizer.formats.onnx.graph import Value
 from quantizer.formats.onnx.layers import Layers
 from quantizer.formats.onnx.operators import BIAS
 from quantizer.formats.onnx.passes.draft import Draft
+from quantizer.formats.onnx.passes.float.rotation import literal_zeros
 from quantizer.formats.onnx.weights.constants import Constants
 from quantizer.graph.rescaling import RECORD
+from quantizer.numerics.rotation import hadamard
 from quantizer.targets.onnxruntime import PRODUCTS
 from tflite_schema.graph import UniqueNames
 
@@ -85,7 +87,13 @@ def _scale_input(
         set_attributes(edit.before.nodes[-1], **attributes)
         return name
 
-    copy = step("Mul", "scaled", source, draft.constant(scaled.factors.reshape(1, -1, *[1] * (rank - 2))))
+    if (copy := draft.derived.get(key := (layer.node.graph, source, scaled))) is None:
+        copy = step("Mul", "scaled", source, draft.constant(scaled.factors.reshape(1, -1, *[1] * (rank - 2))))
+        if scaled.group:
+            groups = step("Reshape", "grouped", copy, draft.integers((-1, scaled.group)))
+            turned = step("MatMul", "turned", groups, draft.constant(hadamard(scaled.group)))
+            copy = step("Reshape", "rotated", turned, step("Shape", "shape", copy), **literal_zeros(draft))
+        draft.derived[key] = copy
     if is_hard_swish:
         edit.become("Mul", source, step("HardSigmoid", "gate", copy, alpha=1 / 6, beta=0.5))
     else:

@@ -8,6 +8,7 @@ from quantizer.core.graph import Edits, Fold, ScaledInput
 from quantizer.formats.tflite.affine import ACTIVATION
 from quantizer.formats.tflite.layers import Layers, Place
 from quantizer.formats.tflite.passes.draft import Draft
+from quantizer.formats.tflite.passes.float.rotation import rotating
 from quantizer.formats.tflite.qat import codes_tensor
 from quantizer.graph.rescaling import RECORD, UNSCALED
 from quantizer.numerics import Array
@@ -106,7 +107,15 @@ def _scale_input(draft: Draft, place: Place, name: str, scaled: ScaledInput, top
         draft.put_before(operator, step := _step(draft, place, code, tensor, constant, f"{name}/{role}", activation))
         return step.outputs[0]
 
-    copy = then(Op.MUL, source, scaled.factors, "scaled")
+    if (copy := draft.derived.get((source, scaled))) is None:
+        copy = then(Op.MUL, source, scaled.factors, "scaled")
+        if scaled.group:
+            steps = rotating(draft, place, copy, draft.like(place.graph, copy, ""), scaled.group)
+            for step, role in zip(steps, ("grouped", "turned", "rotated"), strict=True):
+                draft.put_before(operator, step)
+                (copy,) = step.outputs
+                copy.name = draft.model.unqualified(f"{name}/{role}")
+        draft.derived[source, scaled] = copy
     if top is None:
         operator.inputs[position] = copy
         return

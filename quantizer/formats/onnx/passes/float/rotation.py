@@ -25,6 +25,9 @@ def apply(draft: Draft, place: Place, step: Step) -> None:
 
 def _rotated(steps: Steps, name: str, group: int) -> str:
     product = steps.add("MatMul", steps.reshape(name, (-1, group)), steps.draft.constant(hadamard(group)))
-    # Without this, the length 0 of an empty batch would mean "as in the input".
-    literally = {"allowzero": 1} if steps.draft.model.opset >= _ALLOW_ZERO_SINCE else {}
-    return steps.add("Reshape", product, steps.add("Shape", name), **literally)
+    return steps.add("Reshape", product, steps.add("Shape", name), **literal_zeros(steps.draft))
+
+
+def literal_zeros(draft: Draft) -> dict[str, int]:
+    """Return a Reshape's attributes by which the length 0 of an empty batch does not mean "as in the input"."""
+    return {"allowzero": 1} if draft.model.opset >= _ALLOW_ZERO_SINCE else {}

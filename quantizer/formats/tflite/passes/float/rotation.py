@@ -21,19 +21,20 @@ def apply(draft: Draft, place: Place, step: Step) -> None:
         last = draft.last_of(operator)
         result = last.outputs[0]
         last.outputs[0] = rows = draft.like(place.graph, result, LOOKED_UP)
-        for added in _rotating(draft, place, rows, result, group):
+        for added in rotating(draft, place, rows, result, group):
             draft.put_after(operator, added)
         return
     source = operator.inputs[0]
     assert source is not None
     if (source, group) not in draft.derived:
         draft.derived[source, group] = result = draft.like(place.graph, source, "turned")
-        for added in _rotating(draft, place, source, result, group):
+        for added in rotating(draft, place, source, result, group):
             draft.put_before(operator, added)
     operator.inputs[0] = draft.derived[source, group]
 
 
-def _rotating(draft: Draft, place: Place, source: Tensor, result: Tensor, group: int) -> list[Operator]:
+def rotating(draft: Draft, place: Place, source: Tensor, result: Tensor, group: int) -> list[Operator]:
+    """Return the operators that make `result` from `source`, with its last axis rotated in groups."""
     is_dynamic = -1 in (source.shape_signature or ())
     before, after = (draft.like(place.graph, source, "group") for _ in range(2))
     for tensor in (before, after):

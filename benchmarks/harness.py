@@ -92,7 +92,7 @@ class Workshop:
         self.folder = folder.resolve()
         self.folder.mkdir(parents=True, exist_ok=True)
         self.out = self.folder / "out.tflite"
-        self.ours = self.install("ours", "--reinstall-package", "quantize-model", f"{HERE.parent}[litert,text]")
+        self.ours = self.install("ours", "--reinstall-package", "quantize-model", f"{HERE.parent}[hub,litert,text]")
 
     @cached_property
     def peer(self) -> Path:

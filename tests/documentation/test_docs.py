@@ -16,7 +16,7 @@ import quantizer
 from quantize_model.main import cli
 from quantize_model.quantize import command as quantize_command
 from quantizer.recipe.files import load_recipe
-from support import bundles, onnx_graphs
+from support import bundles, exports, onnx_graphs
 from support.decoders import TinyDecoder
 from support.networks import FASHION_MODEL, FASHION_SAMPLES, SAMPLE_MODELS
 
@@ -90,6 +90,9 @@ def stand_ins(tmp_path_factory):
     }
     for name, content in files.items():
         (folder / name).write_bytes(content)
+    exports.TinyWriter().export(folder / "whisper-tiny")
+    rows = "".join(f"{path.name},w8 w9 w10\n" for path in sorted(exports.clips(folder / "clips").iterdir()))
+    (folder / "clips/metadata.csv").write_text(f"file_name,transcription\n{rows}")
     return folder
 
 

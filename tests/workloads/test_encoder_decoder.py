@@ -133,7 +133,9 @@ def test_calibration_lowers_the_divergence_in_both_halves(speech, tmp_path, form
         HEARER.settings(tmp_path)
         (model := tmp_path / "model.tflite").write_bytes(HEARER.tflite())
     fresh = clips(tmp_path / "fresh", seed=1)
-    plain, fitted = (quantizer.quantize(model, bits=4, eval_data=fresh, **x) for x in ({}, {"data": sounds}))
+    plain, fitted = (
+        quantizer.quantize(model, bits=4, check=False, eval_data=fresh, **x) for x in ({}, {"data": sounds})
+    )
     assert fitted.metrics["kl"] < plain.metrics["kl"] / 2
     assert {x.rounding for x in fitted.plan if x.operator in ("MatMul", "FULLY_CONNECTED")} == {"calibrated"}
 

@@ -111,6 +111,7 @@ def test_a_column_too_many_is_not_guessed_away(tmp_path):
         (b"1,2,3,4\n\n1,2,nan,4\n", "line 3, has 'nan' in column '3'"),
         (b"1,2,3,4\n1,2,3\n", "line 2, has 3 cell"),
         (b"a,b,c,d\n", "no rows|in column"),
+        (b"Report,,,,\na,b,c,d,label\n1,2,3,4,0\n", "line 2, seems to be the header"),
         (b"\n", "holds no rows"),
         (b"a,a,c,d\n1,2,3,4\n", "two columns called 'a'"),
         ("1,2,3,4\n".encode("utf-16"), "not UTF-8"),

@@ -16,7 +16,7 @@ from quantizer.data.readers.table_files import read_table, read_text
 from quantizer.data.samples import Samples
 
 NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
-_FILE_NAMES = ("file_name", "filename", "file", "path")
+_FILE_NAMES = ("file_name", "file name", "filename", "file", "path")
 
 
 def with_annotations(samples: Samples, folder: Path, files: Sequence[Path], request: ReadRequest) -> Samples:

@@ -21,6 +21,7 @@ from quantizer.numerics import Array
 
 _Columns = Mapping[str, Sequence[str]]
 _ROW_NUMBERS = re.compile(r"unnamed: \d+|id|idx|index|row")
+_TITLE_ROWS = 4  # that a spreadsheet may have above its header
 _WORDS_OF_A_TEXT = 3  # on average; a column with fewer holds tags or ids
 
 
@@ -56,6 +57,9 @@ def _has_header(table: Table, request: ReadRequest) -> bool:
     names = {name.strip().lower() for name in given if name and not name.isdecimal()} | {*records.TEXT_NAMES, "label"}
     if not names.isdisjoint(first) or first == list(map(str, range(max(len(first), 3)))):  # as pandas numbers columns
         return True
+    for row, line in zip(rest[:_TITLE_ROWS], table.lines[1:], strict=False):
+        if len(row) > 1 and not names.isdisjoint(cell.lower() for cell in row):
+            raise DataError(f"{table.path}, line {line}, seems to be the header; remove the rows above it")
     return any(
         table.number(cell) is None and bool(rest) and table.number(rest[0][at]) is not None
         for at, cell in enumerate(first)

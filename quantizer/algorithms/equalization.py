@@ -56,13 +56,15 @@ def equalization(flow: Flow, seen: Seen, kept: Collection[str], is_static: bool,
         tensors = noise.of_tensor(product.output), *noise.of_weights(ties.readers[product.output])
         if (own := _factors_alone([each.times(factors) for each in tensors], _WIDEST_EXCITATION)) is not None:
             divisors[product.layer.name] = np.rint(LARGEST_FACTOR * own / own.max())
-    inputs, outputs = _open_ends(ties, noise, linear if is_static and has_float else ())
-    rotated = _rotated_inputs(ties, seen, linear if is_static and has_float else (), inputs)
+    among_floats = linear if is_static and has_float else ()
+    inputs, outputs = _open_ends(ties, noise, among_floats)
+    rotated = [_rotated_ends(ties, seen, among_floats, end, each) for end, each in enumerate((inputs, outputs))]
     centres = {each.layer.name: shifts[each.output] for each in linear if each.output in shifts}
     gated = [gate.source for gate in ties.gates.values() if np.isfinite(gate.floor)]
     floors = {label: -float(noise.of_tensor(label).times(factors).below.max()) for label in gated}
-    groups = dict.fromkeys(rotated, _GROUP)
-    return Equalization(Rescaling(divisors, centres, inputs | rotated, outputs, kept, is_static, groups), floors)
+    groups = (dict.fromkeys(each, _GROUP) for each in rotated)
+    rescaling = Rescaling(divisors, centres, inputs | rotated[0], outputs | rotated[1], kept, is_static, *groups)
+    return Equalization(rescaling, floors)
 
 
 def _shifts(ties: Ties, seen: Seen) -> dict[str, Array]:
@@ -131,42 +133,41 @@ def _open_ends(
     return inputs, outputs
 
 
-def _rotated_inputs(
-    ties: Ties, seen: Seen, linear: Sequence[Operation], divisors: Mapping[str, Array]
+def _rotated_ends(
+    ties: Ties, seen: Seen, linear: Sequence[Operation], end: int, divisors: Mapping[str, Array]
 ) -> dict[str, Array]:
-    """By name, the divisors for the open inputs that a rotation would round better than their `divisors` alone do.
+    """By name, the divisors for the open inputs (`end` 0) or outputs (1) that a rotation would round better than their
+    `divisors` alone do.
 
     Factors leave a channel's rare peaks far above its usual values, and after a GELU the many small values then all
     round to zero. Rotated, each value is a sum of many. That took DINOv2's activations from 14 dB to 24.
     """
-    readers, found = defaultdict[str, list[Operation]](list), dict[str, Array]()
+    sharing, found = defaultdict[str, list[Operation]](list), dict[str, Array]()
     for operation in linear:
-        if (
-            operation.linear
-            and operation.linear.open_ends[0]
-            and ties.is_pinned[ties.factors[operation.inputs[0]]].all()
-        ):
-            readers[operation.inputs[0]].append(operation)
-    for label, own in readers.items():
-        channels, squares = (
-            seen[label],
-            [np.square(grouped(x.linear)[0], dtype=float).sum((0, 1)) for x in own if x.linear],
-        )
-        is_large = sum(each.layer.elements for each in own) >= _FEWEST_ROTATED
-        factors = (
-            awq_factors(np.sum(squares, 0), channels.power) if is_large and not len(channels.low) % _GROUP else None
-        )
-        if factors is None:
+        label = operation.output if end else operation.inputs[0]
+        if operation.linear and operation.linear.open_ends[end] and ties.is_pinned[ties.factors[label]].all():
+            sharing[label].append(operation)
+    for label, own in sharing.items():
+        channels = seen[label]
+        if sum(each.layer.elements for each in own) < _FEWEST_ROTATED or len(channels.low) % _GROUP:
+            continue
+        # What an error in each channel costs. Nothing is known of what follows an output, so there each counts alike.
+        costs = [
+            np.ones(len(channels.low)) if end else np.square(grouped(x.linear)[0], dtype=float).sum((0, 1))
+            for x in own
+            if x.linear
+        ]
+        if (factors := awq_factors(np.sum(costs, 0), channels.power)) is None:
             continue
         shared = _as_divisors(factors / factors.min())
         factors = LARGEST_FACTOR / shared
         deviation = np.sqrt((channels.power * factors**2).reshape(-1, _GROUP).mean(1).max())
         peak = (np.maximum(-channels.low, channels.high) * factors).max() / np.sqrt(_GROUP)
-        after = (2 * max(_ROTATED_PEAK * deviation, peak + deviation)) ** 2 * (np.sum(squares, 0) / factors**2).sum()
+        after = (2 * max(_ROTATED_PEAK * deviation, peak + deviation)) ** 2 * (np.sum(costs, 0) / factors**2).sum()
         before = 0.0
-        for operation, columns in zip(own, squares, strict=True):
+        for operation, cost in zip(own, costs, strict=True):
             plain = LARGEST_FACTOR / divisors.get(operation.layer.name, np.array(LARGEST_FACTOR))
-            before += ((channels.high * plain).max() - (channels.low * plain).min()) ** 2 * (columns / plain**2).sum()
+            before += ((channels.high * plain).max() - (channels.low * plain).min()) ** 2 * (cost / plain**2).sum()
         if after < before:
             found |= dict.fromkeys((each.layer.name for each in own), shared)
     return found

@@ -95,12 +95,13 @@ class Fold:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class ScaledInput:
-    """A copy of a layer's input, multiplied by a factor for each channel, which the layer reads instead."""
+class Scaled:
+    """A copy of a layer's input or output, multiplied by a factor for each channel, which is read instead."""
 
-    source: str  # the input's label
+    source: str  # the tensor's label
     factors: Array
-    group: int = 0  # the size of a Hadamard rotation that follows. Layers with the same such object share one copy
+    #: The size of a Hadamard rotation on the layer's side of the product. Layers with one such object share one copy.
+    group: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,10 +113,10 @@ class Edits:
     folds: Sequence[Fold] = ()
     weights: dict[Layer, Array] = field(default_factory=dict)
     biases: dict[Layer, Array] = field(default_factory=dict)
-    scaled: dict[Layer, ScaledInput] = field(default_factory=dict)
+    scaled: dict[Layer, Scaled] = field(default_factory=dict)
     #: Hard swishes to write as `x * gate(scaled copy of x)`, each with its gate's top: 1, or 6 to spare a division.
     written_out: dict[Layer, float] = field(default_factory=dict)
-    unscaled: dict[Layer, Array] = field(default_factory=dict)  # factors for a copy of its output, which others read
+    unscaled: dict[Layer, Scaled] = field(default_factory=dict)  # a copy of its output, which others read
     record: bytes = b""  # to keep in the file's metadata
 
 

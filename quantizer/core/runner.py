@@ -38,9 +38,12 @@ class Runner(Protocol):
         None if `given` does not determine it.
         """
 
-    def resume(self, known: Mapping[str, Array], label: str, value: Array) -> dict[str, Array] | None:
+    def resume(
+        self, known: Mapping[str, Array], label: str, value: Array, taps: Collection[str] = ()
+    ) -> dict[str, Array] | None:
         """The outputs had the tensor `label` been `value`, in a run from a fresh state whose tapped tensors (the
-        ports' among them) are `known`. None if that tensor cannot be replaced, as inside a loop."""
+        ports' among them) are `known`. Those of `taps` that can be had are added, by label. None if that tensor cannot
+        be replaced, as inside a loop."""
 
     def reset(self) -> None:
         """Forget the state of recurrent operators and variables."""

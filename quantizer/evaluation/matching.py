@@ -226,7 +226,9 @@ class Translated:
             return None
         return self._runner.compute(labels[label], self._tensors(given))
 
-    def resume(self, known: Mapping[str, Array], label: str, value: Array) -> dict[str, Array] | None:
+    def resume(
+        self, known: Mapping[str, Array], label: str, value: Array, taps: Collection[str] = ()
+    ) -> dict[str, Array] | None:
         twin = self._match.labels.get(label)
         results = None if twin is None else self._runner.resume(self._tensors(known), twin, value)
         return results and self._outputs(results)

@@ -14,6 +14,7 @@ from quantizer.data.samples import WRITTEN, Sample, Samples, joined
 from quantizer.data.spool import Spool
 from quantizer.evaluation.classes import ChosenClasses, assign_labels
 from quantizer.evaluation.metrics.kl import Kl, mean_and_error
+from quantizer.evaluation.metrics.paired import PairedDetections
 from quantizer.evaluation.outputs import Criterion, Output
 from quantizer.evaluation.predictions import Predictions
 from quantizer.evaluation.transcripts import Transcripts
@@ -65,6 +66,7 @@ def record_baseline(
     taps: Collection[str] = (),
 ) -> Baseline:
     """Run the float model, and keep what it gives for `outputs`, or for all of its outputs if that names none."""
+    taps = {*taps, *(each.label for each in outputs if each.is_tap)}
     baseline = Baseline(samples, tuple(outputs), Spool(), lead_in, frozenset(taps))
     results: Iterator[tuple[Sample, Outputs]]
     if next(iter(samples)).expected:
@@ -72,8 +74,9 @@ def record_baseline(
     else:
         results = baseline.run(executor, progress, "Running the float model")
     for sample, values in results:
-        names = [each.name for each in outputs if each.signature == sample.calls[-1].signature] or values
-        baseline.values.append({name: values[name] for name in names})
+        own = [each for each in outputs if each.signature == sample.calls[-1].signature]
+        names = [name for each in own for name in (each.lists.names if each.lists else [each.name])] or values
+        baseline.values.append({name: values[name] for name in names if name in values})
     if samples.workload.logits:  # the largest of models must make room for the quantized one
         executor.release()
     return baseline
@@ -115,18 +118,23 @@ class OutputMeasurement:
         self.float_nans = 0  # those for which the float model itself gave NaN
         self._whole = output.snrs[0]._replace(part=None)
         self._terms = {each: list[tuple[float, float]]() for each in (self._whole, *output.snrs, *output.tasks)}
+        self.detections: dict[int, tuple[Array, Array]] = {}  # by position, each model's that pass the threshold
         self._groups: list[int] = []
         self._product = self._actual_energy = 0.0
 
     def add(self, expected: Array, actual: Array, position: int, group: int) -> None:
         self.positions.append(position)
         self._groups.append(group)
+        is_plain = not (self.output.lists or self.output.holds_ids)
         actual = actual.reshape(expected.shape) if actual.size == expected.size else actual
         for criterion, terms in self._terms.items():
-            other = criterion.pick(actual) if actual.shape == expected.shape else np.full(1, np.nan)
+            other = criterion.pick(actual) if actual.shape == expected.shape or not is_plain else np.full(1, np.nan)
             terms.append(criterion.metric.compare(criterion.pick(expected), other))
-        first, second = comparable(expected, actual)
-        self.picks.add(expected, None if second is None else actual)
+            if isinstance(criterion.metric, PairedDetections):
+                self.detections[position] = criterion.metric.passing(expected), criterion.metric.passing(other)
+        first, second = comparable(*self._whole.metric.aligned(expected, actual))
+        is_class = is_plain or (self.output.holds_ids and expected.size == 1)
+        self.picks.add(expected if is_class else np.zeros(0), None if second is None else actual)
         if second is None:
             self.max_error, self.broken = math.inf, self.broken + 1
             self.float_nans += expected.dtype.kind == "f" and bool(np.isnan(expected).any())
@@ -170,8 +178,11 @@ class OutputMeasurement:
     def worst_samples(self) -> list[tuple[int, float]]:
         """The positions of those that add the most noise to its worst part, each with its own SNR, the lowest first."""
         signal, noise = self.worst.terms.T
-        order = np.argsort(-noise, kind="stable")[:WORST_SAMPLES]
-        found = [(self.positions[i], snr_db(float(signal[i]), float(noise[i]))) for i in order if noise[i]]
+        missed = sum(
+            (np.diff(each.terms)[:, 0] for each in self.scores(PairedDetections.name) if self.detections), 0 * signal
+        )
+        order = np.lexsort((-noise, -missed))[:WORST_SAMPLES]  # a detector's are those that lose most detections
+        found = [(self.positions[i], snr_db(float(signal[i]), float(noise[i]))) for i in order if noise[i] or missed[i]]
         return sorted(found, key=lambda pair: pair[1])
 
 
@@ -237,8 +248,10 @@ def measure(
     for index, (sample, results) in enumerate(baseline.run(quantized, progress, task)):
         expected = baseline.values[index]
         for each in outputs:
-            if each.output.signature == sample.calls[-1].signature:
-                each.add(expected[each.name], results[each.name], index, int(groups[index]))
+            is_own = each.output.signature == sample.calls[-1].signature
+            ours, theirs = map(each.output.snrs[0].values, (expected, results)) if is_own else (None, None)
+            if ours is not None and theirs is not None:
+                each.add(ours, theirs, index, int(groups[index]))
                 each.sample_names[index] = sample.name
                 if predictions and sample.tokens is not None:
                     predictions.add(sample.name, sample.tokens, expected[each.name], results[each.name])

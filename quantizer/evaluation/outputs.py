@@ -12,19 +12,27 @@ from quantizer.core.model import EntryPoint, Model, Port
 from quantizer.core.quoting import quoted
 from quantizer.core.runner import Executor, Outputs
 from quantizer.data.samples import Samples
+from quantizer.evaluation.detection_lists import OTHERS, Lists, find_lists
+from quantizer.evaluation.metrics.agreement import Agreement, SameIds, counting_for, elements
 from quantizer.evaluation.metrics.base import Fit, Metric, Share, Thresholded
+from quantizer.evaluation.metrics.detections import Detections
+from quantizer.evaluation.metrics.iou import Iou
 from quantizer.evaluation.metrics.kl import Kl
+from quantizer.evaluation.metrics.paired import PairedDetections, PairedValues, SortedScores
 from quantizer.evaluation.metrics.registry import TASK_METRICS
 from quantizer.evaluation.metrics.snr import Snr
 from quantizer.evaluation.metrics.top1 import Top1
 from quantizer.evaluation.options import Judging
 from quantizer.evaluation.parts import Part, Tails, find_parts, joined_kinds
 from quantizer.evaluation.profile import Profile
+from quantizer.evaluation.scores import selections
 from quantizer.formats.opening import entry_point
 from quantizer.numerics import Array
 
 #: The samples that show what an output is. Large outputs get fewer.
-_EXAMPLES, _EXAMPLE_BYTES = 8, 32 << 20
+_EXAMPLES, _MOST_EXAMPLES, _EXAMPLE_BYTES = 8, 64, 32 << 20
+#: The name under which a finished detector's lists are reported.
+LISTS = "detections"
 
 
 class Criterion(NamedTuple):
@@ -35,12 +43,17 @@ class Criterion(NamedTuple):
     metric: Metric
     part: Part | None = None
     fit: Fit = Fit.SURE
+    lists: Lists | None = None  # if it is about a detector's lists, which several ports hold
 
     def pick(self, values: Array) -> Array:
         return self.part(values) if self.part else values
 
+    def values(self, results: Mapping[str, Array]) -> Array | None:
+        """Return the whole output, unless the results lack it, as another tool's model may a tensor that is tapped."""
+        return self.lists(results) if self.lists else results.get(self.output)
+
     def view(self, results: Mapping[str, Array]) -> Array:
-        return self.metric.view(self.pick(results[self.output]))
+        return self.metric.view(self.pick(self.lists(results) if self.lists else results[self.output]))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -52,14 +65,23 @@ class Output:
     tasks: tuple[Criterion, ...] = ()
     #: For the whole (under None) or a part, how much higher real samples should read than the generated ones.
     tolerances_db: Mapping[Part | None, float] = field(default_factory=dict)
+    measures: tuple[Snr, ...] = (Snr(),)  # what gives its SNR
+    lists: Lists | None = None
+    is_tap: bool = False  # whether it is no port, but a tensor that decisions are made from
 
     @property
     def snrs(self) -> list[Criterion]:
         """For each part, or else for the whole."""
-        return [Criterion(self.signature, self.name, _SNR, part) for part in self.parts or (None,)]
+        pairs = itertools.product(self.measures, self.parts or (None,))
+        return [Criterion(self.signature, self.name, metric, part, lists=self.lists) for metric, part in pairs]
 
+    @property
+    def holds_ids(self) -> bool:
+        return isinstance(self.measures[0], Agreement)
 
-_SNR = Snr()
+    @classmethod
+    def tap(cls, signature: str | None, label: str) -> "Output":
+        return cls(signature, label, label, is_tap=True)
 
 
 def find_outputs(
@@ -74,18 +96,62 @@ def find_outputs(
     selected, tails = judging.select(list(feeding)), Tails(model.layers)
     if not selected:
         raise OptionError("the model has no outputs to measure")
-    outputs, profiles = [], {}
+    outputs, profiles = list[Output](), {}
     for entry, own in feeding.items():
+        lists = _detections(model, executor, entry, own, judging)
+        listed = lists[0].lists.names if lists and lists[0].lists else ()
+        outputs += lists if any((entry.signature, name) in selected for name in listed) else []
+        ports = [port for port in entry.outputs if port.name not in listed]
         runs = known or (results for _, results in own.spread(_EXAMPLES).run(executor))
-        found = _profiles(model, executor, entry, own, tails, runs)
-        for port in entry.outputs:
-            if (entry.signature, port.name) in selected:
-                outputs.append(Output(entry.signature, port.name, port.label, tuple(filter(None, found[port.name]))))
-                profiles[outputs[-1]] = found[port.name]
-    tasks = [task for kind in TASK_METRICS.values() for task in _tasks(kind, profiles, judging)]
-    return tuple(
-        replace(output, tasks=tuple(t for t in tasks if t[:2] == (output.signature, output.name))) for output in outputs
-    )
+        found = _profiles(model, executor, replace(entry, outputs=tuple(ports)), own, tails, runs) if ports else {}
+        for port in (each for each in ports if (entry.signature, each.name) in selected):
+            output = Output(entry.signature, port.name, port.label, tuple(filter(None, found[port.name])))
+            outputs.append(_judged_by_agreement(output, found[port.name][None], tails))
+            profiles[outputs[-1]] = found[port.name]
+    given = {task.metric.name for output in outputs for task in output.tasks}
+    kinds = [kind for kind in TASK_METRICS.values() if not (kind.name == Detections.name and kind.name in given)]
+    unasked = replace(judging, metric=None)
+    tasks = [task for kind in kinds for task in _tasks(kind, profiles, unasked if kind.name in given else judging)]
+    return tuple(replace(x, tasks=(*x.tasks, *(t for t in tasks if t[:2] == (x.signature, x.name)))) for x in outputs)
+
+
+def _detections(
+    model: Model, executor: Executor, entry: EntryPoint, samples: Samples, judging: Judging
+) -> list[Output]:
+    """Return a finished detector's lists as one output, and then the tensors that they were selected from."""
+    taps, names = selections(model.layers, entry)
+    examples, tapped = list[Outputs](), dict[str, Array]()
+    for count in (_EXAMPLES, _MOST_EXAMPLES) if names else ():  # the first few pictures may show nothing
+        runs = samples.spread(count).run(executor, taps=taps, on_tap=tapped.__setitem__)
+        examples = [{name: results[name] for name in names} for _, results in runs]
+        is_tensorflow = any("postprocess" in x.operator.lower() or "NON_MAX" in x.operator for x in model.layers)
+        if (lists := find_lists(examples, names, is_tensorflow)) is None:
+            break
+        if lists.lowest is not None or count == _MOST_EXAMPLES:
+            has_others = lists(examples[0])[:, OTHERS].shape[1] > 0
+            measures = SortedScores(lists.lowest), *([PairedValues(lists.lowest)] if has_others else [])
+            f1 = Criterion(entry.signature, LISTS, PairedDetections(judging.threshold, lists.lowest), lists=lists)
+            real = (label for label in taps if label in tapped and tapped[label].dtype.kind == "f")
+            return [
+                Output(entry.signature, LISTS, tasks=(f1,), measures=measures, lists=lists),
+                *(Output.tap(entry.signature, label) for label in real),
+            ]
+    return []
+
+
+def _judged_by_agreement(output: Output, profile: Profile, tails: Tails) -> Output:
+    """Return the output with the metrics for ids, if it holds those rather than amounts."""
+    dtype, chain = profile.examples[0].dtype, [layer.operator.upper() for layer in tails.chain(output.label)]
+    is_chosen = any(each.startswith(("ARG", "TOPK")) for each in chain)
+    is_amount = not is_chosen and (dtype.itemsize < np.int32().itemsize or "CAST" in chain)  # pixels, or coordinates
+    if dtype.kind not in "iu" or is_amount:
+        return output
+    counting = counting_for(profile.operators)
+    # Most of a mask is background, which agrees however little of the objects is left.
+    is_mask = counting is elements and Iou.fit(profile) != Fit.NONE
+    task = Iou(profile, 0.5) if is_mask else SameIds(counting)
+    tasks = () if Iou.fit(profile) == Fit.SURE else (Criterion(output.signature, output.name, task),)
+    return replace(output, measures=(Agreement(counting),), tasks=tasks)
 
 
 def _logits(signature: str | None, port: Port, judging: Judging) -> Output:

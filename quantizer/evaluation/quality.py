@@ -5,6 +5,7 @@ from collections.abc import Container, Iterator
 from quantizer.evaluation.measure import Measurement, OutputMeasurement, Score
 from quantizer.evaluation.metrics.base import Fit, Share
 from quantizer.evaluation.metrics.kl import Kl
+from quantizer.evaluation.metrics.paired import PairedValues
 from quantizer.evaluation.metrics.registry import TASK_METRICS
 from quantizer.evaluation.parts import Part
 from quantizer.numerics.divergence import POOR_KL
@@ -56,7 +57,8 @@ def poor_snrs(measurement: Measurement, exempt: Container[str] = ()) -> list[tup
         vouched = set() if output.broken or _is_generated(output) else _vouched_parts(output, measurement)
         for score in output.scores("snr"):
             figure = deciding_estimate(score) if _is_generated(output) else score.value
-            if figure + score.tolerance_db < POOR_DB and vouched.isdisjoint((None, score.criterion.part)):
+            is_vouched = not isinstance(score.criterion.metric, PairedValues) and vouched & {None, score.criterion.part}
+            if figure + score.tolerance_db < POOR_DB and not is_vouched:
                 found.append((score, figure))
     return sorted(found, key=lambda pair: pair[1])
 
@@ -76,6 +78,9 @@ def loses_words(measurement: Measurement) -> bool:
 
 def _vouched_parts(output: OutputMeasurement, measurement: Measurement) -> set[Part | None]:
     """Return those whose decisions are kept. A detector's heads are counted together."""
+    if output.output.is_tap:
+        lists = (x for x in measurement.outputs if x.output.lists and x.output.signature == output.output.signature)
+        return {part for each in lists for part in _vouched_parts(each, measurement)}
     vouched = set()
     for task in output.output.tasks:
         if isinstance(task.metric, Share) and task.metric.fewest_misses:

@@ -5,12 +5,15 @@ and an argmax or a list of detections would then measure as ruined when it is no
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from quantizer.core.layers import Layer
 from quantizer.core.model import EntryPoint
 
 _DECIDES = re.compile(r"arg_?m|top_?k|non_?max|.*detection_?postprocess|greater|less|round|nonzero", re.IGNORECASE)
+#: These change which rows there are, and their order. ONNX's Where does not, and TFLite's WHERE does.
+_SELECTS = re.compile(r"(?i:top_?k|non_?max|.*nms|.*detection_?postprocess|nonzero|compress)|WHERE$")
+_HOLDS_GRAPHS = ("IF", "LOOP", "SCAN", "WHILE")
 _MULTIPLIES = re.compile(r".*mat_?mul|gemm|einsum|.*conv(_|$)|fully_connected", re.IGNORECASE)
 _READS_NO_VALUES = re.compile(r"shape$|size$|rank$", re.IGNORECASE)
 
@@ -20,18 +23,46 @@ def scores_and_outputs(layers: Sequence[Layer], entry: EntryPoint) -> tuple[list
 
     A decision is not final if products follow it, as a router's experts do.
     """
-    before_weights: set[str] = set()
+    final = before_products(layers).isdisjoint
+    scores, decided = _decisions(layers, lambda layer: bool(_DECIDES.match(layer.operator)) and final(layer.outputs))
+    outputs = [port.name for port in entry.outputs if port.label not in decided]
+    return (scores if len(outputs) < len(entry.outputs) else []), outputs
+
+
+def selections(layers: Sequence[Layer], entry: EntryPoint) -> tuple[list[str], list[str]]:
+    """Return the labels of the tensors that rows are first selected from, and the names of the outputs that follow."""
+    if not any(_SELECTS.match(layer.operator) for layer in layers):
+        return [], []
+    final = before_products(layers).isdisjoint
+    for holders in ((), _HOLDS_GRAPHS):  # a selection inside a subgraph does not lead to any output
+
+        def decides(layer: Layer, holders: Sequence[str] = holders) -> bool:
+            is_final = bool(_DECIDES.match(layer.operator)) and final(layer.outputs)
+            return is_final or bool(_SELECTS.match(layer.operator)) or layer.operator.upper() in holders
+
+        scores, decided = _decisions(layers, decides)
+        if outputs := [port.name for port in entry.outputs if port.label in decided]:
+            return scores, outputs
+    return [], []
+
+
+def before_products(layers: Sequence[Layer]) -> set[str]:
+    """Return the labels of the tensors that some product of matrices depends on."""
+    found: set[str] = set()
     for layer in reversed(layers):
-        if layer.operand or _MULTIPLIES.match(layer.operator) or not before_weights.isdisjoint(layer.outputs):
-            before_weights.update(layer.inputs)
+        if layer.operand or _MULTIPLIES.match(layer.operator) or not found.isdisjoint(layer.outputs):
+            found.update(layer.inputs)
+    return found
+
+
+def _decisions(layers: Sequence[Layer], decides: Callable[[Layer], bool]) -> tuple[list[str], set[str]]:
+    """Return the labels of the undecided tensors that decisions read or choose from, and of all that follow one."""
     weighed, decided, scores = set[str](), set[str](), dict[str, None]()
     for layer in layers:
         read = [label for label in layer.inputs if label in weighed and not _READS_NO_VALUES.match(layer.operator)]
-        is_final = bool(read and _DECIDES.match(layer.operator)) and before_weights.isdisjoint(layer.outputs)
-        if is_final or not decided.isdisjoint(layer.inputs):
+        if (read and decides(layer)) or not decided.isdisjoint(layer.inputs):
             decided.update(layer.outputs)
             scores |= dict.fromkeys(read)
         elif layer.weights or read:
             weighed.update(layer.outputs)
-    outputs = [port.name for port in entry.outputs if port.label not in decided]
-    return (list(scores) if len(outputs) < len(entry.outputs) else []), outputs
+    return list(scores), decided

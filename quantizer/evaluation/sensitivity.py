@@ -118,6 +118,7 @@ class _Study:
         self.entry, self.lanes = entry, lanes
         self.labels = {label for layer in layers for label in (*layer.inputs, *layer.outputs)}
         self.labels |= {port.label for port in (*entry.inputs, *entry.outputs)}
+        self.taps = ({each.output for each in outputs} - {port.name for port in entry.outputs}) & self.labels
         wanted = [set(candidate.layers) for candidate in candidates]
         self.probes = [
             Probe(c, n) for c, names in enumerate(wanted) for n, layer in enumerate(layers) if layer.name in names
@@ -145,7 +146,7 @@ class _Study:
             if not done:
                 sizes = {label: sum(value.size for value in values) for label, values in self.turns.items()}
                 self.work = layer_work(self.layers, sizes)
-            yield sample.feeds, known, expected
+            yield sample.feeds, known, expected | {label: known[label] for label in self.taps & known.keys()}
         progress(task, len(samples), len(samples))
 
     def each_turn(self, probe: Probe, known: Mapping[str, Array]) -> Iterator[Mapping[str, Array]]:
@@ -217,8 +218,10 @@ class _Study:
             for label, value in self.alone(probe, known):
                 self.injected.add(probe, *energies(known[label], value))
                 fits = value.size == known[label].size
-                results = self.reference.resume(known, label, value.reshape(known[label].shape)) if fits else None
-                for criterion in (each for each in self.outputs if each.output in (results or ())):
+                results = (
+                    self.reference.resume(known, label, value.reshape(known[label].shape), self.taps) if fits else None
+                )
+                for criterion in (each for each in self.outputs if results and each.values(results) is not None):
                     assert results is not None
                     signals[criterion], noise = energies(criterion.view(expected), criterion.view(results))
                     noises[criterion] += noise

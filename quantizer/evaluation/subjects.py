@@ -25,6 +25,7 @@ from quantizer.workloads.registry import other_workloads
 FAILURES = (QuantizerError, ArithmeticError, LookupError, MemoryError, OSError, ValueError)
 _FEWEST, _FEWEST_TEXTS = 4, 2
 NOISE = "nothing says what values its inputs take, so they could only be noise"
+_NEAR_TIES = "output '{}' holds ids whose scores cannot be seen, and on generated samples those are near ties"
 
 
 class Thoroughness(NamedTuple):
@@ -117,9 +118,11 @@ def with_baseline(
     try:
         with np.errstate(all="ignore"):
             baseline = record_baseline(exact, source.to_measure(count), (), progress, taps=scores)
-            values = [baseline.values[index] for index in range(min(len(baseline.values), _FEWEST))]
             known = (baseline.values[index] for index in range(len(baseline.values)))
             outputs = find_outputs(model, executor, baseline.samples, judging, known)
+            if any(each.lists for each in outputs):  # their metrics bear near ties
+                baseline, scores = record_baseline(exact, baseline.samples, outputs, progress), []
+            values = [baseline.values[index] for index in range(min(len(baseline.values), _FEWEST))]
     except FAILURES as error:
         if isinstance(error, OptionError):
             raise
@@ -130,13 +133,15 @@ def with_baseline(
     if scores:
         outputs = (
             *(x for x in outputs if x.name in plain),
-            *(Output(entry.signature, x, x) for x in scores if x in values[0]),
+            *(Output.tap(entry.signature, x) for x in scores if x in values[0]),
         )
-    judged = [each[output.name] for each in values for output in outputs]
+    judged = [found for each in values for x in outputs if (found := x.snrs[0].values(each)) is not None]
     if any(each.dtype.kind in "fc" and np.isnan(each).any() for each in judged):
         return replace(subject, error=ModelError("the float model itself gives NaN for generated samples"))
     if not any(each.any() for each in judged):
         return replace(subject, error=ModelError("the float model gives only zeros for generated samples"))
+    if by_scores and (ids := next((each for each in outputs if each.holds_ids), None)):
+        subject = replace(subject, is_noise=True, error=ModelError(_NEAR_TIES.format(ids.name)))
     return replace(subject, baseline=with_tolerances(replace(baseline, outputs=outputs)))
 
 

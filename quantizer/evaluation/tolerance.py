@@ -20,7 +20,10 @@ _MOST_DB = 10.0
 def with_tolerances(baseline: Baseline) -> Baseline:
     """Return a baseline of generated samples whose outputs know their tolerances."""
     outputs = (
-        replace(output, tolerances_db={each.part: _tolerance_db(baseline, each) for each in output.snrs})
+        replace(
+            output,
+            tolerances_db={each.part: _tolerance_db(baseline, each) for each in output.snrs if not output.holds_ids},
+        )
         for output in baseline.outputs
     )
     return replace(baseline, outputs=tuple(outputs))
@@ -29,7 +32,7 @@ def with_tolerances(baseline: Baseline) -> Baseline:
 def _tolerance_db(baseline: Baseline, criterion: Criterion) -> float:
     powers = []
     for index in range(len(baseline.values)):
-        profile = Profile(criterion.output, [np.atleast_1d(criterion.pick(baseline.values[index][criterion.output]))])
+        profile = Profile(criterion.output, [np.atleast_1d(criterion.view(baseline.values[index]))])
         if not (profile.is_real and profile.is_probability) or profile.class_axis:  # a softmax is never quiet
             return 0
         powers.append(np.square(profile.values, dtype=np.float64).mean())

@@ -1,4 +1,4 @@
-"""The layers that their weights alone show to need more than integers: fixed transforms, and folded scalers."""
+"""The layers that the model alone shows to need more than integers, such as fixed transforms and folded scalers."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from quantizer.core.encoding import FLOAT16, UNCHANGED, Choice, Encoding
-from quantizer.core.layers import Layer, Weight
+from quantizer.core.layers import Layer, Weight, readers_by_label
 from quantizer.core.model import Model
 from quantizer.core.target import Target
 from quantizer.numerics import Array, transforms, units
@@ -16,6 +16,8 @@ _BATCH = 1024  # probes, so that their spectra take little memory
 _SAMPLED_ELEMENTS, _FEWEST_ROWS = 1 << 18, 32
 _JOINS = ("CONCATENATION", "PACK", "Concat")
 _UNEVEN = "raised, since 8 bits would lose its smaller columns"
+_STREAM = "begins a transformer's residual stream, which 8 bits cannot hold"
+_FEWEST_READERS = 2
 _RAW = "seems to take raw readings, which 8 bits would lose"
 
 
@@ -46,6 +48,42 @@ def folded_scalers(model: Model, wanted: Mapping[Layer, Encoding], target: Targe
                 is_half = not encoding.is_full_integer and all(map(units.fit_float16, uneven))
                 found[layer] = Choice(FLOAT16 if is_half else UNCHANGED, _RAW)
     return found
+
+
+def stream_starts(model: Model, wanted: Mapping[Layer, Encoding], target: Target) -> dict[Layer, Choice]:
+    """Return what the convolutions get in place of full-integer, where their result begins a transformer's stream.
+
+    Every block adds to that residual stream and reads it, so its rounding reaches them all. In DINOv2 the patch
+    embedding's alone leaves 18 dB, and the layer does a hundredth of the work.
+    """
+    layers = [x for x, encoding in wanted.items() if encoding.is_full_integer and _is_convolution(x) and not x.fixed]
+    if not (layers and target.may_raise_to_float and target.folds_constants and target.input_type == "float32"):
+        return {}
+    readers = readers_by_label(model.layers)
+
+    def starts_stream(layer: Layer) -> bool:
+        stream, dense = dict.fromkeys(layer.outputs), set[Layer]()
+        for label in (pending := list(stream)):
+            for reader in readers[label]:
+                if _is_convolution(reader):
+                    return False
+                if reader.weights:
+                    dense.add(reader)
+                else:
+                    pending += [each for each in reader.outputs if each not in stream]
+                    stream |= dict.fromkeys(reader.outputs)
+        # The heads of a convolutional network also share one input, but nothing that they give comes back to it.
+        results = {label for each in dense for label in each.outputs}
+        for each in model.layers if len(dense) >= _FEWEST_READERS else ():
+            if not results.isdisjoint(each.inputs):
+                results.update(each.outputs)
+        return sum(not results.isdisjoint(each.inputs) for each in dense) >= _FEWEST_READERS
+
+    return {x: Choice(replace(wanted[x], scheme="weight-only"), _STREAM) for x in layers if starts_stream(x)}
+
+
+def _is_convolution(layer: Layer) -> bool:
+    return any(weight.kernel_axes for weight in layer.weights)
 
 
 def uneven_layers(choices: Mapping[Layer, Choice]) -> dict[Layer, Choice]:

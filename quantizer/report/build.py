@@ -1,6 +1,5 @@
 """From a comparison to a report."""
 
-import base64
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -10,15 +9,14 @@ from quantizer.core.layers import Layer, Weight
 from quantizer.core.plan import LayerPlan
 from quantizer.core.timing import Latency
 from quantizer.core.verdict import Check, Verdict
-from quantizer.data.pictures import thumbnail
 from quantizer.evaluation.comparison import Comparison
-from quantizer.evaluation.measure import OutputMeasurement
 from quantizer.evaluation.quality import loses_words, poor_metrics
 from quantizer.evaluation.weights import histogram, weight_pairs
 from quantizer.numerics.snr import decibels
-from quantizer.report.findings import LayerReport, ModelReport, Picture, SamplesReport
+from quantizer.report.findings import LayerReport, ModelReport, SamplesReport
 from quantizer.report.outputs import output_reports, task_metrics
 from quantizer.report.passages import changed_transcripts, worst_passages
+from quantizer.report.pictures import worst_pictures
 from quantizer.report.report import Report
 from quantizer.version import __version__
 
@@ -72,7 +70,7 @@ def build_report(
         latency=latency,
         metric=metric,
         min_metric=min_metric,
-        pictures=tuple(_pictures(measurement.worst)) if measurement and not measurement.predictions else (),
+        pictures=worst_pictures(measurement) if measurement and not measurement.predictions else (),
         check=check,
         max_kl=max_kl,
         verdict=verdict,
@@ -81,13 +79,6 @@ def build_report(
         max_drop=max_drop,
         drop=drop,
     )
-
-
-def _pictures(worst: OutputMeasurement) -> Iterator[Picture]:
-    for position, snr in worst.worst_samples():
-        for sample in worst.samples.select([position]) if worst.samples else ():
-            if image := thumbnail(sample):
-                yield Picture(sample.name, snr, base64.b64encode(image).decode())
 
 
 def _layers(found: Comparison, plan: Sequence[LayerPlan]) -> tuple[LayerReport, ...]:

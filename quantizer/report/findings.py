@@ -50,6 +50,9 @@ class Picture:
     name: str
     snr_db: float
     base64: str  # of a PNG or a JPEG
+    #: A detector's boxes in each model, as left, top, right and bottom, in shares of the picture's width and height.
+    float_boxes: tuple[tuple[float, ...], ...] = ()
+    boxes: tuple[tuple[float, ...], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

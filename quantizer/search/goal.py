@@ -60,6 +60,7 @@ class Clause:
             return divergence
         tasks = [each for output in outputs for each in output.tasks if budget and each.metric.name == budget.task]
         is_only_task = tasks and budget and budget.min_snr is None and budget.max_drop is None
+        is_only_task = is_only_task and not any(each.lists for each in tasks)  # lists change in leaps
         return tasks if is_only_task else [*(each for output in outputs for each in output.snrs), *tasks]
 
     @property

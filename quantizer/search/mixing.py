@@ -160,13 +160,15 @@ class Mixing:
         return lambda price: self.prices.allocator(self._aims, price).within_noise(limit)
 
     def _refine(self) -> None:
-        """Calibrate the winner sequentially, and spend what that gains."""
-        trials = self._trials
-        if (picks := self.picks.get(trials.best)) is None or not self._gains_sequentially(picks):
+        """Calibrate the winner sequentially, and spend what that gains there or has gained a uniform plan."""
+        trials, picks = self._trials, self.picks.get(self._trials.best)
+        is_gainful = picks is not None and self._gains_sequentially(picks)
+        if not (is_gainful or any(trial.candidate.is_sequential for trial in self.picks)):
             return
-        refinements = 2 if self._job.elements < _SMALL_ELEMENTS else 1
-        trials.announce(Stage("refining the best", 0, 1 + refinements, is_last=True))
-        self._evaluate(picks, is_sequential=True)
+        refinements = 2 if self._job.elements < _SMALL_ELEMENTS or not is_gainful else 1
+        trials.announce(Stage("refining the best", 0, is_gainful + refinements, is_last=True))
+        if picks is not None and is_gainful:
+            self._evaluate(picks, is_sequential=True)
         for _ in range(refinements if self._goal.budget.judges_accuracy else 0):
             picks = self.prices.allocator(self._aims_from(True)).within_noise(1)
             if not self._may_win(picks, _WORTH_A_TRY):

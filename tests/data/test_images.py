@@ -7,7 +7,7 @@ from PIL import Image
 from quantizer.core.errors import DataError, OptionError
 from quantizer.core.model import Port
 from quantizer.core.runner import Call
-from quantizer.data.pictures import thumbnail
+from quantizer.data.pictures import largest_picture, thumbnail
 from quantizer.data.samples import Sample
 from support.samples import samples_for, stacked
 
@@ -186,7 +186,7 @@ def test_means_are_in_the_order_of_the_channels(tmp_path):
 def test_a_thumbnail_shows_a_picture_of_any_layout_and_range():
     picture = np.zeros((1, 3, 200, 400), np.float32) - 1
     picture[:, 0] = 1
-    shown = Image.open(io.BytesIO(thumbnail(Sample((Call(None, {"x": picture}),), None, ""))))
+    shown = Image.open(io.BytesIO(thumbnail(largest_picture(Sample((Call(None, {"x": picture}),), None, "")))))
     assert (shown.size, shown.getpixel((5, 5))) == ((128, 64), (255, 0, 0))
     for shape in ((1, 640), (1, 16, 768), ()):
-        assert thumbnail(Sample((Call(None, {"x": np.zeros(shape)}),), None, "")) is None
+        assert largest_picture(Sample((Call(None, {"x": np.zeros(shape)}),), None, "")) is None

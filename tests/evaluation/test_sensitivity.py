@@ -30,9 +30,9 @@ class Counting:
     def __getattr__(self, name):
         return getattr(self.runner, name)
 
-    def resume(self, known, label, value):
+    def resume(self, known, label, value, taps=()):
         self.resumed.append(label)
-        return self.runner.resume(known, label, value)
+        return self.runner.resume(known, label, value, taps)
 
 
 def study(*noises, **options):

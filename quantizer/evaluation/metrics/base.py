@@ -47,6 +47,10 @@ class Metric(ABC):
     def spare_db(self, value: float, least: float) -> float | None:
         """About how much more noise would bring `value` down to `least`; None if that cannot be told."""
 
+    def aligned(self, expected: Array, actual: Array) -> tuple[Array, Array]:
+        """Return both outputs in a form in which their elements correspond. Of unlike sizes, the second is broken."""
+        return expected, actual
+
     def view(self, values: Array) -> Array:
         """The output in a form whose squared error predicts this metric, for ranking layers."""
         return values

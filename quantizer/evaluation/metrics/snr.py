@@ -20,7 +20,7 @@ class Snr(Metric):
     name = "snr"
 
     def compare(self, expected: Array, actual: Array) -> tuple[float, float]:
-        return energies(expected, actual)
+        return energies(*self.aligned(expected, actual))
 
     def estimate(self, terms: Array) -> float:
         return snr_db(float(terms[:, 0].sum()), float(terms[:, 1].sum()))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from quantizer.core.flow import UNBOUNDED, Flow, Linear, Operation
-from quantizer.core.graph import Edits, ScaledInput
+from quantizer.core.graph import Edits, Scaled
 from quantizer.core.layers import Layer
 from quantizer.core.model import Model, Rewritten
 from quantizer.graph.flow import flow_of
@@ -36,7 +36,7 @@ def _ungrouped(values: Array, linear: Linear) -> Array:
 def edits_for(flow: Flow, rescaling: Rescaling) -> Edits:
     ties = Ties(without(flow, rescaling.kept), rescaling.opens_gates)
     edits, chosen = Edits(record=rescaling.to_bytes()), np.ones(len(ties.is_pinned))
-    shifted, copies = {}, dict[tuple[str, bytes], ScaledInput]()
+    shifted, copies = {}, dict[tuple[str, bytes], Scaled]()
     for operation in (each for each in ties.flow.operations if each.linear):
         if (divisors := rescaling.divisors.get(operation.layer.name)) is not None:
             chosen[ties.factors[operation.output]] = LARGEST_FACTOR / divisors
@@ -49,23 +49,18 @@ def edits_for(flow: Flow, rescaling: Rescaling) -> Edits:
         if operation.linear:
             before, after = factors[source] * gains.get(source, 1.0), factors[result]
             if layer.name in rescaling.inputs:
-                own, group = rescaling.inputs[layer.name], rescaling.rotated.get(layer.name, 0)
-                scaled = ScaledInput(source, (LARGEST_FACTOR / own).astype(np.float32), group)
+                own, group = rescaling.inputs[layer.name], rescaling.rotated_inputs.get(layer.name, 0)
+                scaled = Scaled(source, (LARGEST_FACTOR / own).astype(np.float32), group)
                 edits.scaled[layer] = copies.setdefault((source, own.tobytes()), scaled) if group else scaled
                 before = before * edits.scaled[layer].factors
             if layer.name in rescaling.outputs:
-                edits.unscaled[layer] = (rescaling.outputs[layer.name] / LARGEST_FACTOR).astype(np.float32)
-                after = after / edits.unscaled[layer]
+                own, group = rescaling.outputs[layer.name], rescaling.rotated_outputs.get(layer.name, 0)
+                edits.unscaled[layer] = Scaled(result, (own / LARGEST_FACTOR).astype(np.float32), group)
+                after = after / edits.unscaled[layer].factors
             _absorb(operation, (before, centres[source]), (after, centres[result]), edits)
-            if layer in edits.scaled and (group := edits.scaled[layer].group):
-                rows = np.moveaxis(
-                    edits.weights.get(layer, operation.linear.weights()), operation.linear.input_axis, -1
-                )
-                edits.weights[layer] = np.ascontiguousarray(
-                    np.moveaxis(rotated(rows, group), -1, operation.linear.input_axis)
-                )
+            _rotate(operation, edits)
         elif operation in ties.gates and (factors[source] != 1).any():
-            edits.scaled[layer] = ScaledInput(source, (1 / factors[source]).astype(np.float32))
+            edits.scaled[layer] = Scaled(source, (1 / factors[source]).astype(np.float32))
             if operation.kind == "hard swish":
                 is_spared = not ties.flow.has_hard_sigmoid and _ends_in_weights(ties, result)
                 gains[result] = edits.written_out[layer] = _HARD_SWISH_TOP if is_spared else 1.0
@@ -76,7 +71,7 @@ def edits_for(flow: Flow, rescaling: Rescaling) -> Edits:
             if layer.name in rescaling.divisors and (excitation := ties.excitation_of(operation)):
                 own = rescaling.divisors[layer.name] / LARGEST_FACTOR
                 edits.scaled[layer], gains[result] = (
-                    ScaledInput(excitation, own.astype(np.float32)),
+                    Scaled(excitation, own.astype(np.float32)),
                     gains[result] * own,
                 )
     return edits
@@ -96,6 +91,18 @@ def _absorb(operation: Operation, before: tuple[Array, Array], after: tuple[Arra
         bias = (linear.bias() + lost - after[1]) * after[0]
         if bias.any() or operation.layer.has_bias:
             edits.biases[operation.layer] = bias.astype(np.float32)
+
+
+def _rotate(operation: Operation, edits: Edits) -> None:
+    """Turn a layer's weights and bias as its input and its output are turned."""
+    layer, linear = operation.layer, operation.linear
+    assert linear is not None
+    for table, axis in ((edits.scaled, linear.input_axis), (edits.unscaled, linear.output_axis)):
+        if layer in table and (group := table[layer].group):
+            rows = np.moveaxis(edits.weights[layer] if layer in edits.weights else linear.weights(), axis, -1)
+            edits.weights[layer] = np.ascontiguousarray(np.moveaxis(rotated(rows, group), -1, axis))
+            if table is edits.unscaled and linear.bias and (layer.has_bias or layer in edits.biases):
+                edits.biases[layer] = rotated(edits.biases.get(layer, linear.bias()).astype(np.float32), group)
 
 
 def _ends_in_weights(ties: Ties, label: str) -> bool:

@@ -36,11 +36,14 @@ class Rescaling:
     outputs: Mapping[str, Array]  # divisors that a product after the layer takes out again
     kept: Collection[str]  # the names of layers that had to stay as they were
     opens_gates: bool
-    rotated: Mapping[str, int] = field(default_factory=dict)  # the group of a rotation that follows one of `inputs`
+    #: The group of a Hadamard rotation between the layer and its product, for some of `inputs` and of `outputs`.
+    rotated_inputs: Mapping[str, int] = field(default_factory=dict)
+    rotated_outputs: Mapping[str, int] = field(default_factory=dict)
 
     def to_bytes(self) -> bytes:
         tables = self.divisors, self.centres, self.inputs, self.outputs
-        head = json.dumps([_VERSION, self.opens_gates, sorted(self.kept), *map(list, tables), self.rotated]).encode()
+        rotated = self.rotated_inputs, self.rotated_outputs
+        head = json.dumps([_VERSION, self.opens_gates, sorted(self.kept), *map(list, tables), *rotated]).encode()
         body = (x.astype(dtype).tobytes() for table, dtype in zip(tables, _TYPES, strict=True) for x in table.values())
         return zlib.compress(b"".join([head, b"\n", *body]), 9)
 
@@ -52,16 +55,17 @@ class Rescaling:
         try:
             head, _, body = zlib.decompressobj().decompress(record, _MAX_BYTES).partition(b"\n")
             version, opens_gates, kept, *listed = json.loads(head)
-            listed, rotated = listed[: len(_TYPES)], dict(*listed[len(_TYPES) :])  # a record may end before those
-            if any(group not in _GROUPS or inputs[name] % group for name, group in rotated.items()):
-                return None
+            listed, rotated = listed[: len(_TYPES)], [dict(each) for each in listed[len(_TYPES) :]]  # it may have none
+            for groups, lengths in zip(rotated, (inputs, outputs), strict=False):
+                if any(group not in _GROUPS or lengths[name] % group for name, group in groups.items()):
+                    return None
             tables, start = list[dict[str, Array]](), 0
             for names, dtype, lengths in zip(listed, _TYPES, (outputs, outputs, inputs, outputs), strict=True):
                 tables.append({})
                 for name in names:
                     tables[-1][name] = values = np.frombuffer(body, dtype, lengths[name], start)
                     start += values.nbytes
-            found = cls(tables[0], tables[1], tables[2], tables[3], frozenset(kept), bool(opens_gates), rotated)
+            found = cls(tables[0], tables[1], tables[2], tables[3], frozenset(kept), bool(opens_gates), *rotated)
         except (ValueError, TypeError, KeyError, RecursionError, zlib.error):
             return None
         has_no_zero = all(

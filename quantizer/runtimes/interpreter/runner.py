@@ -86,7 +86,9 @@ class ReferenceRunner:
             results = machine.evaluate([tensor], lambda source: given.get(source.label))
             return None if results is None else decode(results[0], tensor)
 
-    def resume(self, known: Mapping[str, Array], label: str, value: Array) -> dict[str, Array] | None:
+    def resume(
+        self, known: Mapping[str, Array], label: str, value: Array, taps: Collection[str] = ()
+    ) -> dict[str, Array] | None:
         program = self._program
         replaced = self._ends.tensors.get(label)
         if replaced is None or replaced in program.constants or replaced.is_variable:
@@ -98,8 +100,11 @@ class ReferenceRunner:
 
         machine = Machine(program, {})
         with blaming(self._name, machine):
-            results = machine.evaluate(self._ends.outputs, given)
-            return None if results is None else self._ends.real_outputs(results)
+            tapped, count = [self._ends.tensors[x] for x in taps if x in self._ends.tensors], len(self._ends.outputs)
+            if (results := machine.evaluate([*self._ends.outputs, *tapped], given)) is None:
+                return None
+            extra = {tensor.label: decode(each, tensor) for tensor, each in zip(tapped, results[count:], strict=True)}
+            return extra | self._ends.real_outputs(results[:count])
 
     def reset(self) -> None:
         self._state.clear()

@@ -76,8 +76,10 @@ class LiteRTRunner:
     def compute(self, label: str, given: Mapping[str, Array]) -> Array | None:
         return self._reference.compute(label, given)
 
-    def resume(self, known: Mapping[str, Array], label: str, value: Array) -> dict[str, Array] | None:
-        return self._reference.resume(known, label, value)
+    def resume(
+        self, known: Mapping[str, Array], label: str, value: Array, taps: Collection[str] = ()
+    ) -> dict[str, Array] | None:
+        return self._reference.resume(known, label, value, taps)
 
     def reset(self) -> None:
         self._state.clear()

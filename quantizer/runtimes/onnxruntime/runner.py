@@ -76,22 +76,26 @@ class OnnxRunner:
         result = (self._evaluate([values[label]], state) or [None])[0]
         return result if isinstance(result, np.ndarray) else None
 
-    def resume(self, known: Mapping[str, Array], label: str, value: Array) -> dict[str, Array] | None:
+    def resume(
+        self, known: Mapping[str, Array], label: str, value: Array, taps: Collection[str] = ()
+    ) -> dict[str, Array] | None:
         values, main = self._model.values, self._model.main
         if label not in values:
             return None
         state = {values[key]: array for key, array in known.items() if key in values}
         graph, replaced = values[label].graph, {values[label]: value}
-        while (results := self._resume_in(graph, state, replaced)) is not None and (owner := graph.owner):
+        tapped = [values[each] for each in taps if each in values and values[each].graph is main]
+        while (results := self._resume_in(graph, state, replaced, tapped)) is not None and (owner := graph.owner):
             if owner.operator != "If" or len(owner.outputs) != len(results):  # a loop would have to go on from there
                 return None
             graph, replaced = owner.graph, dict(zip(owner.outputs, results, strict=True))
-        return None if results is None else {each.port: x for each, x in zip(main.outputs, results, strict=True)}
+        names = [*(each.port for each in main.outputs), *(each.label for each in tapped)]
+        return None if results is None else dict(zip(names, results, strict=True))
 
     def _resume_in(
-        self, graph: Graph, known: Mapping[Value, Array], replaced: Mapping[Value, Array]
+        self, graph: Graph, known: Mapping[Value, Array], replaced: Mapping[Value, Array], tapped: Sequence[Value]
     ) -> list[Array] | None:
-        """Return the outputs of a graph or a branch, had some of its tensors other values."""
+        """Return a graph's outputs, and after the main graph's its taps, had some of its tensors other values."""
         if graph.owner and graph.owner.operator != "If":
             return None
         changed = set(replaced)
@@ -108,12 +112,13 @@ class OnnxRunner:
                 return None
             # A sequence cannot be fed, so the stage that reads it computes it again.
             state.update((each, x) for each, x in zip(wanted, results, strict=True) if isinstance(x, np.ndarray))
-        missing = [each for each in dict.fromkeys(graph.outputs) if each not in state]
+        ends = [*graph.outputs, *(() if graph.owner else tapped)]
+        missing = [each for each in dict.fromkeys(ends) if each not in state]
         results = self._evaluate(missing, state) if missing else []
         if results is None:
             return None
         state.update(zip(missing, map(_flattened, results), strict=True))
-        return [state[each] for each in graph.outputs]
+        return [state[each] for each in ends]
 
     def _evaluate(self, wanted: Sequence[Value], state: Mapping[Value, Array]) -> list[Any] | None:
         """Run just the nodes between what is known and what is wanted."""

@@ -106,7 +106,9 @@ class JointRunner:
         value = self._first.compute(label, given)
         return self._second.compute(label, given) if value is None else value
 
-    def resume(self, known: Mapping[str, Array], label: str, value: Array) -> dict[str, Array] | None:
+    def resume(
+        self, known: Mapping[str, Array], label: str, value: Array, taps: Collection[str] = ()
+    ) -> dict[str, Array] | None:
         if (outputs := self._first.resume(known, label, value)) is None:
             return self._second.resume(known, label, value)
         return self._second.run(self._decoder_feeds(known, outputs))

@@ -4,7 +4,7 @@ import base64
 from collections.abc import Callable
 from contextlib import suppress
 
-from quantizer.core.graph import Edits, Fold, ScaledInput
+from quantizer.core.graph import Edits, Fold, Scaled
 from quantizer.core.layers import Layer
 from quantizer.formats.onnx.file.protos import pb, set_attributes
 from quantizer.formats.onnx.file.stored import Stored
@@ -76,7 +76,7 @@ def _join(draft: Draft, fold: Fold, constants: Constants) -> None:
 
 
 def _scale_input(
-    draft: Draft, layer: Layer, scaled: ScaledInput, rank: int, is_hard_swish: bool, names: UniqueNames
+    draft: Draft, layer: Layer, scaled: Scaled, rank: int, is_hard_swish: bool, names: UniqueNames
 ) -> None:
     """Make a layer read a scaled copy of its input. The added nodes are layers too, so they get ordinary names."""
     edit, source = draft.edit(layer.node), draft.model.values[scaled.source].name

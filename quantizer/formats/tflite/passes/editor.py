@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from quantizer.core.graph import Edits, Fold, ScaledInput
+from quantizer.core.graph import Edits, Fold, Scaled
 from quantizer.formats.tflite.affine import ACTIVATION
 from quantizer.formats.tflite.layers import Layers, Place
 from quantizer.formats.tflite.passes.draft import Draft
@@ -34,8 +34,8 @@ def apply(layers: Layers, edits: Edits) -> Draft:
         facts = places[layer].facts
         assert facts is not None and facts.bias is not None
         _replace(draft, places[layer], facts.bias, values)
-    for layer, factors in edits.unscaled.items():
-        _unscale_output(draft, places[layer], layer.name, factors)
+    for layer, scaled in edits.unscaled.items():
+        _unscale_output(draft, places[layer], layer.name, scaled)
     for layer, scaled in edits.scaled.items():
         _scale_input(draft, places[layer], layer.name, scaled, edits.written_out.get(layer))
     if edits.record:
@@ -89,14 +89,26 @@ def _step(
     return Operator(code, [source, draft.shared_constant(place.graph, "factors", constant)], [result], options)
 
 
-def _unscale_output(draft: Draft, place: Place, name: str, factors: Array) -> None:
+def _rotation(draft: Draft, place: Place, name: str, source: Tensor, group: int) -> list[Operator]:
+    """Return the steps of a rotation. They are layers too, so they get ordinary names."""
+    steps = rotating(draft, place, source, draft.like(place.graph, source, ""), group)
+    for step, role in zip(steps, ("grouped", "turned", "rotated"), strict=True):
+        step.outputs[0].name = draft.model.unqualified(f"{name}/{role}")
+    return steps
+
+
+def _unscale_output(draft: Draft, place: Place, name: str, scaled: Scaled) -> None:
     result = draft.twin(place.operator.outputs[0])
-    step = _step(draft, place, Op.MUL, result, factors, name + UNSCALED)
-    draft.put_after(draft.twin(place.operator), step)
-    draft.redirect(place.operator.outputs[0], step.outputs[0])
+    steps = _rotation(draft, place, name + UNSCALED, result, scaled.group) if scaled.group else []
+    steps.append(
+        _step(draft, place, Op.MUL, steps[-1].outputs[0] if steps else result, scaled.factors, name + UNSCALED)
+    )
+    for step in steps:
+        draft.put_after(draft.twin(place.operator), step)
+    draft.redirect(place.operator.outputs[0], steps[-1].outputs[0])
 
 
-def _scale_input(draft: Draft, place: Place, name: str, scaled: ScaledInput, top: float | None) -> None:
+def _scale_input(draft: Draft, place: Place, name: str, scaled: Scaled, top: float | None) -> None:
     """Make a layer read a scaled copy of its input. With `top` it is a hard swish, and only its gate reads the copy."""
     operator = draft.twin(place.operator)
     position = [tensor and tensor.label for tensor in place.operator.inputs].index(scaled.source)
@@ -109,12 +121,9 @@ def _scale_input(draft: Draft, place: Place, name: str, scaled: ScaledInput, top
 
     if (copy := draft.derived.get((source, scaled))) is None:
         copy = then(Op.MUL, source, scaled.factors, "scaled")
-        if scaled.group:
-            steps = rotating(draft, place, copy, draft.like(place.graph, copy, ""), scaled.group)
-            for step, role in zip(steps, ("grouped", "turned", "rotated"), strict=True):
-                draft.put_before(operator, step)
-                (copy,) = step.outputs
-                copy.name = draft.model.unqualified(f"{name}/{role}")
+        for step in _rotation(draft, place, name, copy, scaled.group) if scaled.group else ():
+            draft.put_before(operator, step)
+            (copy,) = step.outputs
         draft.derived[source, scaled] = copy
     if top is None:
         operator.inputs[position] = copy

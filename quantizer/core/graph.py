@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 #: Which constant factors after a layer may go into its weights: none, those that vary by channel, or any.
 Factors = Literal["none", "varying", "any"]
+#: Ends the name of a tensor whose values a fold has changed.
+FOLDED = "/folded"
 #: Runs a model that has no inputs, and returns its outputs.
 Evaluate = Callable[[Any], list[Array]]
 
@@ -30,6 +32,8 @@ class Preparing:
     factors: Factors
     evaluate: Evaluate
     set_aside: Callable[[Iterable[Array]], list[Array]]  # the same arrays, in a mapped file once they are large
+    has_codes: bool = True  # whether weights are to be integers
+    lacks_gelu: bool = False  # whether the target has no kernel for it
 
     @property
     def is_integer(self) -> bool:
@@ -46,6 +50,16 @@ class Affine:
 
 
 @dataclass(frozen=True, slots=True)
+class ChannelAxis:
+    """Where a layer's channels lie in a tensor to which its result was moved."""
+
+    axis: int | None  # counted from the end. None if they are spread over several, or some are gone
+    length: int
+    #: Turns a value for each place on that axis into one for each of the layer's channels.
+    to_channels: Callable[[Array], Array] = lambda values: values
+
+
+@dataclass(frozen=True, slots=True)
 class Foldable:
     """A layer whose weights and bias can take in the per-channel arithmetic that follows it."""
 
@@ -54,7 +68,10 @@ class Foldable:
     spread: tuple[int, ...]  # the shape in which a factor for each channel broadcasts over `weights`
     bias: Callable[[], Array | None]  # for a layer that has one; None if it cannot be replaced
     #: Given an operator and the only reader of its result, says what the reader does, if the layer could do that too.
-    follower: Callable[[Any, Any], Affine | None]
+    follower: Callable[[Any, Any, ChannelAxis], Affine | None]
+    #: Given the same, says where the channels go if the reader only moves values.
+    mover: Callable[[Any, Any, ChannelAxis], ChannelAxis | None]
+    axis: int  # of the channels in the layer's own result, counted from the end
     owns_weights: bool  # whether nothing else reads them, so that scaling them leaves no second copy
     is_float32: bool  # whether they are stored so
     bias_operator: str = ""  # for a layer that has no input for a bias, the operator that adds one after it
@@ -88,10 +105,12 @@ class Fold:
     """A layer that takes over the work and the output of the layers that follow it."""
 
     layer: Layer
-    followers: Sequence[Layer]
+    followers: Sequence[Layer]  # in order
     adder: Layer | None  # the one follower that stays, to add the bias
     weights: Array | None  # None for whichever of these stays as it is
     bias: Array | None
+    #: Each operator between them that only moves values, which stays. The tensors before it change, and get new names.
+    movers: Sequence[Layer] = ()
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -17,6 +17,9 @@ from quantizer.numerics.rotation import PLAIN, Basis
 
 #: A constant this large is listed as a weight even where its operator has no quantized form, to say why it stays.
 REPORTED_ELEMENTS = 1024
+#: The values of `Layer.fixed` which say that this tool has no form for the layer.
+NO_FORM, UNUSUAL_FORM = "no quantized form for this operator", "an unusual form of the operator"
+UNDECLARED = "a custom operator, whose weights a recipe can declare"
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +123,7 @@ class Layer:
     sized_by: tuple[str, ...] = ()  # labels of the tensors whose values can make its output any size
     #: Of an ONNX If: the labels that become its outputs where the condition is false, and where it is true.
     branches: tuple[tuple[str, ...], ...] = ()
+    is_hidden: bool = False  # whether it runs inside an operator, such as BeamSearch, that lets no tensor be seen
     declared: CustomOperator | None = None
     node: Any = field(default=None, repr=False)  # the format's own operator, for the rules of that format's targets
 

@@ -13,7 +13,7 @@ from quantizer.numerics.ranges import QParams
 
 #: The passes that prepare a model, in every format that has them.
 AFFINE, COMPUTED_WEIGHTS, VARIABLES, ARGUMENTS = "fold affine", "fold weights", "fold variables", "move weights"
-TRAINED_WEIGHTS = "store trained codes"
+TRAINED_WEIGHTS, UNFUSING, GELU = "store trained codes", "unfuse", "write out GELU"
 EQUALIZATION = "equalize"
 #: The key of the metadata that marks a model whose weights were fitted to generated samples.
 FITTED_KEY = "fitted_to_generated_samples"

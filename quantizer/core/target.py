@@ -26,6 +26,7 @@ class Target(ABC):
     default_ends: ClassVar[Mapping[str, str]] = {}  # the type of inputs and outputs by scheme, where it is not float
     #: Whether it decodes constants once, as it loads. If not, that costs time and working memory in every run.
     folds_constants: ClassVar[bool] = True
+    has_gelu: ClassVar[bool] = True
     rates: ClassVar[Rates]
     fast_path: ClassVar[str]  # what messages call the kernels or the accelerator that make it fast
     #: Whether this machine's processor and runtime can stand in for it, for `--max-latency`.

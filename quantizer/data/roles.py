@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from quantizer.core.errors import DataError
-from quantizer.core.layers import Layer, readers_by_label
+from quantizer.core.layers import Layer, Weight, readers_by_label
 from quantizer.core.metadata import InputMetadata, Metadata
 from quantizer.core.model import EntryPoint, Port
 from quantizer.data.layouts import USUAL_RATE, fixed_sizes, layout_of, stretch
@@ -19,7 +19,7 @@ NOUNS: dict[Kind, str] = {
     "picture": "pictures", "waveform": "sounds", "spectrogram": "spectrograms", "tokens": "token sequences",
 }  # fmt: skip
 # Operators are compared in lower case without underscores, so that one word serves both formats.
-_LOOKUPS = {"gather", "embeddinglookup"}
+_LOOKUPS = {"gather", "embeddinglookup", "embedlayernormalization", "torchembedding"}
 _FOURIER = {"rfft2d", "stft", "dft", "audiospectrogram", "audiomicrofrontend"}
 _READS_NO_VALUES = {"shape", "size", "rank"}
 #: Their results are bounded by shapes, whatever values they read. Control flow has the benefit of the doubt.
@@ -140,7 +140,7 @@ def _role(port: Port, reached: Sequence[Layer], stated: InputMetadata, is_fed_ba
     if named in ("mask", "zeros", "positions", "length", "sample rate", "uses cache") and not real:
         return Role(port, named)
     if len(port.shape) <= 3 and (tables := [x for x in reached if x.weights and _operator(x) in _LOOKUPS]):
-        return Role(port, "tokens", vocabulary=min(table.weights[0].channels for table in tables))
+        return Role(port, "tokens", vocabulary=min(_entries(table.weights[0]) for table in tables))
     if real and named == "state" and (is_fed_back or CACHE_WORDS.intersection(words_of(port))):
         return Role(port, "state")
     picture = _as_picture(port) if real or port.dtype.itemsize == 1 or named == "picture" else None
@@ -159,6 +159,11 @@ def _role(port: Port, reached: Sequence[Layer], stated: InputMetadata, is_fed_ba
         if named == "spectrogram" or is_oblong:
             return Role(port, "spectrogram" if len(port.shape) == 4 or named == "spectrogram" else "noise")
     return picture or Role(port, "noise" if port.dtype.kind == "f" else "uniform")
+
+
+def _entries(table: Weight) -> int:
+    """Return how many ids a table takes. A stack of matrices may have its scales along another axis."""
+    return min(table.channels, table.shape[0]) if len(table.shape) > 2 else table.channels
 
 
 def _has_mel_shape(port: Port, bands: int) -> bool:

@@ -25,8 +25,8 @@ from quantizer.evaluation.metrics.top1 import Top1
 from quantizer.evaluation.options import Judging
 from quantizer.evaluation.parts import Part, Tails, find_parts, joined_kinds
 from quantizer.evaluation.profile import Profile
-from quantizer.evaluation.scores import selections
 from quantizer.formats.opening import entry_point
+from quantizer.graph.decisions import selections
 from quantizer.numerics import Array
 
 #: The samples that show what an output is. Large outputs get fewer.

@@ -16,9 +16,9 @@ from quantizer.data.samples import Source, Workload
 from quantizer.evaluation.measure import Baseline, record_baseline
 from quantizer.evaluation.options import Judging
 from quantizer.evaluation.outputs import Output, find_outputs
-from quantizer.evaluation.scores import scores_and_outputs
 from quantizer.evaluation.tolerance import with_tolerances
 from quantizer.formats.opening import entry_point, members_of, name_of_entry
+from quantizer.graph.decisions import scores_and_outputs
 from quantizer.workloads.registry import other_workloads
 
 #: Whatever a model that is odd, or that does not take what was guessed, can raise. None may fail the user's run.

@@ -29,6 +29,10 @@ def what_it_is(head: bytes) -> str:
         return f"it is a Keras file; {_CONVERT}"
     if head.startswith(b"PK") or head[2:].startswith(b"\0\0PK"):
         return "it is a ZIP archive, such as a .keras file or a PyTorch checkpoint, with no .tflite model in it"
+    if head[4:8] == b"ORTM":
+        return (
+            "it is in ONNX Runtime's .ort format; quantize the .onnx file that it was made from, and convert that again"
+        )
     if len(head) < 8:
         return f"it is truncated, or not a model: it has only {len(head)} bytes"
     known = (cause for start, cause in _LOOKALIKES.items() if head.startswith(start))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from quantizer.core.graph import Change, GraphView, Preparing
 from quantizer.core.model import Model, Prepared
-from quantizer.core.plan import AFFINE, ARGUMENTS, COMPUTED_WEIGHTS, TRAINED_WEIGHTS, VARIABLES, Applied
+from quantizer.core.plan import AFFINE, ARGUMENTS, COMPUTED_WEIGHTS, GELU, TRAINED_WEIGHTS, UNFUSING, VARIABLES, Applied
 from quantizer.graph.affine import fold_affine
 from quantizer.graph.computed_weights import store_computed_weights
 from quantizer.graph.qat_weights import store_qat_codes
@@ -54,7 +54,7 @@ def _prepare_graph(view: GraphView, preparing: Preparing) -> tuple[GraphView, li
         run(COMPUTED_WEIGHTS)
         if not run(ARGUMENTS):
             break
-    for name in (TRAINED_WEIGHTS, INT8_PAIRS, AFFINE):
+    for name in (UNFUSING, GELU, TRAINED_WEIGHTS, INT8_PAIRS, AFFINE):
         run(name)
     return view, applied, warnings
 

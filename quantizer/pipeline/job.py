@@ -94,7 +94,7 @@ def open_job(
     """Give the job, which has no calibrator yet. `samples` is about how many will be run."""
     target = target_for(original, recipe.targeting)
     original.check()
-    prepared = prepare(original, recipe)
+    prepared = prepare(original, recipe, target.has_gelu)
     model = prepared.model
     requests = planning.requests(model, recipe, target, original)
     _check(model, recipe, target)

@@ -8,7 +8,7 @@ from quantizer.core.encoding import FLOAT16, UNCHANGED, Choice, Encoding, Rotati
 from quantizer.core.layers import Layer, Weight
 from quantizer.core.model import Model
 from quantizer.core.target import Target
-from quantizer.pipeline.precise_layers import fixed_transforms, folded_scalers, stream_starts
+from quantizer.pipeline.precise_layers import choosing_layers, fixed_transforms, folded_scalers, stream_starts
 from quantizer.recipe.matching import match_rules
 from quantizer.recipe.rules import DEFAULT_MIN_ELEMENTS, Recipe, Rule, Settings
 
@@ -55,7 +55,7 @@ def requests(model: Model, recipe: Recipe, target: Target, original: Model | Non
         result[layer] = replace(result[layer], choice=choice, is_precaution=True)
     for layer, choice in stream_starts(model, wanted, target).items():
         result[layer] = replace(result[layer], choice=choice)
-    for layer, choice in fixed_transforms(wanted).items():
+    for layer, choice in (fixed_transforms(wanted) | choosing_layers(model, wanted, target)).items():
         result[layer] = replace(result[layer], choice=choice, is_open=False)
     return result
 

@@ -1,5 +1,6 @@
 """The layers that the model alone shows to need more than integers, such as fixed transforms and folded scalers."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from quantizer.core.encoding import FLOAT16, UNCHANGED, Choice, Encoding
 from quantizer.core.layers import Layer, Weight, readers_by_label
 from quantizer.core.model import Model
 from quantizer.core.target import Target
+from quantizer.graph.decisions import routers
 from quantizer.numerics import Array, transforms, units
 from tflite_schema.pages import DeferredRelease, release
 
@@ -18,6 +20,8 @@ _JOINS = ("CONCATENATION", "PACK", "Concat")
 _UNEVEN = "raised, since 8 bits would lose its smaller columns"
 _STREAM = "begins a transformer's residual stream, which 8 bits cannot hold"
 _FEWEST_READERS = 2
+_CHOOSES = "chooses what later layers work on, which rounding would change"
+_ROUTERS_SHARE = 0.02  # of all weights. In float, that adds 6% to an int8 file
 _RAW = "seems to take raw readings, which 8 bits would lose"
 
 
@@ -48,6 +52,19 @@ def folded_scalers(model: Model, wanted: Mapping[Layer, Encoding], target: Targe
                 is_half = not encoding.is_full_integer and all(map(units.fit_float16, uneven))
                 found[layer] = Choice(FLOAT16 if is_half else UNCHANGED, _RAW)
     return found
+
+
+def choosing_layers(model: Model, wanted: Mapping[Layer, Encoding], target: Target) -> dict[Layer, Choice]:
+    """Return what small routers get in place of integer weights.
+
+    Rounded, one sends a few tokens to other experts. That costs more than all other rounding, and few samples show it.
+    """
+    found = [x for x in routers(model.layers) if wanted.get(x, UNCHANGED).has_integer_weights and not x.fixed]
+    found = [x for x in found if target.may_raise_to_float or not wanted[x].is_full_integer]
+    found.sort(key=lambda layer: layer.elements)
+    room = _ROUTERS_SHARE * sum(layer.elements for layer in model.layers) if found else 0
+    totals = itertools.accumulate(layer.elements for layer in found)
+    return {x: Choice(UNCHANGED, _CHOOSES) for x, total in zip(found, totals, strict=True) if total <= room}
 
 
 def stream_starts(model: Model, wanted: Mapping[Layer, Encoding], target: Target) -> dict[Layer, Choice]:

@@ -1,6 +1,6 @@
 """The stage before planning: float passes that need no data, and that give more layers weights to quantize."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -16,8 +16,10 @@ from quantizer.recipe.rules import Recipe
 from quantizer.runtimes.engines import Runtime
 
 
-def prepare(model: Model, recipe: Recipe) -> Prepared:
-    return _prepared(model, kept_layers(model, recipe), _factors(recipe))
+def prepare(model: Model, recipe: Recipe, has_gelu: bool = True) -> Prepared:
+    has_codes = recipe.settings.encoding().has_integer_weights
+    preparing = Preparing(kept_layers(model, recipe), _factors(recipe), _evaluate, _set_aside, has_codes, not has_gelu)
+    return prepare_model(model, preparing)
 
 
 def prepared_like(model: Model, quantized: Model) -> Model:
@@ -26,10 +28,13 @@ def prepared_like(model: Model, quantized: Model) -> Model:
     from quantizer.evaluation.matching import surviving_layers
     from quantizer.graph.rescaling.edits import rescaled_like
 
-    fully = _prepared(model, (), "any").model
-    kept = () if fully is model else surviving_layers(model, quantized)
-    gone = {layer.name for layer in model.layers} - {layer.name for layer in fully.layers}
-    prepared = fully if gone.isdisjoint(kept) else _prepared(model, kept, "any").model
+    lacks_gelu = all(layer.operator != "GELU" for layer in quantized.layers)
+    preparing = Preparing((), "any", _evaluate, _set_aside, lacks_gelu=lacks_gelu)
+    prepared = prepare_model(model, preparing).model
+    if prepared is not model:
+        kept, same = surviving_layers(model, quantized), {(x.name, x.operator) for x in prepared.layers}
+        if any(layer.name in kept and (layer.name, layer.operator) not in same for layer in model.layers):
+            prepared = prepare_model(model, replace(preparing, kept=kept)).model
     return rescaled_like(prepared, quantized)
 
 
@@ -46,10 +51,6 @@ def _factors(recipe: Recipe) -> Factors:
     that share one scale."""
     encoding = recipe.settings.encoding()
     return "any" if encoding.is_full_integer else "none" if encoding.granularity == "tensor" else "varying"
-
-
-def _prepared(model: Model, kept: Collection[str], factors: Factors) -> Prepared:
-    return prepare_model(model, Preparing(kept, factors, _evaluate, _set_aside))
 
 
 def _evaluate(model: Model) -> list[Array]:

@@ -7,6 +7,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from quantizer.core.encoding import UNCHANGED
+from quantizer.core.layers import NO_FORM, UNDECLARED, UNUSUAL_FORM
+from quantizer.core.model import Model
 from quantizer.core.verdict import Check
 from quantizer.report.headline import GOOD_DB, check_line
 from quantizer.search.budget import Budget
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from quantizer.data.samples import Samples
     from quantizer.evaluation.findings import Finding
 
+_MOST_FORMLESS = 0.1
 _FITTED = "--rounding calibrated fits the weights to generated samples, so real ones can miss the budget by far"
 
 
@@ -35,6 +38,8 @@ def result_warnings(outcome: Outcome, budget: Budget) -> Iterator[str]:
     if all(layer.encoding == UNCHANGED for layer in plan):
         reasons = "; ".join(dict.fromkeys(layer.reason for layer in plan if layer.reason))
         yield f"nothing was quantized, so the output is a copy of the input ({reasons or 'it has no weights'})"
+    else:
+        yield from _formless(job.model)
     is_unused = job.recipe.settings.scheme == "float16" and not any(layer.rounding for layer in plan)
     if rounding in ("balanced", "calibrated") and is_unused:
         yield f"--rounding {rounding} was not used: it is for integer weights, and float16 is always rounded to nearest"
@@ -51,6 +56,16 @@ def result_warnings(outcome: Outcome, budget: Budget) -> Iterator[str]:
         prefix = f"{finding.subject.name}: " if outcome.findings[1:] and finding is not measured else ""
         is_covered = finding is measured or not measured
         yield from (prefix + text for text in finding_warnings(finding, budget if is_covered else None))
+
+
+def _formless(model: Model) -> Iterator[str]:
+    """Yield a warning if a good part of the weights stay float for want of a quantized form."""
+    layers = [layer for layer in model.layers if layer.fixed in (NO_FORM, UNUSUAL_FORM, UNDECLARED)]
+    left, total = (sum(x.size for x in {x for y in each for x in y.weights}) for each in (layers, model.layers))
+    if left > _MOST_FORMLESS * total:
+        operators = ", ".join(dict.fromkeys(layer.operator for layer in sorted(layers, key=lambda x: -x.elements)))
+        reasons = "; ".join(dict.fromkeys(layer.fixed for layer in layers))
+        yield f"{left / total:.0%} of the weights stay float, in {operators} ({reasons})"
 
 
 def result_notes(outcome: Outcome) -> Iterator[str]:

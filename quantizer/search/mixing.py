@@ -171,6 +171,10 @@ class Mixing:
             self._evaluate(picks, is_sequential=True)
         for _ in range(refinements if self._goal.budget.judges_accuracy else 0):
             picks = self.prices.allocator(self._aims_from(True)).within_noise(1)
+            if not is_gainful:  # a near miss was measured, and the ranking is too rough to take anything from it
+                misses = (x for x in self.picks if x.candidate.is_sequential and x.shortfall)
+                nearest = max(misses, key=lambda x: x.spare_db or -math.inf, default=None)
+                picks = tuple(map(max, picks, self.picks[nearest])) if nearest else picks
             if not self._may_win(picks, _WORTH_A_TRY):
                 break
             self._evaluate(picks, is_sequential=True)

@@ -94,6 +94,8 @@ def _noise(job: Job, plans: Sequence[Choices], owners: Mapping[Key, Model], clau
     elif samples.workload.is_serial:
         known = _over_stream(job, plans, owners, criteria, replace(clause.baseline, samples=samples, lead_in=None))
     known = known or _by_probes(job, owners, criteria, samples, _RUNS if clause.budget else _DEFAULT_RUNS)
+    if hidden := [{x: y for x, y in plan.items() if x.is_hidden} for plan in plans if any(x.is_hidden for x in plan)]:
+        known |= {key: np.repeat(noise, len(criteria)) for key, noise in _of_weights(job, hidden).items()}
     return Noise(known, len(criteria))
 
 

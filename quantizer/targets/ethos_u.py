@@ -15,6 +15,7 @@ from tflite_schema.graph import Model, Operator
 class EthosU(Micro):
     name = "ethos-u"
     default_ends = {"int8": "int8", "int16x8": "int16"}  # noqa: RUF012
+    has_gelu = True  # on the NPU
     rates = ETHOS_U
     fast_path = "the NPU"
     sum_bits = 40

@@ -31,6 +31,7 @@ class Micro(LiteRT):
     is_timed_here = False
     may_meet_gpu = False
     has_xnnpack = False
+    has_gelu: ClassVar[bool] = False
     release = None  # it has no numbered releases
     rates: ClassVar[Rates] = MICRO
     fast_path = "the integer kernels"

@@ -93,8 +93,10 @@ class OnnxRuntime(Target):
 
         Found by giving the AVX2 kernels every pair of weights in turn, as the tests do.
         """
-        if not is_multiplied(encoding) or use.position != 1:
+        if not is_multiplied(encoding) or use.position == 0:
             return None
+        if use.operator == "LSTM":
+            return (use.order[0], use.order[2]) if use.is_direct and not use.shape[2] % 2 else None
         if use.operator == "Conv":
             if layer.is_depthwise and use.shape[0] == layer.node.attribute("group", 1):
                 return ()
@@ -161,6 +163,9 @@ def _why_float(layer: Layer, encoding: Encoding) -> str | None:
         return ""
     if use.operator in CONVOLUTIONS and encoding.scheme == "hybrid":
         return "hybrid convolution is slower than float"
+    if use.operator == "LSTM" and encoding.scheme == "hybrid" and not is_in_rows(encoding):
+        has_kernel = len(layer.weights) == 2 and not layer.node.attribute("layout", 0)
+        return None if has_kernel and all(each.is_direct for each in layer.uses) else "no integer kernel for this form"
     if use.operator not in (*PRODUCTS, "Conv") or len(layer.uses) > 1:
         return "no integer kernel"
     if not use.is_direct and encoding.granularity != "tensor":
@@ -185,6 +190,8 @@ def _stored_bytes(layer: Layer, use: Use, encoding: Encoding) -> int:
         columns = (
             padded_columns(columns, takes_blocks(use, encoding), encoding.codec) if encoding.is_packed else columns
         )
+    if use.operator == "LSTM" and encoding.scheme == "hybrid":  # scales and zero points, for each direction
+        scales = 5 * use.shape[0] * scales // 4
     bias_scales = scales if encoding.scheme == "int8" and layer.has_bias else 0
     return encoding.codec.size(weight.channels * columns) + scales + bias_scales + _TENSOR_BYTES
 
@@ -194,6 +201,8 @@ def _added_nodes(layer: Layer, encoding: Encoding) -> int:
         return 3
     if encoding == FLOAT16:
         return len(layer.uses)
+    if layer.operator == "LSTM" and encoding.scheme == "hybrid":
+        return 4
     if takes_blocks(layer.uses[0], encoding):
         return 4 + (encoding.scheme == "hybrid")
     return {"hybrid": 11, "int8": 6}.get(encoding.scheme, 5 if is_in_rows(encoding) else 2) * len(layer.uses)

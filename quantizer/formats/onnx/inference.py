@@ -23,17 +23,19 @@ def with_inferred_types(stored: Stored) -> Stored:
 
 
 def shapes(stored: Stored) -> dict[str, tuple[int, ...]]:
-    """Return the shapes of the main graph's tensors whose rank is known, by name.
-
-    An unknown length is 1 on the first axis, which is usually the batch, and `TRIAL_LENGTH` on any other.
-    """
+    """Return the shapes of the main graph's tensors whose rank is known, by name. An unknown length is -1."""
     graph = with_inferred_types(stored).proto.graph
     tensors = ((info.name, info.type.tensor_type) for info in (*graph.input, *graph.value_info, *graph.output))
     return {
-        name: tuple(max(dim.dim_value, 0) or (TRIAL_LENGTH if axis else 1) for axis, dim in enumerate(tensor.shape.dim))
+        name: tuple(max(dim.dim_value, 0) or -1 for dim in tensor.shape.dim)
         for name, tensor in tensors
         if tensor.HasField("shape")
     }
+
+
+def tried(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Fill in unknown lengths: 1 on the first axis, which is usually the batch, and `TRIAL_LENGTH` on any other."""
+    return tuple(length if length > 0 else TRIAL_LENGTH if axis else 1 for axis, length in enumerate(shape))
 
 
 def shapes_for(stored: Stored, inputs: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:

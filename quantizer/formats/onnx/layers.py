@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from quantizer.core.encoding import FLOAT16, UNCHANGED, Encoding, Scheme
-from quantizer.core.layers import REPORTED_ELEMENTS, Layer, Operand
+from quantizer.core.layers import NO_FORM, REPORTED_ELEMENTS, Layer, Operand
 from quantizer.formats.onnx.file.protos import FLOATS, Type
 from quantizer.formats.onnx.graph import ADDED, ModelGraph, Node, Value
 from quantizer.formats.onnx.operators import BIAS, SIZES, WEIGHTS, find_operand, is_depthwise
@@ -100,6 +100,7 @@ def _layer(place: Place, coded: Coded | None, constants: Constants, scaffolding:
             for each, graph in zip((x for x in node.proto.attribute if x.HasField("g")), node.graphs, strict=False)
         }
         layer.branches = (results_of.get("else_branch", ()), results_of.get("then_branch", ()))
+    layer.is_hidden = _is_hidden(node)
     if node.operator in SIZES:
         layer.sized_by = tuple([value.label for at in SIZES[node.operator] if (value := node.input(at))])
     if uses:
@@ -119,6 +120,11 @@ def _layer(place: Place, coded: Coded | None, constants: Constants, scaffolding:
     elif _is_within_qdq(node):
         layer.encoding = INT8
     return layer
+
+
+def _is_hidden(node: Node) -> bool:
+    owner = node.graph.owner
+    return owner is not None and (owner.operator not in ("If", "Loop", "Scan") or _is_hidden(owner))
 
 
 def _after(node: Node) -> Iterator[Node]:
@@ -186,7 +192,7 @@ def _why_fixed(node: Node, uses: list[Use]) -> str:
     if any(use.constant.source.bits for use in uses):
         return "already quantized"
     if node.operator not in WEIGHTS:
-        return "no quantized form for this operator"
+        return NO_FORM
     if not all(use.constant.source.is_replaceable for use in uses):
         return "computed from a tensor that has to stay"
     return ""

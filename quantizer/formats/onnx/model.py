@@ -25,7 +25,7 @@ from quantizer.formats.onnx.file.protos import DTYPES, MICROSOFT, Damaged, Type,
 from quantizer.formats.onnx.file.reader import read
 from quantizer.formats.onnx.file.stored import Blob
 from quantizer.formats.onnx.graph import ModelGraph, Value
-from quantizer.formats.onnx.inference import TRIAL_LENGTH, shapes_for
+from quantizer.formats.onnx.inference import shapes_for, tried
 from quantizer.formats.onnx.layers import INT8, Layers, Place
 from quantizer.formats.onnx.operators import WEIGHTS
 from quantizer.formats.onnx.passes import lowering, qdq
@@ -176,6 +176,8 @@ class OnnxModel:
         is_on_the_left = encoding.scheme == "hybrid" and node.operator == "MatMul" and use.position == 0
         if is_on_the_left and self.view.rank(node.reads[1]) < 2:
             reason = "multiplies what may be a vector"
+        if encoding.scheme == "hybrid" and node.operator == "LSTM" and use.constant.type != Type.FLOAT:
+            reason = "does not compute in float32"
         if is_multiplied(encoding) and self.graph.opset > NEWEST_OPSET:
             reason = f"ONNX Runtime has no QuantizeLinear past opset {NEWEST_OPSET}"
         if reason is None and self._at_opset(opset := needed_opset(encoding)) is None:
@@ -291,7 +293,7 @@ def _is_decoded_whole(use: Use, encoding: Encoding) -> bool:
     """Tell whether the rewrite would turn the whole weight into one float tensor for this operator."""
     if encoding.scheme not in ("weight-only", "float16"):
         return False
-    if use.operator != "Gather" or not use.is_direct:
+    if not (use.is_lookup and use.is_direct):
         return not is_dense(use)
     return is_in_rows(encoding) and bool(use.channel_axis or use.columns % KERNEL_BLOCKS[0])
 
@@ -327,7 +329,5 @@ def _upgrade(layers: Layers, opset: int) -> tuple[Layers, dict[Layer, Place]] | 
 def _port(value: Value, info: pb.ValueInfoProto) -> Port:
     tensor = info.type.tensor_type
     dynamic = tuple(dim.dim_value < 1 for dim in tensor.shape.dim)
-    shape = tuple(
-        dim.dim_value if dim.dim_value > 0 else TRIAL_LENGTH if axis else 1 for axis, dim in enumerate(tensor.shape.dim)
-    )
+    shape = tried(tuple(dim.dim_value for dim in tensor.shape.dim))
     return Port(value.port, value.label, shape, dynamic, DTYPES.get(tensor.elem_type, np.dtype(object)))

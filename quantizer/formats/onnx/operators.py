@@ -1,5 +1,6 @@
 """Which inputs of each float operator are weights, and what they are multiplied by."""
 
+import math
 from collections.abc import Callable
 
 from quantizer.core.layers import Operand
@@ -9,6 +10,7 @@ from quantizer.numerics.patches import Rows, Window
 from quantizer.targets.onnxruntime import CONVOLUTIONS, PRODUCTS
 
 Shape = tuple[int, ...]
+_SMALLEST_MATRIX = 1024  # weights
 BIAS = 2  # its position in Conv, ConvTranspose and Gemm
 
 
@@ -31,6 +33,20 @@ def _einsum_axis(node: Node, position: int, shape: Shape) -> int:
     return max(own, key=lambda axis: shape[axis], default=-1)
 
 
+def _gather_axis(node: Node, position: int, shape: Shape) -> int:
+    """A table has a scale for each row. A stack of matrices, such as experts, has one for each of their columns."""
+    axis: int = node.attribute("axis", 0)
+    return -1 if axis == 0 and len(shape) > 2 and math.prod(shape[1:]) >= _SMALLEST_MATRIX else axis
+
+
+def _fused_product_axis(node: Node, position: int, shape: Shape) -> int:
+    return (position - 2) if not node.attribute("transB" if position else "transA", 0) else (-1 - position)
+
+
+def _on(axis: int) -> Callable[[Node, int, Shape], int]:
+    return lambda *_: axis
+
+
 def _scan_axis(node: Node, position: int, shape: Shape) -> int | None:
     """Return the channel axis of a stack that gives the Scan's body one weight in each iteration."""
     inputs = node.graphs[0].inputs if node.graphs else []
@@ -43,21 +59,38 @@ def _scan_axis(node: Node, position: int, shape: Shape) -> int | None:
     return None if axis is None else 1 + axis % len(shape[1:])
 
 
+Row = tuple[tuple[int, ...] | None, Callable[[Node, int, Shape], int | None]]
+#: ONNX Runtime's own operators, as its optimizers write them. See `passes/unfusing.py` for those with integer forms.
+_CONTRIB: dict[str, Row] = {
+    "Attention PackedAttention DecoderMaskedSelfAttention GemmFastGelu": ((1,), _on(-1)),
+    "LongformerAttention": ((1, 4), _on(-1)),
+    "DecoderAttention": ((2, 3), _on(-1)),
+    "FusedConv NhwcConv NhwcFusedConv CausalConvWithState VarlenCausalConvWithState": ((1,), _on(0)),
+    "ConvTransposeWithDynamicPads": ((1,), _transposed_convolution_axis),
+    "FusedGemm": ((0, 1), _gemm_axis),
+    "FusedMatMul TransposeMatMul FusedMatMulActivation": ((0, 1), _fused_product_axis),
+    "CDist": ((0, 1), _on(0)),
+    "EmbedLayerNormalization": ((2, 3, 4), _on(0)),
+    "WordConvEmbedding": ((1, 3), _on(0)),
+    "TorchEmbedding": ((0,), _on(0)),
+    "AttnLSTM": ((1, 2, 8, 9, 13), lambda node, position, shape: 1 if position < 3 else -1),
+    # QMoE took 1.0 to 2.1 times float's time on a CPU with VNNI, so the stacks are only stored in fewer bits.
+    "MoE": ((2, 4, 6), _on(1)),
+}
 #: For each operator, the positions that can hold weights (None for any), and the axis of their output channels
 #: (None if that input is no weight after all).
-WEIGHTS: dict[str, tuple[tuple[int, ...] | None, Callable[[Node, int, Shape], int | None]]] = {
-    "Conv": ((1,), lambda *_: 0),
+WEIGHTS: dict[str, Row] = {
+    "Conv": ((1,), _on(0)),
+    "DeformConv": ((1,), _on(0)),
     "ConvTranspose": ((1,), _transposed_convolution_axis),
     "MatMul": ((0, 1), lambda node, position, shape: position - 2),
     "Gemm": ((0, 1), _gemm_axis),
     "Einsum": (None, _einsum_axis),
-    "Gather": ((0,), lambda node, *_: node.attribute("axis", 0)),
-    "LSTM": ((1, 2), lambda *_: 1),
-    "GRU": ((1, 2), lambda *_: 1),
-    "RNN": ((1, 2), lambda *_: 1),
+    "Gather": ((0,), _gather_axis),
+    **dict.fromkeys(("LSTM", "GRU", "RNN"), ((1, 2), _on(1))),
     "Scan": (None, _scan_axis),
-    f"{MICROSOFT}.Attention": ((1,), lambda *_: -1),
-    f"{MICROSOFT}.FusedConv": ((1,), lambda *_: 0),
+    f"{MICROSOFT}.nchwc.Conv": ((1,), _on(0)),
+    **{f"{MICROSOFT}.{name}": row for names, row in _CONTRIB.items() for name in names.split()},
 }
 #: The positions of the inputs whose values can make an operator's output any size.
 SIZES = {

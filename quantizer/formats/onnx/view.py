@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from quantizer.core.errors import ModelError
 from quantizer.core.graph import Change, Edited, Edits, Evaluate, Foldable, Preparing, QatCodes, RangeRule
 from quantizer.core.layers import Layer
+from quantizer.core.plan import UNFUSING
 from quantizer.formats.onnx import affine, inference, qat
 from quantizer.formats.onnx.computed_weights import computed_operands
 from quantizer.formats.onnx.file.protos import Damaged
@@ -16,6 +17,7 @@ from quantizer.formats.onnx.graph import ModelGraph, Value
 from quantizer.formats.onnx.layers import Layers
 from quantizer.formats.onnx.passes import editor
 from quantizer.formats.onnx.passes.float import inlining
+from quantizer.formats.onnx.passes.unfusing import unfuse
 from quantizer.numerics import Array
 
 if TYPE_CHECKING:
@@ -55,22 +57,26 @@ class OnnxView:
 
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The main graph's shapes by name, with -1 for an unknown length."""
         return inference.shapes(self.graph.stored)
 
     @property
     def rescaling_record(self) -> bytes:
         return editor.record_of(self.stored)
 
+    def shape(self, value: Value) -> tuple[int, ...]:
+        """Return the value's shape, which is empty if its rank is unknown."""
+        return self.shapes.get(value.name, ()) if value.graph is self.graph.main else ()
+
     def rank(self, value: Value) -> int:
-        """Return how many axes the value has, or 0 if that is unknown."""
-        return len(self.shapes.get(value.name, ())) if value.graph is self.graph.main else 0
+        return len(self.shape(value))
 
     def reading(self) -> AbstractContextManager[None]:
         return reading(self.name)
 
     def foldable(self, layer: Layer) -> Foldable | None:
         uses = self.index.places[layer].uses
-        return affine.foldable(uses[0], self.index, self.rank) if len(uses) == 1 else None
+        return affine.foldable(uses[0], self.index, self.shape) if len(uses) == 1 else None
 
     def computed_operands(self) -> Iterable[tuple[Layer, Value]]:
         return computed_operands(self.index)
@@ -87,11 +93,12 @@ class OnnxView:
     def flow(self) -> "Flow":
         from quantizer.formats.onnx.flow import describe_flow
 
-        return describe_flow(self.index, self.shapes)
+        return describe_flow(self.index, {name: inference.tried(x) for name, x in self.shapes.items()})
 
     def edited(self, edits: Edits) -> Edited:
         stored, warnings = editor.apply(self.index, edits, self.rank)
         return Edited(OnnxView(stored, self.name), warnings)
 
     def run_own_pass(self, name: str, preparing: Preparing) -> Change:
-        return None
+        found = unfuse(self.index, preparing.kept, self.rank) if name == UNFUSING and preparing.has_codes else None
+        return found and (Edited(OnnxView(found[0], self.name), ()), found[1])

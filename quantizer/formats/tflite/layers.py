@@ -12,7 +12,7 @@ import numpy as np
 
 from quantizer.core.encoding import FLOAT16, UNCHANGED, Encoding, Granularity
 from quantizer.core.errors import ModelError
-from quantizer.core.layers import CustomOperator, Layer, Operand, Weight
+from quantizer.core.layers import NO_FORM, UNDECLARED, UNUSUAL_FORM, CustomOperator, Layer, Operand, Weight
 from quantizer.formats.tflite.bases import Rotation, basis_of, find_rotations
 from quantizer.formats.tflite.constants import Constant, find_constants
 from quantizer.formats.tflite.operands import find_operand, looks_up_rows
@@ -164,15 +164,15 @@ def _why_fixed(place: Place) -> str:
     if reason := next((use.weight.fixed for use in place.uses if use.weight.fixed), ""):
         return reason
     if facts is None and operator.code == Op.CUSTOM:
-        return "a custom operator, whose weights a recipe can declare"
+        return UNDECLARED
     if facts is None:
-        return "no quantized form for this operator"
+        return NO_FORM
     if not operator.outputs or any(x.type != TensorType.FLOAT32 for x in [*operator.outputs, place.uses[0].tensor]):
         return "does not compute in float32"
     rank = len(facts.kernel_axes) + 2 if facts.kernel_axes else 2 if operator.code == Op.FULLY_CONNECTED else None
     is_unusual = rank not in (None, len(place.uses[0].tensor.shape)) or operator.input(facts.activation) is None
     if is_unusual or operator.option("weights_format") or operator.option("kernel_type"):
-        return "an unusual form of the operator"
+        return UNUSUAL_FORM
     return ""
 
 

@@ -10,7 +10,7 @@ from quantizer.formats.tflite import affine, computed_weights, qat
 from quantizer.formats.tflite.layers import Layers, reading
 from quantizer.formats.tflite.passes import editor
 from quantizer.formats.tflite.passes.draft import Draft
-from quantizer.formats.tflite.passes.prepare import arguments, pairs, variables
+from quantizer.formats.tflite.passes.prepare import arguments, gelu, pairs, variables
 from quantizer.graph.rescaling import RECORD
 from quantizer.numerics import Array
 from tflite_schema.graph import Model, Tensor
@@ -18,7 +18,7 @@ from tflite_schema.graph import Model, Tensor
 if TYPE_CHECKING:
     from quantizer.core.flow import Flow
 
-_OWN_PASSES = {each.NAME: each.apply for each in (variables, arguments, pairs)}
+_OWN_PASSES = {each.NAME: each.apply for each in (variables, arguments, gelu, pairs)}
 
 
 class TfliteView(Layers):
@@ -71,7 +71,7 @@ class TfliteView(Layers):
         return self._finished(editor.apply(self, edits))
 
     def run_own_pass(self, name: str, preparing: Preparing) -> Change:
-        change = _OWN_PASSES[name](self, preparing)
+        change = _OWN_PASSES[name](self, preparing) if name in _OWN_PASSES else None
         return (self._finished(change[0]), change[1]) if change else None
 
     def _finished(self, draft: Draft) -> Edited:

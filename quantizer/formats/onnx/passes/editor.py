@@ -4,7 +4,7 @@ import base64
 from collections.abc import Callable
 from contextlib import suppress
 
-from quantizer.core.graph import Edits, Fold, Scaled
+from quantizer.core.graph import FOLDED, Edits, Fold, Scaled
 from quantizer.core.layers import Layer
 from quantizer.formats.onnx.file.protos import pb, set_attributes
 from quantizer.formats.onnx.file.stored import Stored
@@ -23,6 +23,7 @@ from tflite_schema.graph import UniqueNames
 def apply(layers: Layers, edits: Edits, rank_of: Callable[[Value], int]) -> tuple[Stored, list[str]]:
     """Return the edited model, and warnings."""
     draft, model = Draft(layers.model), layers.model
+    names = UniqueNames({value.name for value in model.values.values()} | {node.proto.name for node in model.nodes})
     for value, values in edits.constants.items():
         draft.define(value, values)
     for value, data in edits.codes.items():
@@ -33,13 +34,12 @@ def apply(layers: Layers, edits: Edits, rank_of: Callable[[Value], int]) -> tupl
         if fold.weights is not None:
             draft.define(fold.layer.node.reads[1], fold.weights)
     for fold in edits.folds:
-        _join(draft, fold, layers.constants)
+        _join(draft, fold, layers.constants, names)
     for layer, values in edits.weights.items():
         draft.define(layer.node.reads[1], values)
     for layer, values in edits.biases.items():
         draft.edit(layer.node).core.input[BIAS:] = [draft.constant(values)]
         draft.release(layer.node.reads[BIAS:])
-    names = UniqueNames({value.name for value in model.values.values()} | {node.proto.name for node in model.nodes})
     for layer, scaled in edits.scaled.items():
         rank = 2 if layer.operator == "MatMul" else rank_of(model.values[scaled.source])
         _scale_input(draft, layer, scaled, rank, layer in edits.written_out, names)
@@ -55,11 +55,16 @@ def record_of(stored: Stored) -> bytes:
     return b""
 
 
-def _join(draft: Draft, fold: Fold, constants: Constants) -> None:
-    """Make the layer, or its adder, take over the last follower's output."""
+def _join(draft: Draft, fold: Fold, constants: Constants, names: UniqueNames) -> None:
+    """Make the layer, or its adder, or the last mover, take over the last follower's output."""
     node, followers, holder = fold.layer.node, [each.node for each in fold.followers], fold.adder or fold.layer
     edit = draft.edit(holder.node)
-    edit.core.name, edit.result = edit.core.name or holder.node.outputs[0].port, followers[-1].outputs[0].name
+    carriers = [holder.node, *(each.node for each in fold.movers)]
+    for carrier, mover in zip(carriers, [*carriers[1:], None], strict=True):
+        own = draft.edit(carrier)
+        own.core.name, own.result = own.core.name or carrier.outputs[0].port, followers[-1].outputs[0].name
+        if mover:
+            draft.edit(mover).core.input[0] = own.result = names.claim(carrier.outputs[0].name + FOLDED)
     if fold.bias is not None:
         bias = draft.constant(fold.bias)
         if fold.adder:
@@ -71,7 +76,7 @@ def _join(draft: Draft, fold: Fold, constants: Constants) -> None:
             edit.core.input[BIAS:] = [bias]
     for follower in followers:
         draft.edit(follower).is_removed = follower is not holder.node
-    draft.dropped.update(each.outputs[0] for each in (*([] if fold.adder else [node]), *followers[:-1]))
+    draft.dropped.update(each.outputs[0] for each in (*([] if fold.adder else [node]), *carriers[1:], *followers[:-1]))
     draft.release(value for each in (node, *followers) for value in each.reads if value in constants)
 
 

@@ -6,6 +6,7 @@ from quantizer.core.layers import Layer
 from quantizer.core.plan import Plan
 from quantizer.formats.onnx.layers import Place
 from quantizer.formats.onnx.operators import BIAS
+from quantizer.formats.onnx.passes import recurrent
 from quantizer.formats.onnx.passes.draft import Draft
 from quantizer.formats.onnx.passes.products import Products
 from quantizer.formats.onnx.passes.storage import PackedRows, Plain
@@ -47,6 +48,9 @@ class WeightsPass:
     def apply(self, place: Place) -> None:
         """Give a layer its weights, in any encoding but full-integer."""
         edit, encoding = self._draft.edit(place.node), self._planned[place]
+        if place.node.operator == "LSTM" and encoding.scheme == "hybrid":
+            recurrent.in_integers(edit, {use: self.stored(use.weight) for use in place.uses})
+            return
         for use in place.uses:
             weight = self.stored(use.weight)
             if (
@@ -61,7 +65,7 @@ class WeightsPass:
                 self._products.in_integers(edit, use, weight)
             elif is_dense(use) and use.decoded_bytes > self._target.max_folded_bytes:
                 self._products.in_parts(edit, use, weight)
-            elif place.node.operator != "Gather" or not weight.gather(edit, use):
+            elif not use.is_lookup or not weight.gather(edit, use):
                 edit.core.input[use.position] = weight.real(use.order, use.constant.type, None)
 
     def drop_float_weights(self, constants: Constants) -> None:

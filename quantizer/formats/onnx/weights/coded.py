@@ -21,6 +21,8 @@ _SCALED_INPUTS: dict[str, tuple[Scheme, tuple[tuple[int, int, int], ...], int]] 
     f"{MICROSOFT}.QGemm": ("int8", ((3, 4, 5),), -1),
     f"{MICROSOFT}.DynamicQuantizeMatMul": ("hybrid", ((1, 2, 3),), -1),
     f"{MICROSOFT}.MatMulIntegerToFloat": ("hybrid", ((1, 3, 5),), -1),
+    f"{MICROSOFT}.QAttention": ("hybrid", ((1, 4, 7),), -1),
+    f"{MICROSOFT}.QEmbedLayerNormalization": ("weight-only", ((2, 8, 13), (3, 9, 14)), 0),
     f"{MICROSOFT}.DynamicQuantizeLSTM": ("hybrid", ((1, 8, 9), (2, 10, 11)), -1),
 }
 

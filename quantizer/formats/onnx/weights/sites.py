@@ -33,6 +33,14 @@ class Use(layers.Use):
         return cls(node.operator, position, constant.shape, axis % len(constant.shape), node=node, constant=constant)
 
     @property
+    def is_lookup(self) -> bool:
+        """Whether it gathers rows that have their own scales, and so can decode just those in each run.
+
+        That takes many times as long as copying them, so a stack of whole matrices is decoded once instead.
+        """
+        return self.operator == "Gather" and self.channel_axis == self.node.attribute("axis", 0) % len(self.shape)
+
+    @property
     def decoded_bytes(self) -> int:
         """The size of the largest tensor that decoding the whole weight for this operator computes."""
         return self.constant.size * (8 if self.constant.type == Type.DOUBLE else 4)
@@ -84,7 +92,8 @@ def _uses(node: Node, constants: Constants, coded: Mapping[Node, Coded]) -> Iter
     if node.operator not in WEIGHTS and "." not in node.operator:
         return
     positions, axis_of = WEIGHTS.get(node.operator, (None, None))
-    if positions and not (node.input(0) and node.input(1) and (node.proto.output[0] or len(positions) > 1)):
+    needed = (0, min(positions) or 1) if positions else ()
+    if positions and not (all(map(node.input, needed)) and (node.proto.output[0] or len(positions) > 1)):
         raise Damaged(f"a {node.operator} node lacks an input or its output")
     for position, value in enumerate(node.inputs):
         constant = constants.get(value) if value and (positions is None or position in positions) else None

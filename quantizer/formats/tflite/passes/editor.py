@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from quantizer.core.graph import Edits, Fold, Scaled
+from quantizer.core.graph import FOLDED, Edits, Fold, Scaled
 from quantizer.formats.tflite.affine import ACTIVATION
 from quantizer.formats.tflite.layers import Layers, Place
 from quantizer.formats.tflite.passes.draft import Draft
@@ -57,9 +57,14 @@ def _store_codes(draft: Draft, quantizer: Operator, data: Array) -> None:
 
 
 def _join(draft: Draft, place: Place, fold: Fold) -> None:
-    """Make the layer take over the last follower's output and activation."""
+    """Make the layer take over the last follower's activation, and it or the last mover that one's output."""
     operator, use, last = draft.twin(place.operator), place.uses[0], fold.followers[-1].node
-    operator.outputs = [draft.twin(last.outputs[0])]
+    carrier = operator
+    for mover in (draft.twin(each.node) for each in fold.movers):
+        (old,) = carrier.outputs
+        mover.inputs[0] = carrier.outputs[0] = draft.like(place.graph, old, "")
+        carrier.outputs[0].name, carrier = old.name + FOLDED, mover
+    carrier.outputs = [draft.twin(last.outputs[0])]
     if operator.options is not None and (activation := last.option(ACTIVATION)):
         operator.options = operator.options.replace(**{ACTIVATION: activation})
     if fold.weights is not None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from quantizer.core.encoding import UNCHANGED, Choice, Encoding
-from quantizer.core.layers import Layer
+from quantizer.core.layers import UNUSUAL_FORM, Layer
 from quantizer.formats.tflite.constants import READS_NO_VALUES, Constant
 from quantizer.formats.tflite.layers import Place, bias_of
 from quantizer.formats.tflite.passes.integer import lstm, svdf
@@ -15,7 +15,7 @@ from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import Model, Operator, Tensor
 
 #: The values of `Layer.fixed` that rule out integers. With any other, the layer gets codes of its own.
-_NO_FORM = ("stored in another file", "an unusual form of the operator")
+_NO_FORM = ("stored in another file", UNUSUAL_FORM)
 _CODE_TYPES = (TensorType.INT8, TensorType.UINT8, TensorType.INT16)
 
 

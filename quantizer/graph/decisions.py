@@ -1,7 +1,7 @@
-"""Judging a model by the scores behind its decisions, in place of the decisions themselves.
+"""Finds where a graph decides: an argmax, a threshold, a router or a detector's selection.
 
-Generated samples show no class and no object, so the best few scores are near ties. The least error reorders them,
-and an argmax or a list of detections would then measure as ruined when it is not.
+The least error reorders near ties, so what follows a decision changes in leaps. Layers are best judged by the scores
+that go into it, and those that compute the scores are best left precise.
 """
 
 import re
@@ -13,8 +13,10 @@ from quantizer.core.model import EntryPoint
 _DECIDES = re.compile(r"arg_?m|top_?k|non_?max|.*detection_?postprocess|greater|less|round|nonzero", re.IGNORECASE)
 #: These change which rows there are, and their order. ONNX's Where does not, and TFLite's WHERE does.
 _SELECTS = re.compile(r"(?i:top_?k|non_?max|.*nms|.*detection_?postprocess|nonzero|compress)|WHERE$")
+_COMPARES = re.compile(r"greater|less", re.IGNORECASE)
+_ROUTES = re.compile(r"arg_?m|top_?k|hardmax|moe|greater|less", re.IGNORECASE)
 _HOLDS_GRAPHS = ("IF", "LOOP", "SCAN", "WHILE")
-_MULTIPLIES = re.compile(r".*mat_?mul|gemm|einsum|.*conv(_|$)|fully_connected", re.IGNORECASE)
+_MULTIPLIES = re.compile(r".*mat_?mul|gemm|einsum|.*conv(_|$)|fully_connected|moe$", re.IGNORECASE)
 _READS_NO_VALUES = re.compile(r"shape$|size$|rank$", re.IGNORECASE)
 
 
@@ -44,6 +46,28 @@ def selections(layers: Sequence[Layer], entry: EntryPoint) -> tuple[list[str], l
         if outputs := [port.name for port in entry.outputs if port.label in decided]:
             return scores, outputs
     return [], []
+
+
+def routers(layers: Sequence[Layer]) -> list[Layer]:
+    """Return the layers with weights whose results decide what later products work on."""
+    if not any(_ROUTES.match(name) for name in {layer.operator for layer in layers}):
+        return []
+    needed, found = before_products(layers), []
+    chosen, compared = set[str](), set[str]()  # the labels of what a choice among scores, or a threshold, goes by
+    for layer in reversed(layers):
+        is_read = not (chosen.isdisjoint(layer.outputs) and compared.isdisjoint(layer.outputs))
+        if layer.weights:
+            # A threshold on a convolution's result is an activation function that the exporter wrote out.
+            is_convolution = any(weight.kernel_axes for weight in layer.weights)
+            if not chosen.isdisjoint(layer.outputs) or (is_read and not is_convolution):
+                found.append(layer)
+            if layer.operator == "MoE":
+                chosen.update(layer.inputs[1:])
+        elif _ROUTES.match(layer.operator) and not needed.isdisjoint(layer.outputs):
+            (compared if _COMPARES.match(layer.operator) else chosen).update(layer.inputs)
+        elif is_read and not _READS_NO_VALUES.match(layer.operator):
+            (compared if chosen.isdisjoint(layer.outputs) else chosen).update(layer.inputs)
+    return found
 
 
 def before_products(layers: Sequence[Layer]) -> set[str]:

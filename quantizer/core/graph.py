@@ -32,7 +32,7 @@ class Preparing:
     factors: Factors
     evaluate: Evaluate
     set_aside: Callable[[Iterable[Array]], list[Array]]  # the same arrays, in a mapped file once they are large
-    has_codes: bool = True  # whether weights are to be integers
+    fewest_unfused: float = 0  # the weights that a fused operator needs to be worth taking apart
     lacks_gelu: bool = False  # whether the target has no kernel for it
 
     @property

@@ -216,7 +216,8 @@ class Source(Protocol):
         """Whether the samples stand for real ones. If not, they are only noise."""
 
     @property
-    def has_pictures(self) -> bool: ...
+    def kinds(self) -> frozenset[str]:
+        """What its inputs are given, such as "picture" or "noise"."""
 
     @property
     def is_text(self) -> bool:

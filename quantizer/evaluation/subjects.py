@@ -14,6 +14,7 @@ from quantizer.core.verdict import UNCHECKED, Evidence
 from quantizer.data.options import SampleOptions
 from quantizer.data.samples import Source, Workload
 from quantizer.evaluation.measure import Baseline, record_baseline
+from quantizer.evaluation.metrics.snr import CentredSnr
 from quantizer.evaluation.options import Judging
 from quantizer.evaluation.outputs import Output, find_outputs
 from quantizer.evaluation.tolerance import with_tolerances
@@ -135,6 +136,8 @@ def with_baseline(
             *(x for x in outputs if x.name in plain),
             *(Output.tap(entry.signature, x) for x in scores if x in values[0]),
         )
+    if source.is_realistic and "noise" in source.kinds:
+        outputs = tuple(x if x.lists or x.holds_ids else replace(x, measures=(CentredSnr(),)) for x in outputs)
     judged = [found for each in values for x in outputs if (found := x.snrs[0].values(each)) is not None]
     if any(each.dtype.kind in "fc" and np.isnan(each).any() for each in judged):
         return replace(subject, error=ModelError("the float model itself gives NaN for generated samples"))

@@ -1,5 +1,6 @@
 """The stage before planning: float passes that need no data, and that give more layers weights to quantize."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -15,10 +16,14 @@ from quantizer.recipe.matching import match_rules
 from quantizer.recipe.rules import Recipe
 from quantizer.runtimes.engines import Runtime
 
+#: With fewer weights, quantizing a product's input took as long as the integer kernel saved, and cost 2 dB.
+_FEWEST_UNFUSED = 1 << 18
+
 
 def prepare(model: Model, recipe: Recipe, has_gelu: bool = True) -> Prepared:
-    has_codes = recipe.settings.encoding().has_integer_weights
-    preparing = Preparing(kept_layers(model, recipe), _factors(recipe), _evaluate, _set_aside, has_codes, not has_gelu)
+    preparing = Preparing(
+        kept_layers(model, recipe), _factors(recipe), _evaluate, _set_aside, _fewest_unfused(recipe), not has_gelu
+    )
     return prepare_model(model, preparing)
 
 
@@ -51,6 +56,14 @@ def _factors(recipe: Recipe) -> Factors:
     that share one scale."""
     encoding = recipe.settings.encoding()
     return "any" if encoding.is_full_integer else "none" if encoding.granularity == "tensor" else "varying"
+
+
+def _fewest_unfused(recipe: Recipe) -> float:
+    """Narrow weights need calibration, and full-integer layers their standard form. Hybrid ones only want speed."""
+    encoding = recipe.settings.encoding()
+    if not encoding.has_integer_weights:
+        return math.inf
+    return 0 if encoding.is_full_integer or encoding.bits < 8 or recipe.settings.scheme == "hybrid" else _FEWEST_UNFUSED
 
 
 def _evaluate(model: Model) -> list[Array]:

@@ -94,7 +94,7 @@ class Clause:
             return Reading()
         if self.budget is None:
             spare = float(self.spares_db(measure(self.baseline)).min())
-            if is_smoothed and self.subject and self.subject.source and self.subject.source.has_pictures:
+            if is_smoothed and self.subject and self.subject.source and "picture" in self.subject.source.kinds:
                 spare -= _SMOOTHING_FLATTERS_DB
             is_improvable = spare < (_KL_ENOUGH_DB if self.measure == "kl" else 0)
             return Reading("less than the default's floor" if spare < 0 else None, spare, is_improvable)

@@ -73,8 +73,8 @@ class Drawn:
         return self.processor is not None or is_realistic(self.roles)
 
     @property
-    def has_pictures(self) -> bool:
-        return any(role.kind == "picture" for role in self.roles)
+    def kinds(self) -> frozenset[str]:
+        return frozenset(role.kind for role in self.roles)
 
     @property
     def doubts(self) -> list[str]:

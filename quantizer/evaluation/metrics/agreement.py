@@ -12,6 +12,7 @@ from quantizer.evaluation.profile import Profile
 from quantizer.numerics import Array
 from quantizer.numerics.snr import SNR_LIMIT_DB
 
+_NINE_IN_TEN = 1.28  # standard errors
 #: Returns how many decisions two outputs hold, and how many of those differ.
 Counting = Callable[[Array, Array], tuple[float, float]]
 
@@ -73,7 +74,13 @@ class Agreement(Snr):
         return min(2 * super().estimate(terms), SNR_LIMIT_DB)
 
     def lower_bound(self, terms: Array) -> float:
-        return min(2 * Snr().lower_bound(terms), SNR_LIMIT_DB)
+        """The samples that changed are taken as a Poisson count, whose bound is Wilson and Hilferty's."""
+        changed = terms[:, 1]
+        if not changed.any():
+            return SNR_LIMIT_DB
+        count = float(changed.sum() ** 2 / np.square(changed).sum())
+        most = (count + 1) * (1 - 1 / (9 * (count + 1)) + _NINE_IN_TEN / (3 * math.sqrt(count + 1))) ** 3
+        return self.estimate(terms) - 20 * math.log10(most / count)
 
     def view(self, values: Array) -> Array:
         """Unlike ids get unrelated values, so that the squared error counts them."""

@@ -12,6 +12,7 @@ from quantizer.numerics.snr import energies, snr_db
 #: a floor, which caps the margin at 16 dB for 8 samples and at 7 dB from 32. On 24 quantized models, fresh samples then
 #: cleared the bound from 91 to 94 times in 100.
 _SMALLEST_ROOTS = {8: 0.3, 32: 0.6}
+_FEWEST_CENTRED = 16  # values, of which the mean is then only a small part
 
 
 class Snr(Metric):
@@ -40,3 +41,12 @@ class Snr(Metric):
 
     def spare_db(self, value: float, least: float) -> float | None:
         return value - least
+
+
+class CentredSnr(Snr):
+    """The SNR without the output's mean, which an input whose size was only guessed could make as large as it likes."""
+
+    def compare(self, expected: Array, actual: Array) -> tuple[float, float]:
+        signal, noise = energies(expected, actual)
+        finite = expected[np.isfinite(expected)] if expected.dtype.kind == "f" else np.zeros(0)
+        return float(finite.var(dtype=np.float64)) * finite.size if finite.size >= _FEWEST_CENTRED else signal, noise

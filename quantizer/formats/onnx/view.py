@@ -100,5 +100,5 @@ class OnnxView:
         return Edited(OnnxView(stored, self.name), warnings)
 
     def run_own_pass(self, name: str, preparing: Preparing) -> Change:
-        found = unfuse(self.index, preparing.kept, self.rank) if name == UNFUSING and preparing.has_codes else None
+        found = unfuse(self.index, preparing, self.rank) if name == UNFUSING else None
         return found and (Edited(OnnxView(found[0], self.name), ()), found[1])

@@ -39,7 +39,7 @@ class Writer:
     is_realistic: ClassVar[bool] = True
     is_sure: ClassVar[bool] = True
     is_text: ClassVar[bool] = True
-    has_pictures: ClassVar[bool] = False
+    kinds: ClassVar[frozenset[str]] = frozenset({"tokens"})
     doubts: ClassVar[Sequence[str]] = ()
     _texts: dict[int, Array] = field(default_factory=dict)  # by seed
     _logits: dict[int, Callable[[], Outputs]] = field(default_factory=dict)

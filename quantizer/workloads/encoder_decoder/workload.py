@@ -200,8 +200,8 @@ class Continued:
         return self.drawn.is_realistic
 
     @property
-    def has_pictures(self) -> bool:
-        return self.drawn.has_pictures
+    def kinds(self) -> frozenset[str]:
+        return self.drawn.kinds
 
     @property
     def doubts(self) -> Sequence[str]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from quantizer.core.graph import Preparing
 from quantizer.formats.onnx.file.protos import MICROSOFT, Type, pb, set_attributes
 from quantizer.formats.onnx.file.stored import Stored
 from quantizer.formats.onnx.graph import Node, Value
@@ -133,12 +134,13 @@ _FUSED: dict[str, Callable[[_Unfusing], bool]] = {
 }
 
 
-def unfuse(layers: Layers, kept: Collection[str], rank_of: Callable[[Value], int]) -> tuple[Stored, list[str]] | None:
+def unfuse(layers: Layers, preparing: Preparing, rank_of: Callable[[Value], int]) -> tuple[Stored, list[str]] | None:
     """Return the model and the names of the layers that were taken apart, or None if there are none."""
     fused = [
         (layer, place)
         for layer, place in layers.places.items()
-        if place.node.operator in _FUSED and layer.name not in kept and not layer.fixed
+        if place.node.operator in _FUSED and layer.name not in preparing.kept and not layer.fixed
+        if layer.elements >= preparing.fewest_unfused
         if [(use.position, use.constant.type) for use in place.uses] == [(1, Type.FLOAT)]
         if len(place.uses[0].shape) == 2 or _FUSED[place.node.operator] is _convolution
     ]

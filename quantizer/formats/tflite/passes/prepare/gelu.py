@@ -1,7 +1,9 @@
-"""Writes GELU in operators that TFLite Micro has: `x * sigmoid(x * (a + b * x * x))`, which is its tanh form."""
+"""Writes GELU in operators that TFLite Micro has: `x * sigmoid(x * (a + b * x * x))`, which is its tanh form.
+
+`x * sigmoid(1.702 * x)` takes half the operators, but it left MiniLM at 22 dB before any rounding, and this at 58.
+"""
 
 import math
-import os
 
 import numpy as np
 
@@ -49,14 +51,6 @@ def _write_out(draft: Draft, place: Place, name: str) -> None:
         return result
 
     # The clamp begins where the sigmoid is flat anyway, and keeps a large x from widening the square's scale.
-    square = (
-        step(Op.MUL, "square", x, step(Op.MUL, "small", x, _CUBIC), Activation.RELU_N1_TO_1)
-        if not os.environ.get("SIG")
-        else x
-    )
-    gate = step(
-        Op.LOGISTIC,
-        "gate",
-        step(Op.MUL, "cubic", x, step(Op.ADD, "slope", square, _LINEAR) if square is not x else 1.702),
-    )
+    square = step(Op.MUL, "square", x, step(Op.MUL, "small", x, _CUBIC), Activation.RELU_N1_TO_1)
+    gate = step(Op.LOGISTIC, "gate", step(Op.MUL, "cubic", x, step(Op.ADD, "slope", square, _LINEAR)))
     operator.code, operator.inputs, operator.options, operator.version = Op.MUL, [x, gate], Record("MulOptions"), 1

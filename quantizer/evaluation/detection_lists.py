@@ -61,6 +61,7 @@ def find_lists(examples: Sequence[Mapping[str, Array]], names: Sequence[str], is
     names = [name for name in names if examples[0][name].dtype.kind in "fiu"]
     widths = {name: {each[name].shape[-1] if each[name].ndim > 1 else 0 for each in examples} for name in names}
     width = {name: own.pop() for name, own in widths.items() if len(own) == 1 and min(own) >= _SIDES}
+    width = {name: each for name, each in width.items() if examples[0][name].dtype.kind == "f" or "box" in name.lower()}
     for boxes in sorted(width, key=lambda name: ("box" not in name.lower(), width[name])):
         counts = [each[boxes].size // width[boxes] for each in examples]
         beside = [name for name in names if name != boxes and _has_rows(examples, name, counts)]

@@ -9,6 +9,7 @@ import numpy as np
 from quantizer.core.encoding import UNCHANGED
 from quantizer.core.graph import Factors, Preparing
 from quantizer.core.model import Model, Prepared
+from quantizer.core.plan import AFFINE, UNFUSING
 from quantizer.graph.preparing import prepare_model
 from quantizer.numerics import Array
 from quantizer.pipeline.encoding.store import MEMORY_BYTES, Store
@@ -35,12 +36,13 @@ def prepared_like(model: Model, quantized: Model) -> Model:
 
     lacks_gelu = all(layer.operator != "GELU" for layer in quantized.layers)
     preparing = Preparing((), "any", _evaluate, _set_aside, lacks_gelu=lacks_gelu)
-    prepared = prepare_model(model, preparing).model
-    if prepared is not model:
-        kept, same = surviving_layers(model, quantized), {(x.name, x.operator) for x in prepared.layers}
-        if any(layer.name in kept and (layer.name, layer.operator) not in same for layer in model.layers):
-            prepared = prepare_model(model, replace(preparing, kept=kept)).model
-    return rescaled_like(prepared, quantized)
+    prepared = prepare_model(model, preparing)
+    if prepared.model is not model:
+        added = {layer.name for layer in quantized.layers} - {layer.name for layer in model.layers}
+        kept = surviving_layers(model, quantized) | added
+        if any(not kept.isdisjoint(each.layers) for each in prepared.passes if each.name in (AFFINE, UNFUSING)):
+            prepared = prepare_model(model, replace(preparing, kept=kept))
+    return rescaled_like(prepared.model, quantized)
 
 
 def kept_layers(model: Model, recipe: Recipe) -> set[str]:

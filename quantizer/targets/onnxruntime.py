@@ -96,7 +96,7 @@ class OnnxRuntime(Target):
         if not is_multiplied(encoding) or use.position == 0:
             return None
         if use.operator == "LSTM":
-            return (use.order[0], use.order[2]) if use.is_direct and not use.shape[2] % 2 else None
+            return None if any(each.shape[2] % 2 for each in layer.uses) else (use.order[0], use.order[2])
         if use.operator == "Conv":
             if layer.is_depthwise and use.shape[0] == layer.node.attribute("group", 1):
                 return ()
@@ -159,13 +159,14 @@ def is_in_rows(encoding: Encoding) -> bool:
 def _why_float(layer: Layer, encoding: Encoding) -> str | None:
     """Return why the layer has to compute in float, if so."""
     use = layer.uses[0]
-    if use.operator == "Gather":
+    if use.operator == "Gather" or "Embed" in use.operator:
         return ""
     if use.operator in CONVOLUTIONS and encoding.scheme == "hybrid":
         return "hybrid convolution is slower than float"
     if use.operator == "LSTM" and encoding.scheme == "hybrid" and not is_in_rows(encoding):
-        has_kernel = len(layer.weights) == 2 and not layer.node.attribute("layout", 0)
-        return None if has_kernel and all(each.is_direct for each in layer.uses) else "no integer kernel for this form"
+        is_plain = all(len(each.shape) == 3 and len(each.weight.uses) == 1 for each in layer.uses)
+        has_kernel = is_plain and len(layer.weights) == 2 and not layer.node.attribute("layout", 0)
+        return None if has_kernel else "no integer kernel for this form"
     if use.operator not in (*PRODUCTS, "Conv") or len(layer.uses) > 1:
         return "no integer kernel"
     if not use.is_direct and encoding.granularity != "tensor":

@@ -167,3 +167,35 @@ def test_a_last_sigmoid_stays_float_where_its_results_are_small():
     rare, usual = (integer.quantize(model(offset), integer.samples(model(0), 64)) for offset in (-7, 0))
     assert [result.plan[-1].encoding.scheme for result in (rare, usual)] == ["unchanged", "int8"]
     assert integer.worst_snr(model(-7), rare) > 30
+
+
+def patch_transformer_tflite():
+    b = Builder()
+    x = b.op(Op.RESHAPE, [b.conv(b.input((1, 16, 16, 3)), 256, 4, 4, name="patches"), [16, 256]], (16, 256))
+    for _ in range(3):
+        gains = np.exp(b.rng.standard_normal((256, 1), np.float32))
+        wide = b.dense(x, b.constant(b.rng.standard_normal((256, 256), np.float32) * gains / 16))
+        x = b.op(Op.ADD, [x, b.dense(b.op(Op.GELU, [wide], wide.shape), 256)], x.shape, "Add")
+    return b.build(x)
+
+
+def test_the_convolution_that_begins_a_residual_stream_computes_in_float():
+    model = patch_transformer_tflite()
+    for target, scheme in (("litert", "weight-only"), ("micro", "int8")):
+        result = integer.quantize(model, target=target, recipe={"equalize": False})
+        assert next(layer.encoding.scheme for layer in result.plan if layer.name == "patches") == scheme
+
+
+@pytest.mark.parametrize("kind", ["tflite", "onnx"])
+def test_rare_peaks_in_every_channel_are_spread_by_a_rotation(kind):
+    rng = np.random.default_rng(0)
+    x = (rng.standard_normal((40, 1, 32, 256)) * np.where(rng.random((40, 1, 32, 256)) < 0.002, 60, 1)).astype("f")
+    if kind == "onnx":
+        model = onnx_graphs.model([node("MatMul", ["x", "w"], ["y"])], {"x": x[0]}, w=normal(256, 256))
+    else:
+        b = Builder()
+        hidden = b.dense(b.input((1, 32, 256)), 256)
+        model = b.build(b.op(Op.GELU, [hidden], hidden.shape))
+    results = [quantizer.quantize(model, recipe={"scheme": "int8", "equalize": each}, data=x) for each in (True, False)]
+    assert results[0].snr_db > results[1].snr_db + (5 if kind == "onnx" else 2)
+    assert quantizer.compare(model, results[0].to_bytes(), data=x[:2]).layers[0].weight_snr_db > 35

@@ -182,3 +182,33 @@ def test_weights_that_would_grow_stay_computed_with_a_warning(repeats):
     source.graph.initializer[1].CopyFrom(onnx.numpy_helper.from_array(np.array([1, repeats]), "repeats"))
     result, written = quantized(source)
     assert written == source and "keep float weights that the graph computes" in result.warnings[0]
+
+
+#: Each mover, with its constant, the shape of a factor for each channel after it, and whether that can be folded.
+MOVERS = {
+    "Reshape": (node("Reshape", ["c", "k"], ["m"]), [2, 8, 16], (8, 1), True),
+    "Reshape across channels": (node("Reshape", ["c", "k"], ["m"]), [2, 16, 8], (8,), False),
+    "Transpose": (node("Transpose", ["c"], ["m"], perm=[0, 2, 3, 1]), None, (8,), True),
+    "Transpose of sides": (node("Transpose", ["c"], ["m"], perm=[0, 2, 1, 3]), None, (4, 1, 1), False),
+    "DepthToSpace": (node("DepthToSpace", ["c"], ["m"], blocksize=2), None, (2, 1, 1), True),
+    "PixelShuffle": (node("DepthToSpace", ["c"], ["m"], blocksize=2, mode="CRD"), None, (2, 1, 1), True),
+    "Unsqueeze": (node("Unsqueeze", ["c", "k"], ["m"]), [4], (8, 1, 1, 1), True),
+    "Resize": (node("Resize", ["c", "", "", "k"], ["m"]), [2, 8, 8, 8], (8, 1, 1), True),
+    "Gather of channels": (node("Gather", ["c", "k"], ["m"], axis=1), list(range(8))[::-1], (8, 1, 1), False),
+}
+
+
+@pytest.mark.parametrize("case", MOVERS)
+def test_folding_passes_what_only_moves_values(case):
+    (mover, given, shape, folds), feeds = MOVERS[case], {"x": normal(2, 3, 4, 4)}
+    nodes = [node("Conv", ["x", "w"], ["c"]), mover, node("Mul", ["m", "f"], ["s"]), node("Add", ["s", "o"], ["y"])]
+    weights = {"w": normal(8, 3, 1, 1), "f": normal(*shape), "o": normal(*shape, seed=1)}
+    source = model(nodes, feeds, **weights, **({"k": np.int64(given)} if given else {}))
+    assert operators(prepared(source, feeds)) == ["Conv", mover.op_type, *([] if folds else ["Mul", "Add"])]
+
+
+def test_a_factor_on_attention_heads_is_folded_into_the_product_and_its_bias():
+    nodes = [node("MatMul", ["x", "w"], ["p"]), node("Add", ["p", "b"], ["q"]), node("Reshape", ["q", "k"], ["m"])]
+    weights = {"w": normal(8, 8), "b": normal(8), "k": np.int64([1, 3, 2, 4]), "f": np.float32(0.3)}
+    source = model([*nodes, node("Mul", ["m", "f"], ["y"])], feeds := {"x": normal(1, 3, 8)}, **weights)
+    assert operators(prepared(source, feeds)) == ["MatMul", "Add", "Reshape"]

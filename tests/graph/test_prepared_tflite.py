@@ -238,3 +238,57 @@ def test_a_matrix_that_a_loop_changes_is_not_moved():
     b = Builder()
     model = b.build(looping(b, b.input((1, SIZE)), changes=True))
     assert prepared(model) == model
+
+
+MOVERS = {
+    "BATCH_TO_SPACE_ND": lambda b, x: b.op(Op.BATCH_TO_SPACE_ND, [x, [2, 2], [[0, 0], [0, 0]]], (1, 8, 8, 8)),
+    "RESHAPE": lambda b, x: b.op(Op.RESHAPE, [x, [64, 8]], (64, 8)),
+    "DEPTH_TO_SPACE": lambda b, x: b.op(Op.DEPTH_TO_SPACE, [x], (4, 8, 8, 2), "DepthToSpace", block_size=2),
+    "SLICE": lambda b, x: b.op(Op.SLICE, [x, [0, 1, 1, 0], [4, 2, 2, 8]], (4, 2, 2, 8)),
+    "TILE": lambda b, x: b.op(Op.TILE, [x, [1, 2, 1, 1]], (4, 8, 4, 8)),
+    "GATHER": lambda b, x: b.op(Op.GATHER, [x, [2, 0]], (4, 2, 4, 8), "Gather", axis=1),
+    "REVERSE_V2": lambda b, x: b.op(Op.REVERSE_V2, [x, [1]], x.shape),
+    "RESIZE": lambda b, x: b.op(Op.RESIZE_NEAREST_NEIGHBOR, [x, [8, 8]], (4, 8, 8, 8), "ResizeNearestNeighbor"),
+    "there and back": lambda b, x: b.op(
+        Op.TRANSPOSE, [b.op(Op.TRANSPOSE, [x, [0, 3, 1, 2]], (4, 8, 4, 4)), [3, 0, 2, 1]], x.shape
+    ),
+}
+#: After each of these, the last axis is no longer the channels in their order.
+SHUFFLERS = {
+    "TRANSPOSE": lambda b, x: b.op(Op.TRANSPOSE, [x, [0, 1, 3, 2]], (4, 4, 8, 4)),
+    "RESHAPE": lambda b, x: b.op(Op.RESHAPE, [x, [4, 32, 4]], (4, 32, 4)),
+    "GATHER": lambda b, x: b.op(Op.GATHER, [x, list(range(8))[::-1]], x.shape, "Gather", axis=3),
+    "REVERSE_V2": lambda b, x: b.op(Op.REVERSE_V2, [x, [3]], x.shape),
+    "SLICE": lambda b, x: b.op(Op.SLICE, [x, [0, 0, 0, 2], [4, 4, 4, 4]], (4, 4, 4, 4)),
+}
+
+
+def moved_and_scaled(mover, is_scalar=False, **options):
+    b = Builder()
+    y = mover(b, arithmetic(b, Op.MUL, b.conv(b.input((4, 4, 4, 3)), 8, **options), b.random((8,))))
+    shape = (1,) if is_scalar else y.shape[-1:]
+    y = arithmetic(b, Op.MUL, y, b.random(shape))
+    return b.build(arithmetic(b, Op.ADD, y, b.random(shape), fused_activation_function=Activation.RELU))
+
+
+@pytest.mark.parametrize("mover", MOVERS)
+def test_folding_passes_what_only_moves_values(mover):
+    assert not {"MUL", "ADD"} & set(kinds(prepared(moved_and_scaled(MOVERS[mover]))))
+
+
+@pytest.mark.parametrize("mover", SHUFFLERS)
+def test_only_scalars_pass_what_moves_the_channels(mover):
+    assert kinds(prepared(moved_and_scaled(SHUFFLERS[mover])))[-2:] == ["MUL", "ADD"]
+    assert not {"MUL", "ADD"} & set(kinds(prepared(moved_and_scaled(SHUFFLERS[mover], is_scalar=True))))
+
+
+def test_nothing_passes_a_mover_after_an_activation():
+    b = Builder()
+    y = MOVERS["RESHAPE"](b, b.conv(b.input((4, 4, 4, 3)), 8, fused_activation_function=Activation.RELU))
+    assert "MUL" in kinds(prepared(b.build(arithmetic(b, Op.MUL, y, b.random((8,))))))
+
+
+def test_diff_finds_a_layer_that_was_folded_through_a_mover():
+    model, data = moved_and_scaled(MOVERS["BATCH_TO_SPACE_ND"]), np.random.default_rng(0).normal(size=(16, 4, 4, 4, 3))
+    report = quantizer.compare(model, quantizer.quantize(model, scheme="int8", data=data).to_bytes(), data=data)
+    assert not report.warnings and min(each.local_snr_db for each in report.layers) > 30

@@ -10,6 +10,11 @@ import quantizer
 node = helper.make_node
 
 
+def contrib(operator, inputs, outputs, name=None, **attributes):
+    """A node of ONNX Runtime's own."""
+    return node(operator, inputs, outputs, name, domain="com.microsoft", **attributes)
+
+
 def normal(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
 
@@ -31,7 +36,8 @@ def model(nodes, feeds, outputs=("y",), opset=17, functions=(), **weights):
     """Its inputs are shaped like `feeds`, and its outputs like what it then gives."""
     inputs = [info(name, values.shape, values.dtype) for name, values in feeds.items()]
     body = graph(nodes, inputs, [onnx.ValueInfoProto(name=name) for name in outputs], **weights)
-    opsets = [helper.make_opsetid("", opset), *(helper.make_opsetid(d, 1) for d in {f.domain for f in functions})]
+    domains = {each.domain for each in (*functions, *nodes)} - {""}
+    opsets = [helper.make_opsetid("", opset), *(helper.make_opsetid(each, 1) for each in sorted(domains))]
     built = helper.make_model(body, opset_imports=opsets, functions=functions, ir_version=10 if opset > 12 else 6)
     for output, values in zip(built.graph.output, run(built, feeds), strict=True):
         output.CopyFrom(info(output.name, [None] * values.ndim, values.dtype))

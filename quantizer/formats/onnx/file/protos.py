@@ -20,7 +20,7 @@ TYPES = {dtype: code for code, dtype in DTYPES.items()}
 BITS = {code: 8 * dtype.itemsize for code, dtype in DTYPES.items()} | {Type.BFLOAT16: 16, Type.INT4: 4, Type.UINT4: 4}
 
 _Kind = pb.AttributeProto
-_FIELDS = {_Kind.INT: "i", _Kind.FLOAT: "f", _Kind.STRING: "s", _Kind.INTS: "ints"}
+_FIELDS = {_Kind.INT: "i", _Kind.FLOAT: "f", _Kind.STRING: "s", _Kind.INTS: "ints", _Kind.FLOATS: "floats"}
 
 
 class Damaged(Exception):
@@ -32,7 +32,7 @@ def attribute(node: pb.NodeProto, name: str, default: Any = None) -> Any:
     for found in node.attribute:
         if found.name == name and found.type in _FIELDS:
             value = getattr(found, _FIELDS[found.type])
-            value = tuple(value) if found.type == _Kind.INTS else value
+            value = tuple(value) if found.type in (_Kind.INTS, _Kind.FLOATS) else value
             return value if default is None or type(value) is type(default) else default
     return default
 

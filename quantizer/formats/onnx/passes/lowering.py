@@ -41,11 +41,12 @@ def decide(places: Mapping[Layer, Place], plan: Plan, distributions: Mapping[str
 def _without_headroom(plan: Plan) -> frozenset[Weight]:
     """Return the weights whose codes some kernel that multiplies them could saturate on, if they were signed."""
     return frozenset(
-        use.weight
+        weight
         for layer, encoding in plan.changed()
         if is_multiplied(encoding)
         for use in layer.uses
         if plan.target.paired_axes(layer, use, encoding) not in ((), plan.weights[use.weight].paired_axes)
+        for weight in layer.weights  # an LSTM takes both of its matrices in one type
     )
 
 

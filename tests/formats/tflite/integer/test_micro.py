@@ -56,12 +56,12 @@ def test_the_target_alone_means_int8_and_lists_the_operators():
 
 def test_every_operator_in_the_way_is_named():
     b = Builder()
-    y = b.op(Op.GELU, [b.dense(b.input((1, 8)), 8)], (1, 8), "Gelu", name="curve")
+    y = b.op(Op.SIGN, [b.dense(b.input((1, 8)), 8)], (1, 8), name="curve")
     y = b.op(Op.TILE, [b.op(Op.SIN, [y], (1, 8)), [2, 1]], (2, 8), name="twice")
     with pytest.raises(quantizer.QuantizerError) as caught:
         quantize(b.build(y), target="micro")
-    assert "GELU has no kernel ('curve'); TILE has no kernel ('twice')" in str(caught.value)
-    assert "SIN" not in str(caught.value)
+    assert "SIGN has no kernel ('curve'); TILE has no kernel ('twice')" in str(caught.value)
+    assert "SIN " not in str(caught.value)
 
 
 @pytest.mark.parametrize("scheme", ["hybrid", "float16"])
@@ -99,3 +99,15 @@ def test_the_c_array_compiles_aligned_to_the_same_bytes(tmp_path, file, compiler
     )
     subprocess.run([compiler, "-Wall", "-Werror", "-x", language, "main.src", "-o", "main"], cwd=tmp_path, check=True)
     assert subprocess.run([tmp_path / "main"], capture_output=True, check=True).stdout == data
+
+
+@pytest.mark.parametrize("approximate", [False, True])
+@pytest.mark.parametrize(("scheme", "least_db"), [("int8", 30), ("int16x8", 38)])
+def test_gelu_is_written_in_operators_that_it_has(scheme, least_db, approximate):
+    b = Builder()
+    hidden = b.dense(b.input((16, 32)), b.random((64, 32), 0.5))
+    model = b.build(b.dense(b.op(Op.GELU, [hidden], hidden.shape, "Gelu", approximate=approximate), 32))
+    result = quantize(model, target="micro", scheme=scheme)
+    assert all(layer.encoding.is_full_integer for layer in result.plan)
+    assert worst_snr(model, result, kernel_sets=["micro"]) > least_db
+    assert not quantizer.compare(model, result.to_bytes(), data=samples(model, 2)).warnings

@@ -63,7 +63,7 @@ CASES = {
     "float16": (lambda: written(dense(), scheme="float16"), "other", "--min-snr int8", "float16"),
     "onnx": (onnx, "other", "int8 float16", "gpu micro"),
     "transformer": (lambda: dense(finish=attention), "transformer", "block --min-snr", "int8 micro"),
-    "decoder": (TINY.tflite, "decoder", "--max-kl --tokenizer block", "SAMPLES int8"),
+    "decoder": (TINY.tflite, "decoder", "--max-kl block", "SAMPLES int8 --tokenizer"),
     "task": (lambda: bundles.task({"a.tflite": dense(), "b.tflite": dense([128])}), "bundle", "SAMPLES", "--synthetic"),
     "task of pictures": (
         lambda: bundles.task(dict.fromkeys(["a.tflite", "b.tflite"], pictures.network())),
@@ -117,6 +117,10 @@ def test_a_microcontroller_is_suggested_only_where_the_model_fits_and_runs():
     assert "micro" in commands_for(dense())
     assert "micro" not in commands_for(dense([256] * 8))
     assert "micro" not in commands_for(dense(finish=lambda b, x: b.op(Op.POW, [x, x], x.shape)))
+
+
+def test_a_decoder_with_no_tokenizer_beside_it_is_asked_for_one():
+    assert "--tokenizer tokenizer.json" in commands_for(TINY.tflite())
 
 
 def test_a_bundle_with_a_tokenizer_is_not_asked_for_one():

@@ -51,7 +51,7 @@ def test_every_option_is_listed_once_under_a_purpose(name):
     assert headings[0] == "Examples" and "Samples" in headings and "Other" not in headings
 
 
-@pytest.mark.parametrize(("words", "count"), [([], 4), (["quantize"], 4), (["diff"], 2), (["run"], 1)])
+@pytest.mark.parametrize(("words", "count"), [([], 5), (["quantize"], 5), (["diff"], 2), (["run"], 1)])
 def test_the_examples_are_valid_commands(words, count):
     examples = [shlex.split(line) for line in re.findall(r"^  quantize-model (.*)", help_of(*words), re.M)]
     assert len(examples) == count

@@ -156,7 +156,7 @@ IMAGE = [port(shape=(1, 8, 8, 3))]
         (X.astype(str), [port()], "holds str"),
         (X[:0], [port()], "holds no samples"),
         (iter(()), [port()], "holds no samples"),
-        ([(X[0], 3)], [port()], "has 2 array.*takes 1"),
+        ([(X[0], X[0], X[0])], [port()], "has 3 array.*takes 1"),
         ({"x": [[1], [1, 2]]}, [port()], "is not an array"),
         (7, [port()], "not int"),
         ("absent.npz", [port()], "cannot read absent.npz"),

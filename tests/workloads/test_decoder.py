@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from quantizer import ModelError
+from quantizer.data.export import Export
 from quantizer.formats.opening import open_model
 from quantizer.runtimes.engines import Runtime
 from quantizer.workloads.decoder.driving import open_decoder, predict, verify
@@ -44,7 +45,7 @@ FORMS = {
 )
 def test_prefill_and_decode_give_the_true_logits(form, engine):
     model = open_model(FORMS[form]())
-    decoder = open_decoder(model)
+    decoder = open_decoder(model, Export())
     assert decoder.vocabulary == TINY.vocabulary
     with Runtime(engine).load(model) as executor:
         verify(decoder, executor, model.name)
@@ -54,14 +55,16 @@ def test_prefill_and_decode_give_the_true_logits(form, engine):
 
 
 def test_the_prefill_nearest_128_that_leaves_room_is_chosen():
-    decoder = find_decoder(open_model(replace(TINY, depth=1, cache=512, prefills=(8, 64, 128, 256, 512)).tflite()))
+    decoder = find_decoder(
+        open_model(replace(TINY, depth=1, cache=512, prefills=(8, 64, 128, 256, 512)).tflite()), Export()
+    )
     assert (decoder.prefill.signature, decoder.prompt, decoder.context) == ("prefill_128", 128, 512)
-    assert find_decoder(open_model(replace(TINY, depth=1, prefills=(8, 64)).tflite())).prompt == 8
+    assert find_decoder(open_model(replace(TINY, depth=1, prefills=(8, 64)).tflite()), Export()).prompt == 8
 
 
 def test_other_models_are_not_decoders():
-    assert open_decoder(open_model(onnx_graphs.dense()[0])) is None
-    assert open_decoder(open_model(TINY.onnx(cache=False, causal=False))) is None  # as BERT fills in blanks
+    assert open_decoder(open_model(onnx_graphs.dense()[0]), Export()) is None
+    assert open_decoder(open_model(TINY.onnx(cache=False, causal=False)), Export()) is None  # as BERT fills in blanks
 
 
 def renamed(old, new, end="inputs"):
@@ -87,7 +90,7 @@ def without_embedder():
 )
 def test_a_decoder_that_cannot_be_fed_is_refused_by_name(graph, cause):
     with pytest.raises(ModelError, match=f"looks like a language model.*{cause}"):
-        find_decoder(open_model(to_bytes(graph())))
+        find_decoder(open_model(to_bytes(graph())), Export())
 
 
 def with_caches_swapped():
@@ -110,4 +113,4 @@ def with_mask_subtracted():
 def test_a_decoder_with_other_conventions_is_not_measured(graph, cause):
     model = open_model(to_bytes(graph()))
     with Runtime().load(model) as executor, pytest.raises(ModelError, match=cause):
-        verify(find_decoder(model), executor, model.name)
+        verify(find_decoder(model, Export()), executor, model.name)

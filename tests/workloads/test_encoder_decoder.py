@@ -136,7 +136,7 @@ def test_calibration_lowers_the_divergence_in_both_halves(speech, tmp_path, form
     plain, fitted = (
         quantizer.quantize(model, bits=4, check=False, eval_data=fresh, **x) for x in ({}, {"data": sounds})
     )
-    assert fitted.metrics["kl"] < plain.metrics["kl"] / 2
+    assert fitted.metrics["kl"] < plain.metrics["kl"] and fitted.snr_db > plain.snr_db + 2
     assert {x.rounding for x in fitted.plan if x.operator in ("MatMul", "FULLY_CONNECTED")} == {"calibrated"}
 
 

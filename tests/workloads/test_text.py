@@ -78,7 +78,7 @@ def test_sentencepiece(tmp_path):
         sentence_iterator=iter(WORDS), model_writer=stored, vocab_size=40, model_type="bpe", minloglevel=3
     )
     (tmp_path / "any name").write_bytes(stored.getvalue())
-    found = open_tokenizer(tmp_path / "any name", MODEL)
+    found = open_tokenizer(SampleOptions(tokenizer=tmp_path / "any name"), MODEL)
     ids = sentencepiece.SentencePieceProcessor(model_proto=stored.getvalue()).encode("w12 w7", add_bos=True)
     assert [*found.before, *found.encode("w12 w7")] == ids
     assert "".join(found.spelled(ids)) == "w12 w7"

@@ -181,9 +181,10 @@ def _encoding(use: Use, scheme: Scheme) -> Encoding:
     if source.scales is None:
         return FLOAT16 if source.type == Type.FLOAT16 else UNCHANGED
     count = source.scales.size
-    if count == 1 and use.constant.shape[use.channel_axis] > 1:
+    is_lstm = use.node.operator.endswith("QuantizeLSTM")  # which has scales for each direction
+    if count == (use.constant.shape[0] if is_lstm else 1) and use.constant.shape[use.channel_axis] > 1:
         return Encoding(scheme, source.bits, "tensor")
-    if source.scales.ndim < 2 or use.node.operator.endswith("QuantizeLSTM"):  # which has scales for each direction
+    if source.scales.ndim < 2 or is_lstm:
         return Encoding(scheme, source.bits)
     return Encoding(scheme, source.bits, "block", max(use.node.attribute("block_size", 0), use.constant.size // count))
 

@@ -133,6 +133,9 @@ def test_micro_is_right_or_the_operator_is_named(case):
         if case.code == Op.FAKE_QUANT:  # it is rewritten as operators that TFLite Micro has
             result = quantize(built(case), [case.feeds], scheme=scheme, bits=bits, target="micro")
             assert worst_snr(built(case), result, [case.feeds], ["micro"]) > 100
+        elif case.code == Op.GELU:  # and so is this
+            result = quantize(built(case), [case.feeds], scheme=scheme, bits=bits, target="micro")
+            assert worst_snr(built(case), result, [case.feeds], ["micro"]) > 30
         elif micro_lacks(case):
             with pytest.raises(QuantizerError, match=f"TFLite Micro cannot run the model: {case.code.name} "):
                 quantize(built(case), [case.feeds], scheme=scheme, bits=bits, target="micro")

@@ -67,7 +67,7 @@ _END_TYPES = Words("float32 int8 uint8 int16")
 )
 @click.option(
     "--target",
-    type=Words("litert gpu micro ethos-u"),
+    type=Words("litert gpu web wasm micro ethos-u"),
     help="What has to load the file. micro and ethos-u make int8 the default scheme.  [default: litert]",
 )
 @click.option(

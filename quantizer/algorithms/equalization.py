@@ -17,6 +17,7 @@ from quantizer.graph.rescaling.record import LARGEST_FACTOR, Rescaling
 from quantizer.graph.rescaling.ties import Ties, without
 from quantizer.numerics import Array
 from quantizer.numerics.channels import Rounded, best_factors
+from quantizer.numerics.half import ROOMY
 
 #: See `best_factors`. For fixed ranges, 5 to 16 measured alike on MobileNetV3 and BlazeFace. A range that is taken
 #: from each input follows its typical values, and 2 gives SmoothQuant's even split between activations and weights.
@@ -84,6 +85,8 @@ def _limits(ties: Ties, seen: Seen, is_static: bool) -> Array:
     limits = np.where(ties.is_pinned, 1.0, LARGEST_FACTOR)
     for operation in ties.flow.operations:
         found = seen[operation.output]
+        peaks = np.maximum(-found.low, found.high).clip(1e-30)
+        np.minimum.at(limits, ties.factors[operation.output], (ROOMY / peaks).clip(1))  # a GPU may compute in float16
         for bound, end in zip(operation.clamp, (found.low, found.high), strict=True):
             if bound and np.isfinite(bound):
                 room = abs(bound) / (_ROOM_TO_CLAMP * end * np.sign(bound)).clip(1e-30)

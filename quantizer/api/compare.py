@@ -79,7 +79,7 @@ def compare(
     With `min_snr`, `max_drop`, `max_kl` or `min_metric`, `Report.passed` says whether it was met; a miss raises
     nothing.
     """
-    runtime, progress = Runtime(checked("engine", engine, "--engine")), progress or silent
+    runtime, progress = Runtime(checked("engine", engine, "--engine"), covers_arm=True), progress or silent
     options = SampleOptions(
         image_range, image_mean, image_std, signature, stateful, state, image_fit, image_channels, labels, preprocess,
         tokenizer, sample_rate, input_shape, text_column, label_column, Export.beside(float_model),

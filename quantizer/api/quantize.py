@@ -14,15 +14,15 @@ from quantizer.data.export import Export
 from quantizer.data.options import Data, InputShape, Labels, Preprocess, SampleOptions, State
 from quantizer.data.samples import Samples
 from quantizer.evaluation.options import Judging
-from quantizer.formats.opening import ModelSource, entry_point, members_of, open_model
+from quantizer.formats.opening import ModelSource, entry_point, members_of, open_model, target_for
 from quantizer.pipeline.compiling import with_compiler_figures
 from quantizer.pipeline.job import check_calibration, open_job
 from quantizer.recipe.files import RecipeSource, load_recipe
-from quantizer.recipe.rules import checked, whole_number
+from quantizer.recipe.rules import Recipe, checked, whole_number
 from quantizer.report.headline import lack_of_evidence
 from quantizer.runtimes.engines import Runtime, usable_cores
 from quantizer.search.budget import Budget
-from quantizer.search.outcome import unchecked
+from quantizer.search.outcome import Outcome, unchecked
 from quantizer.workloads.registry import split_samples, usual_phases
 
 _MOST_THREADS = 8  # by default; memory bandwidth runs out first
@@ -106,7 +106,7 @@ def quantize(
         min_snr, max_drop, max_size, judging.metric or metric, min_metric, max_latency, max_arena, max_kl, time_limit
     )
     threads = min(usable_cores(), _MOST_THREADS) if threads is None else whole_number(threads, "--threads", 1)
-    runtime = Runtime(checked("engine", engine, "--engine"), threads)
+    runtime = Runtime(checked("engine", engine, "--engine"), threads, covers_arm=True)
     original = open_model(model, wanted.custom_operators)
     entry = entry_point(original, signature)
     if callable(metric) and original.format == "onnx" and members_of(original):
@@ -128,19 +128,29 @@ def quantize(
     checks, given = check and not no_check, held_out or calibration
     count = len(calibration or held_out or ()) or (_GENERATED_SAMPLES if is_generated else _CHECKED_SAMPLES * checks)
     deadline, phases = Deadline(progress or silent, budget.time_limit), usual_phases(original, reading, given)
-    with open_job(
-        original, wanted, runtime, phases, 0 if given and given.workload.is_serial else count, deadline
-    ) as job:
-        if given or checks or is_generated or budget.is_given:
+
+    def run(own: Recipe) -> Outcome:
+        with open_job(
+            original, own, runtime, phases, 0 if given and given.workload.is_serial else count, deadline
+        ) as job:
+            if not (given or checks or is_generated or budget.is_given):
+                check_calibration(job)
+                return unchecked(job)
             from quantizer.search.running import Order, find_outcome
 
             continues, may_repair = data is not None and eval_data is None, recipe is None
             order = Order(budget, judging, reading, calibration, held_out, continues, synthetic, checks, may_repair)
-            outcome = find_outcome(job, order, deadline)
-        else:
-            check_calibration(job)
-            outcome = unchecked(job)
-    result = Result(replace(outcome, built=with_compiler_figures(outcome.built, job.target)), budget, entry.signature)
+            return find_outcome(job, order, deadline)
+
+    if members_of(original) and target_for(original, wanted.targeting).companion:
+        from quantizer.api.web import for_both_devices
+
+        outcome = for_both_devices(original, wanted, budget, run)
+    else:
+        outcome = run(wanted)
+    result = Result(
+        replace(outcome, built=with_compiler_figures(outcome.built, outcome.job.target)), budget, entry.signature
+    )
     objection = _strict_objection(result) if strict else None
     if outcome.is_interrupted:
         raise KeyboardInterrupt if objection else SearchInterrupted(result)

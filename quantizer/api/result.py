@@ -109,7 +109,10 @@ class Result:
 
         samples = [self._held_out] if self._held_out else []
         count = sum(map(len, samples))
-        with self._ledger.watching(), Runtime(self._engine).for_job(self._original, self._phases, count) as runtime:
+        with (
+            self._ledger.watching(),
+            Runtime(self._engine, covers_arm=True).for_job(self._original, self._phases, count) as runtime,
+        ):
             pair = Pair(self._original, self._prepared, self._model, runtime, self._progress)
             comparison = pair.compare(samples, self._measurement, self._signature)
             return build_report(

@@ -14,7 +14,7 @@ from quantizer.numerics.ranges import QParams
 #: The passes that prepare a model, in every format that has them.
 AFFINE, COMPUTED_WEIGHTS, VARIABLES, ARGUMENTS = "fold affine", "fold weights", "fold variables", "move weights"
 TRAINED_WEIGHTS, UNFUSING, GELU = "store trained codes", "unfuse", "write out GELU"
-EQUALIZATION = "equalize"
+EQUALIZATION, HALF_RANGE = "equalize", "rescale for float16"
 #: The key of the metadata that marks a model whose weights were fitted to generated samples.
 FITTED_KEY = "fitted_to_generated_samples"
 

@@ -27,6 +27,9 @@ class Target(ABC):
     #: Whether it decodes constants once, as it loads. If not, that costs time and working memory in every run.
     folds_constants: ClassVar[bool] = True
     has_gelu: ClassVar[bool] = True
+    has_float16: ClassVar[bool] = False  # whether it may compute in half precision
+    timed_on: ClassVar[str] = ""  # what its times are for, where that is not its fast path
+    companion: ClassVar[str] = ""  # the name of another target, for which a folder gets files too
     rates: ClassVar[Rates]
     fast_path: ClassVar[str]  # what messages call the kernels or the accelerator that make it fast
     #: Whether this machine's processor and runtime can stand in for it, for `--max-latency`.

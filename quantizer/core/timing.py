@@ -41,6 +41,7 @@ class Rate(NamedTuple):
     product: float
     depthwise_product: float
     element: float
+    weight: float = 0.0  # that is decoded in every run
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Rates:
         is_float = encoding.scheme in ("unchanged", "float16", "weight-only")
         rate = (self.slow if is_slow else self.fast)["float" if is_float else encoding.scheme]
         computing = work.products * (rate.depthwise_product if work.is_depthwise else rate.product)
-        waiting = work.weights * (4 if is_float else encoding.bits / 8) * self.weight_byte
+        waiting = work.weights * ((4 if is_float else encoding.bits / 8) * self.weight_byte + rate.weight)
         return self.operator + computing + waiting + work.elements * rate.element
 
 
@@ -78,3 +79,4 @@ class Latency:
     fast_path: str = ""  # what that is called
     #: The estimate for each phase of a workload that has several: a language model's "prefill" and "decode".
     phases: dict[str, float] = field(default_factory=dict, hash=False)
+    timed_on: str = ""  # "wasm" for a browser

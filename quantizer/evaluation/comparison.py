@@ -99,8 +99,9 @@ class Pair:
         with load(model) as ours, load(self._original) as exact, load(self._quantized) as theirs:
             ours = exact if model is self._original else ours
             key, feeds = next(iter(found.samples[0])).calls[-1]
-            twin, twin_feeds = theirs[self.match(key)[0].signature], self._translated(theirs, key).feeds(feeds)
-            found = replace(found, seconds=time_in_turns(exact[key], feeds, twin, twin_feeds))
+            with replace(self._runtime.for_layers, covers_arm=False).load(self._quantized) as timed:
+                twin, twin_feeds = timed[self.match(key)[0].signature], self._translated(timed, key).feeds(feeds)
+                found = replace(found, seconds=time_in_turns(exact[key], feeds, twin, twin_feeds))
             try:
                 for key, own in (pair for each in found.samples for pair in each.by_signature().items()):
                     criteria = [c for each in measurement.outputs for c in each.output.snrs if c.signature == key]

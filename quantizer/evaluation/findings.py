@@ -19,6 +19,7 @@ class Finding:
     before: Measurement | None = None  # of the plain model, if it was repaired
     exempt: Collection[str] = ()  # the labels of outputs that were clipped on purpose, and have no SNR to keep
     is_broken: bool = False  # whether the float model runs and the quantized one does not
+    is_variant: bool = False  # whether it repeats another finding, on other arithmetic or in a second file
 
     @property
     def evidence(self) -> Evidence:

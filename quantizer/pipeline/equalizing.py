@@ -6,6 +6,7 @@ from quantizer.algorithms.equalization import equalization
 from quantizer.calibration.channels import collect_channels
 from quantizer.core.encoding import UNCHANGED
 from quantizer.core.errors import OptionError
+from quantizer.core.graph import Edits
 from quantizer.core.plan import EQUALIZATION
 from quantizer.data.samples import Samples
 from quantizer.graph.flow import flow_of
@@ -54,7 +55,7 @@ def fitting_and_validating(samples: Samples) -> tuple[Samples, Samples]:
 
 def equalized(job: Job) -> Job | None:
     """Return the job for the equalized model, or None if no tensor would gain."""
-    flow, kept, is_static = flow_of(job.model), _kept_layers(job), job.recipe.settings.encoding().is_full_integer
+    flow, kept, is_static = flow_of(job.model), kept_layers(job), job.recipe.settings.encoding().is_full_integer
     flow, seen = replace(flow, pinned={*flow.pinned, *job.recipe.ranges}), dict[str, Channels]()
     for calibrator in [each for each in job.calibrators if not each.samples.is_generated] or job.calibrators:
         samples, _ = fitting_and_validating(calibrator.typical_samples)
@@ -64,26 +65,32 @@ def equalized(job: Job) -> Job | None:
     edits = edits_for(flow, found.rescaling)
     if not edits.weights:
         return None
-    rescaled = rescale(job.model, edits)
-    model, reference = rescaled.model, job.resources.enter_context(job.runtime.load(rescaled.model))
-    limits = saturating_inputs(flow_of(model)) | {label: (floor, float("inf")) for label, floor in found.floors.items()}
+    job = rescaled(job, edits, EQUALIZATION)
+    limits = saturating_inputs(flow_of(job.model)) | {x: (floor, float("inf")) for x, floor in found.floors.items()}
     limits = {label: (low * _MARGIN, high * _MARGIN) for label, (low, high) in limits.items()}
+    calibrators = tuple(replace(each, limits=limits) for each in job.calibrators)
+    return replace(job, recipe=replace(job.recipe, equalize_except=tuple(sorted(kept))), calibrators=calibrators)
+
+
+def rescaled(job: Job, edits: Edits, name: str) -> Job:
+    """Return the job for the model with these edits, which are listed as the pass of that name."""
+    made = rescale(job.model, edits)
+    model, reference = made.model, job.resources.enter_context(job.runtime.load(made.model))
     twins = {layer.name: layer for layer in model.layers}
     changed = [layer.name for layer in job.model.layers if layer in edits.weights or layer in edits.scaled]
     return replace(
         job,
         model=model,
-        recipe=replace(job.recipe, equalize_except=tuple(sorted(kept))),
         requests={twins[layer.name]: request for layer, request in job.requests.items()},
         reference=reference,
-        prepared=job.prepared.then(model, EQUALIZATION, changed, rescaled.warnings),
-        calibrators=tuple(replace(each, model=model, executor=reference, limits=limits) for each in job.calibrators),
+        prepared=job.prepared.then(model, name, changed, made.warnings),
+        calibrators=tuple(replace(each, model=model, executor=reference) for each in job.calibrators),
         guarded=frozenset(twins[layer.name] for layer in job.guarded),
         added=frozenset(model.layers) - {twins[layer.name] for layer in job.model.layers},
     )
 
 
-def _kept_layers(job: Job) -> set[str]:
+def kept_layers(job: Job) -> set[str]:
     """Those that the user asked to leave alone. A recipe that asks for equalization lists them itself, since a saved
     one also leaves alone the layers that a budget raised."""
     recipe, names = job.recipe, {layer.name for layer in job.model.layers}

@@ -44,6 +44,8 @@ def _form(job: Job, weight: Weight, readers: Readers) -> Form:
         return form
     operands = [layer.operand for layer, _ in readers if layer.operand]
     rotates = all(operand.rotates_input for operand in operands)
+    if job.target.has_float16 and request.rotation == "auto":  # only samples can show that its sums stay in range
+        rotates = rotates and all(operand.label in job.reaches for operand in operands)
     if calibrator and request.rounding in ("auto", "calibrated") and len(operands) == len(readers):
         # Smoothing lowers the activations' noise, which does not count beside that of narrow weights. A dense layer's
         # can be scaled for their own sake, but only by the covariance that calibrated rounding has.

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -18,6 +18,7 @@ from quantizer.core.runner import Executor
 from quantizer.core.target import Target
 from quantizer.core.timing import Phase
 from quantizer.formats.opening import target_for
+from quantizer.numerics.half import Reach
 from quantizer.numerics.ranges import Distribution
 from quantizer.pipeline import planning
 from quantizer.pipeline.encoding.encoder import Task, WeightEncoder
@@ -52,6 +53,7 @@ class Job:
     fits_generated: bool = True  # False gives the model that generated samples may judge
     guarded: frozenset[Layer] = frozenset()  # a budget may raise these above their request, but not lower them
     added: frozenset[Layer] = frozenset()  # by equalization. They have no requests
+    reaches: Mapping[str, Reach] = field(default_factory=dict)  # by label, for a target that may compute in float16
 
     @property
     def is_equalized(self) -> bool:

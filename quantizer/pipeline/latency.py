@@ -25,4 +25,4 @@ def latency_of(
     ratios = {name: round(float(after / before), 3) if before else 1.0 for name, (before, after) in times.items()}
     ratio = round(timed_ratio, 3) if timed_ratio else ratios.get("decode", ratios.get("", 1.0))
     named = {name: each for name, each in ratios.items() if name}
-    return Latency(ratio, timed_ratio is not None, tuple(slowed), target.fast_path, named)
+    return Latency(ratio, timed_ratio is not None, tuple(slowed), target.fast_path, named, target.timed_on)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from quantizer.core.encoding import UNCHANGED, Encoding
+from quantizer.core.plan import UNFUSING
 from quantizer.pipeline.job import Job
 from quantizer.pipeline.preparing import kept_layers
 from quantizer.pipeline.rewriting import Built
@@ -26,11 +27,16 @@ def exact_recipe(job: Job, built: Built) -> Recipe:
         if encoding != UNCHANGED or rounding != "auto":
             settings = replace(settings, rounding=rounding)
         rules.append(Rule(settings if rotation == "auto" else replace(settings, rotation=rotation), tuple(layers)))
-    # These two decide what is folded as the model is prepared.
+    # These decide what is folded as the model is prepared.
     if kept := kept_layers(job.original, job.recipe) - {layer.name for layer in built.planned}:
         rules.append(Rule(Settings("unchanged"), tuple(sorted(kept))))
     granularity = job.recipe.settings.granularity if job.recipe.settings.granularity == "tensor" else None
-    defaults = Settings(job.recipe.settings.scheme, granularity=granularity, min_elements=0)
+    bits = (
+        job.recipe.settings.bits
+        if job.recipe.settings.bits != 8 and any(x.name == UNFUSING for x in built.passes)
+        else None
+    )
+    defaults = Settings(job.recipe.settings.scheme, bits, granularity=granularity, min_elements=0)
     statistics = "sequential" if built.is_sequential else "float"
     recipe = replace(job.recipe, equalize=job.is_equalized)
     return replace(recipe, settings=defaults, rules=tuple(rules), statistics=statistics)

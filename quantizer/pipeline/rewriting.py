@@ -12,6 +12,7 @@ from quantizer.core.plan import (
     COMPUTED_WEIGHTS,
     EQUALIZATION,
     GELU,
+    HALF_RANGE,
     UNFUSING,
     VARIABLES,
     Applied,
@@ -38,6 +39,7 @@ _NOTES = {
     UNFUSING: "{} fused operator(s) were taken apart, so that their products can be quantized.",
     GELU: "{} GELU(s) were written out in operators that the target has.",
     EQUALIZATION: "Activations were equalized: {} layer(s) now bring their channels to a like range, or undo that.",
+    HALF_RANGE: "{} layer(s) were rescaled by powers of two, so that float16 holds the values between them.",
     SMOOTHING: "{} layer(s) now scale down their input's outliers first, and their weights make up for it.",
     ROTATION: "{} layer(s) now store their weights under a Hadamard rotation, which is undone as the model runs.",
 }
@@ -61,6 +63,10 @@ def rewrite(
     weights: Mapping[Weight, Encoded],
 ) -> Built:
     model, original, target, prepared = job.model, job.original, job.target, job.prepared
+    if job.reaches:
+        from quantizer.pipeline.half_precision import with_safe_bases
+
+        weights = with_safe_bases(job, weights)
     generated = {weight for each in job.calibrators if each.samples.is_generated for weight in each.operands}
     fitted = frozenset(x for x, each in weights.items() if x in generated and each.rounding == "calibrated")
     plan = Plan(target, with_added_layers(job, choices), weights, fitted=fitted)

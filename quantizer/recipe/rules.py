@@ -106,8 +106,8 @@ class Recipe:
         targeting = {**self.targeting, **{key: chosen.pop(key) for key in TARGET_KEYS if key in chosen}}
         settings = Settings(**chosen).over(self.settings)
         if settings.scheme is None and "target" in targeting:
-            settings = replace(settings, scheme=TARGETS[targeting["target"]].default_scheme)
-        if "target" in targeting and (ends := TARGETS[targeting["target"]].default_ends.get(settings.scheme or "")):
+            settings = replace(settings, scheme=TARGETS[targeting["target"]][0].default_scheme)
+        if "target" in targeting and (ends := TARGETS[targeting["target"]][0].default_ends.get(settings.scheme or "")):
             targeting = {"input_type": ends, "output_type": ends, **targeting}
         if settings.scheme == "float16" and chosen.keys() & {"bits", "granularity", "block_size"}:
             raise OptionError("--bits, --granularity and --block-size describe integers, not --scheme float16")

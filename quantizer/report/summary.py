@@ -48,6 +48,7 @@ def plan_lines(plan: Sequence[LayerPlan]) -> list[str]:
 
 def latency_line(latency: Latency) -> str:
     how = "measured on this machine" if latency.measured else "by estimate"
+    how += f" for {latency.timed_on}" if latency.timed_on else ""
     line = f"Takes {ratio_text(latency)} the float model's time, {how}."
     if latency.phases and not latency.measured:
         each = [f"{ratio_text(Latency(ratio, False))} for {name}" for name, ratio in sorted(latency.phases.items())]

@@ -50,11 +50,12 @@ def result_warnings(outcome: Outcome, budget: Budget) -> Iterator[str]:
         )
     if calibrations and len(calibrations[0]) == 1 and not measured:
         yield "one sample leaves none to measure on; give more, or --eval-data"
+    own = [each for each in outcome.findings if not each.is_variant]
     for finding in outcome.findings:
         from quantizer.report.outputs import finding_warnings
 
-        prefix = f"{finding.subject.name}: " if outcome.findings[1:] and finding is not measured else ""
-        is_covered = finding is measured or not measured
+        prefix = f"{finding.subject.name}: " if (own[1:] and finding is not measured) or finding.is_variant else ""
+        is_covered = (finding is measured or not measured) and not finding.is_variant
         yield from (prefix + text for text in finding_warnings(finding, budget if is_covered else None))
 
 
@@ -85,8 +86,13 @@ def result_notes(outcome: Outcome) -> Iterator[str]:
             )
     # The summary ends with the leading check, which says it all if that is the only figure.
     for finding in outcome.findings if outcome.measured or outcome.checks[1:] else ():
-        if finding.check:
+        if finding.check and not finding.is_variant:
             yield f"{finding.subject.name}: {check_line(finding.check)}"
+    for finding in (each for each in outcome.findings if each.is_variant):
+        if measurement := finding.measurement:
+            snr_db = finding.check.snr_db if finding.check else measurement.snr_db
+            figure = f"{snr_db:.1f} dB SNR" if measurement.kl is None else f"a KL divergence of {measurement.kl:.2g}"
+            yield f"{finding.subject.name}: {figure}."
     yield from (*outcome.notes, *outcome.built.notes)
 
 
@@ -96,7 +102,7 @@ def leading_check(outcome: Outcome) -> Check | None:
     if not (first and first.check):
         return None
     inputs = first.check.inputs
-    if outcome.findings[1:] or (first.subject.member and first.check.kl is None):
+    if sum(not each.is_variant for each in outcome.findings) > 1 or (first.subject.member and first.check.kl is None):
         inputs += f" in '{first.subject.name}'"
     return replace(first.check, inputs=inputs, repaired=any(x.check and x.check.repaired for x in outcome.checks))
 

@@ -33,6 +33,9 @@ class Runtime:
     lanes: int = 1  # how many models are worth running at once
     #: Under "auto", LiteRT gets the models that it is estimated to run within this many nanoseconds.
     litert_within: float = 0.0
+    #: Whether a kernel that is less accurate on Arm is made so here too. That is for measuring, and not for timing.
+    covers_arm: bool = False
+    in_float16: bool = False  # whether LiteRT computes in half precision, as a phone's GPU does
 
     @contextmanager
     def for_job(self, model: Model, phases: Sequence[Phase], samples: int) -> Iterator["Runtime"]:
@@ -114,9 +117,10 @@ class Runtime:
 
 
 def _on_onnxruntime(model: Any, entry: EntryPoint, runtime: Runtime) -> Runner:
+    from quantizer.runtimes.onnxruntime.arm import as_on_arm
     from quantizer.runtimes.onnxruntime.runner import OnnxRunner
 
-    return OnnxRunner(model.graph, model.name, runtime.threads)
+    return OnnxRunner(as_on_arm(model.graph) if runtime.covers_arm else model.graph, model.name, runtime.threads)
 
 
 def _on_litert(model: Any, entry: EntryPoint, runtime: Runtime) -> Runner:
@@ -124,7 +128,10 @@ def _on_litert(model: Any, entry: EntryPoint, runtime: Runtime) -> Runner:
     from quantizer.runtimes.litert.session import LiteRTSession
 
     return LiteRTRunner(
-        LiteRTSession(model.graph, runtime.threads or usable_cores(), runtime.pool), entry, model.name, {}
+        LiteRTSession(model.graph, runtime.threads or usable_cores(), runtime.pool, runtime.in_float16),
+        entry,
+        model.name,
+        {},
     )
 
 

@@ -22,6 +22,7 @@ _MOST_AIMS = 40  # several can give the same model
 _DECODER_GAIN_DB, _GAIN_DB = 1.5, 6.0
 _LEAST_NARROW = 0.25  # the share of weights under 8 bits that makes sequential calibration worth its time
 _WORTH_A_TRY = 0.98  # of the best cost so far, for a model that takes that time
+_SHARES_GIVEN = (1 / 3, 2 / 3)
 _SMALL_ELEMENTS = 1 << 22  # a model with fewer weights is calibrated sequentially once more
 
 
@@ -160,24 +161,36 @@ class Mixing:
         return lambda price: self.prices.allocator(self._aims, price).within_noise(limit)
 
     def _refine(self) -> None:
-        """Calibrate the winner sequentially, and spend what that gains there or has gained a uniform plan."""
-        trials, picks = self._trials, self.picks.get(self._trials.best)
-        is_gainful = picks is not None and self._gains_sequentially(picks)
-        if not (is_gainful or any(trial.candidate.is_sequential for trial in self.picks)):
+        """Calibrate the winner sequentially, and spend what that gains."""
+        trials = self._trials
+        if (picks := self.picks.get(trials.best)) is None:
             return
-        refinements = 2 if self._job.elements < _SMALL_ELEMENTS or not is_gainful else 1
-        trials.announce(Stage("refining the best", 0, is_gainful + refinements, is_last=True))
-        if picks is not None and is_gainful:
-            self._evaluate(picks, is_sequential=True)
+        if not self._gains_sequentially(picks):
+            self._raise_near_miss(picks)
+            return
+        refinements = 2 if self._job.elements < _SMALL_ELEMENTS else 1
+        trials.announce(Stage("refining the best", 0, 1 + refinements, is_last=True))
+        self._evaluate(picks, is_sequential=True)
         for _ in range(refinements if self._goal.budget.judges_accuracy else 0):
             picks = self.prices.allocator(self._aims_from(True)).within_noise(1)
-            if not is_gainful:  # a near miss was measured, and the ranking is too rough to take anything from it
-                misses = (x for x in self.picks if x.candidate.is_sequential and x.shortfall)
-                nearest = max(misses, key=lambda x: x.spare_db or -math.inf, default=None)
-                picks = tuple(map(max, picks, self.picks[nearest])) if nearest else picks
             if not self._may_win(picks, _WORTH_A_TRY):
                 break
             self._evaluate(picks, is_sequential=True)
+
+    def _raise_near_miss(self, best: Picks) -> None:
+        """Give a plan that failed in spite of sequential calibration some of the bytes that it saves over the best.
+
+        One large weight, such as a table, can make the ranking leap over all the sizes between the two.
+        """
+        misses = (trial for trial in self.picks if trial.candidate.is_sequential and trial.shortfall)
+        if nearest := max(misses, key=lambda trial: trial.spare_db or -math.inf, default=None):
+            allocator, least = self.prices.allocator(self._aims), self.picks[nearest]
+            self._trials.announce(Stage("refining the best", 0, len(_SHARES_GIVEN), is_last=True))
+            for share in _SHARES_GIVEN:
+                limit = (1 - share) * allocator.cost(least) + share * allocator.cost(best)
+                picks = tuple(map(max, allocator.within_cost(limit), least))
+                if self._may_win(picks, _WORTH_A_TRY):
+                    self._evaluate(picks, is_sequential=True)
 
     def _gains_sequentially(self, picks: Picks) -> bool:
         choices = self.alternatives.of(picks)

@@ -38,7 +38,7 @@ class Outcome:
     @property
     def checks(self) -> list[Finding]:
         """The findings on generated samples. A language model's is first, and then the worst."""
-        checks = (each for each in self.findings if each.check)
+        checks = (each for each in self.findings if each.check and not each.is_variant)
         return sorted(checks, key=lambda x: (x.check.kl is None, x.check.snr_db) if x.check else ())
 
 

@@ -31,12 +31,14 @@ from quantizer.formats.opening import entry_point, member_for, members_of
 from quantizer.pipeline import planning
 from quantizer.pipeline.equalizing import FEWEST_VALIDATING, fitting_and_validating, may_equalize
 from quantizer.pipeline.generated import calibrated_as_asked
+from quantizer.pipeline.half_precision import within_float16
 from quantizer.pipeline.job import Job, calibrated_on, check_calibration, integer_scheme
 from quantizer.pipeline.output_protection import protect_outputs
 from quantizer.pipeline.precise_layers import uneven_layers
 from quantizer.search.budget import Budget
 from quantizer.search.candidate import Candidate, Workshop
 from quantizer.search.goal import Clause, Goal, promotions
+from quantizer.search.half_precision import in_float16
 from quantizer.search.judge import refuse_empty
 from quantizer.search.outcome import Outcome
 from quantizer.search.search import Searched, search
@@ -47,6 +49,7 @@ from quantizer.workloads.finding_state import with_unmeasured_state
 MARGIN_DB, _TEXT_MARGIN_DB = 6.0, 1.0
 _ENOUGH_SAMPLES = 256  # to show how the error scatters
 _VALIDATING_WINDOWS = 4
+_RANGING, _FEWEST_RANGING = 16, 2  # samples
 _FITTED = "The weights were then fitted to generated samples. That would flatter the figure, which is from before it."
 _STOPPED = {
     KeyboardInterrupt: "The search was interrupted, so a better model may meet the budget too.",
@@ -80,6 +83,8 @@ def find_outcome(job: Job, order: Order, deadline: Deadline) -> Outcome:
         job, others, order.is_synthetic, order.budget.needs_samples and not order.held_out, order.options
     )
     check_calibration(job)
+    if job.target.has_float16:
+        job = within_float16(job, _ranging_samples(job, order, others))
     job, outputs = _with_outputs_protected(job, order)
     measured = _measured_subject(job, order, outputs)
     run = _Run(job, order, measured)
@@ -99,6 +104,14 @@ def _other_subjects(job: Job, order: Order) -> list[Subject]:
     if order.checks or order.is_synthetic or job.recipe.generated or job.recipe.generated_members:
         return generated_subjects(model, order.options, covered, job.reference, job.progress)
     return other_subjects(model, order.options, covered)
+
+
+def _ranging_samples(job: Job, order: Order, others: Sequence[Subject]) -> Iterator[Samples]:
+    """Yield a few samples of each workload, to show how far its tensors reach. Held-out ones must shape nothing."""
+    if order.calibration:
+        yield order.calibration.spread(_FEWEST_RANGING if order.calibration.workload.logits else _RANGING)
+    for source in (each.source for each in others if each.source and not each.is_noise):
+        yield source.to_measure(int(min(max(QUICK.effort / source.effort, _FEWEST_RANGING), _RANGING)))
 
 
 def _with_outputs_protected(job: Job, order: Order) -> tuple[Job, Sequence[Output]]:
@@ -218,6 +231,9 @@ class _Run:
             before = workshop.known(plain, baseline) if is_repaired else None
             findings.append(Finding(subject, measure(baseline), before=before, exempt=job.recipe.ranges))
         notes = [_STOPPED.get(type(stop), f"Not repaired: {str(stop).rstrip('.')}.")] if stop else []
+        if job.target.has_float16 and job.model.format == "tflite" and not is_interrupted:
+            halved, lacks = in_float16(findings, partial(workshop.build, best.candidate), job)
+            findings, notes = [*findings, *halved], [*notes, *lacks]
         is_fitted = workshop.is_fitted(best.candidate) and any(x.rounding == "calibrated" for x in best.built.plan)
         if is_fitted and any(each.check for each in findings):
             notes.append(_FITTED)

@@ -13,7 +13,8 @@ from quantizer.targets.litert import LiteRT
 from quantizer.targets.registry import find_target
 
 #: The backend that each value of `--target` stands for.
-_BACKENDS = {"litert": "cpu", "gpu": "gpu"}
+_BACKENDS = {"litert": "cpu", "gpu": "gpu", "wasm": "cpu", "web": "gpu"}
+_NAMES = {"cpu": "litert", "gpu": "gpu"}
 _UNKNOWN = "its backend_constraint names a backend whose kernels are not known"
 
 
@@ -42,7 +43,7 @@ def constrained_target(options: Mapping[str, Any], constraints: Mapping[str, tup
     main, backends = next(iter(constraints.items()))
     cause, refusal = f"the backend_constraint of '{main}' is '{','.join(backends)}'", None
     if all(isinstance(target, _Unknown) for target in targets.values()):
-        ways = [f"; --target {name} quantizes it for the {x} alone" for name, x in _BACKENDS.items() if x in backends]
+        ways = [f"; --target {name} quantizes it for the {x} alone" for x, name in _NAMES.items() if x in backends]
         refusal = f"{cause}, and only the kernels of cpu and gpu are known{''.join(ways)}"
     elif asked and backends and asked not in backends:
         refusal = f"--target {options['target']} is for the {asked}, but {cause}; leave out --target"

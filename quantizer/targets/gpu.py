@@ -36,6 +36,7 @@ class Gpu(LiteRT):
     rates = _RATES
     fast_path = "the GPU"
     is_timed_here = False
+    has_float16 = True
     has_xnnpack = False
 
     def check(self, wanted: Collection[Encoding]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from quantizer.core.encoding import FLOAT16, UNCHANGED, Choice, Encoding
 from quantizer.core.errors import OptionError
@@ -42,7 +43,10 @@ class OnnxRuntime(Target):
     format = "onnx"
     rates = ONNX_RUNTIME
     fast_path = "ONNX Runtime's fast kernels"
-    is_timed_here = True
+    is_timed_here: ClassVar[bool] = True
+    #: Whether a Gather takes a table of that type. If not, a float16 one is decoded whole, and codes are unsigned.
+    gathers_float16: ClassVar[bool] = True
+    gathers_int8: ClassVar[bool] = True
 
     def check(self, wanted: Collection[Encoding]) -> None:
         refused = {
@@ -82,6 +86,10 @@ class OnnxRuntime(Target):
     def truncates_scales(self, layer: Layer, encoding: Encoding) -> bool:
         """Tell whether the kernel truncates scales, as MatMulNBits does on Arm for int4 codes and 8-bit activations."""
         return encoding.bits == 4 and encoding.scheme == "hybrid" and self.is_slow(layer, encoding)
+
+    def decodes_each_run(self, use: Use, encoding: Encoding) -> bool:
+        """Tell whether a weight-only weight stays as codes in memory, behind a DequantizeLinear."""
+        return False
 
     def is_slow(self, layer: Layer, encoding: Encoding) -> bool:
         return any(takes_blocks(use, encoding) for use in layer.uses)

@@ -32,6 +32,13 @@ ONNX_RUNTIME = Rates(
     operator=1000,
 )
 
+#: onnxruntime-web on one thread. Its slow path decodes the weights in every run.
+WASM = Rates(
+    fast={"float": Rate(0.12, 0.2, 0.3), **dict.fromkeys(("hybrid", "int8"), Rate(0.06, 0.2, 2))},
+    slow={"float": Rate(0.13, 0.2, 0.3, 2), **dict.fromkeys(("hybrid", "int8"), Rate(0.25, 0.2, 0.3, 3))},
+    weight_byte=0.045,
+    operator=3000,
+)
 # A Cortex-M4 with an FPU, at 2 ns an instruction. The products' instructions were counted in an emulator, for CMSIS-NN
 # and, in float, the reference kernels. The elements' rates follow TFLite Micro's on a host (benchmarks/embedded.py).
 _CORTEX_M = {

@@ -71,6 +71,8 @@ class Folder(Bundle):
 
     def rewrite(self, plan: Plan) -> Rewritten:
         rewritten, notes = super().rewrite(plan), []
+        if plan.target.companion:  # it gets another layout, with just the models that are loaded
+            return rewritten
         if repeats := [str(path) for each in self.files.values() if each.own for path in each.steps]:
             notes.append(f"{' and '.join(repeats)} got the merged decoder's codes. Sizes count that one alone.")
         if self.spare:
@@ -86,20 +88,26 @@ class Folder(Bundle):
         gone = {data for member in self.replaced for data in self.files[member].data} - kept
         written = {x for member in self.replaced for x in (self.files[member].own, *self.files[member].steps)}
         with replacing_folder(path, self.root) as folder:
-            for each in (*self.listing.files, *self.listing.links):
+            paths = (*self.listing.files, *self.listing.links)
+            for each in paths:
                 (folder / each).parent.mkdir(parents=True, exist_ok=True)
-                source = Path(os.path.realpath(self.root / each))
-                if each in written or source in gone:
-                    continue
-                if each in self.listing.links:
-                    (folder / each).symlink_to(source)
-                else:
-                    shutil.copyfile(source, folder / each)
+            self.copy(
+                [x for x in paths if x not in written and Path(os.path.realpath(self.root / x)) not in gone], folder
+            )
             for member in self.replaced:
                 if own := self.files[member].own:
                     self.members[member].save(folder / own)
                 for step, stored in self._steps(member):
                     writer.save(stored, folder / step)
+
+    def copy(self, paths: Sequence[Path], folder: Path) -> None:
+        for each in paths:
+            (folder / each).parent.mkdir(parents=True, exist_ok=True)
+            source = Path(os.path.realpath(self.root / each))
+            if each in self.listing.links:
+                (folder / each).symlink_to(source)
+            else:
+                shutil.copyfile(source, folder / each)
 
     def to_bytes(self) -> bytes:
         raise OutputError(f"{self.name} is a folder, which has no bytes of its own; save it to a path instead")

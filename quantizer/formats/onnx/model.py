@@ -44,6 +44,7 @@ from quantizer.targets.onnxruntime import (
     BYTE_MAX_SINCE,
     KERNEL_BLOCKS,
     NEWEST_OPSET,
+    PER_CHANNEL_OPSET,
     OnnxRuntime,
     dotted,
     is_dense,
@@ -203,6 +204,10 @@ class OnnxModel:
         if any(plan.changed()) and self.stored.proto.functions:
             plan = plan.with_steps(Step(inlining.NAME))
         opset = max((needed_opset(encoding) for layer, encoding in plan.changed() if layer.weights), default=0)
+        target = plan.target
+        assert isinstance(target, OnnxRuntime)
+        if any(target.decodes_each_run(use, encoding) for layer, encoding in plan.changed() for use in layer.uses):
+            opset = max(opset, PER_CHANNEL_OPSET) if self._at_opset(PER_CHANNEL_OPSET) else opset
         return plan.with_steps(Step(UPGRADE, value=opset)) if opset > self.graph.opset else plan
 
     def rewrite(self, plan: Plan) -> Rewritten:

@@ -40,6 +40,8 @@ def edits_for(flow: Flow, rescaling: Rescaling) -> Edits:
     for operation in (each for each in ties.flow.operations if each.linear):
         if (divisors := rescaling.divisors.get(operation.layer.name)) is not None:
             chosen[ties.factors[operation.output]] = LARGEST_FACTOR / divisors
+        if exponent := rescaling.exponents.get(operation.layer.name):
+            chosen[ties.factors[operation.output]] = 2.0**exponent
         if operation.layer.name in rescaling.centres:
             shifted[operation.output] = rescaling.centres[operation.layer.name]
     factors, centres = {label: chosen[numbers] for label, numbers in ties.factors.items()}, ties.centres(shifted)

@@ -18,6 +18,7 @@ LARGEST_FACTOR = 255
 _VERSION = 1
 _MAX_BYTES = 64 << 20
 _GROUPS = (16, 32, 64)
+_LARGEST_EXPONENT = 160  # beyond any float32
 _TYPES = ("u1", "<f2", "u1", "u1")
 
 
@@ -39,11 +40,12 @@ class Rescaling:
     #: The group of a Hadamard rotation between the layer and its product, for some of `inputs` and of `outputs`.
     rotated_inputs: Mapping[str, int] = field(default_factory=dict)
     rotated_outputs: Mapping[str, int] = field(default_factory=dict)
+    exponents: Mapping[str, int] = field(default_factory=dict)  # of a power of two for all of a layer's channels
 
     def to_bytes(self) -> bytes:
         tables = self.divisors, self.centres, self.inputs, self.outputs
-        rotated = self.rotated_inputs, self.rotated_outputs
-        head = json.dumps([_VERSION, self.opens_gates, sorted(self.kept), *map(list, tables), *rotated]).encode()
+        more = self.rotated_inputs, self.rotated_outputs, self.exponents
+        head = json.dumps([_VERSION, self.opens_gates, sorted(self.kept), *map(list, tables), *more]).encode()
         body = (x.astype(dtype).tobytes() for table, dtype in zip(tables, _TYPES, strict=True) for x in table.values())
         return zlib.compress(b"".join([head, b"\n", *body]), 9)
 
@@ -55,8 +57,8 @@ class Rescaling:
         try:
             head, _, body = zlib.decompressobj().decompress(record, _MAX_BYTES).partition(b"\n")
             version, opens_gates, kept, *listed = json.loads(head)
-            listed, rotated = listed[: len(_TYPES)], [dict(each) for each in listed[len(_TYPES) :]]  # it may have none
-            for groups, lengths in zip(rotated, (inputs, outputs), strict=False):
+            listed, more = listed[: len(_TYPES)], [dict(each) for each in listed[len(_TYPES) :]]  # it may have none
+            for groups, lengths in zip(more, (inputs, outputs), strict=False):
                 if any(group not in _GROUPS or lengths[name] % group for name, group in groups.items()):
                     return None
             tables, start = list[dict[str, Array]](), 0
@@ -65,7 +67,9 @@ class Rescaling:
                 for name in names:
                     tables[-1][name] = values = np.frombuffer(body, dtype, lengths[name], start)
                     start += values.nbytes
-            found = cls(tables[0], tables[1], tables[2], tables[3], frozenset(kept), bool(opens_gates), *rotated)
+            found = cls(tables[0], tables[1], tables[2], tables[3], frozenset(kept), bool(opens_gates), *more)
+            if not all(abs(exponent) <= _LARGEST_EXPONENT for exponent in found.exponents.values()):
+                return None
         except (ValueError, TypeError, KeyError, RecursionError, zlib.error):
             return None
         has_no_zero = all(

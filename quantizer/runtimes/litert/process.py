@@ -40,9 +40,10 @@ class Process:
     def is_alive(self) -> bool:
         return self.close.alive
 
-    def load(self, slot: int, model: Model) -> None:
+    def load(self, slot: int, model: Model, in_float16: bool = False) -> None:
         image = lay_out(model)
-        self._exchange({"action": "load", "slot": slot, "size": image.size, "threads": self._threads}, (), image)
+        options = {"size": image.size, "threads": self._threads, "in_float16": in_float16}
+        self._exchange({"action": "load", "slot": slot, **options}, (), image)
 
     def ask(self, slot: int, action: str, arrays: Sequence[Array] = (), **arguments: Any) -> list[Array]:
         """Call a method of `worker.Loaded`."""

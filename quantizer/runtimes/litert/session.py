@@ -12,7 +12,7 @@ from quantizer.runtimes.interpreter.program import Program
 from quantizer.runtimes.interpreter.registry import Kernel
 from quantizer.runtimes.litert.process import Process
 from tflite_schema.enums import Op
-from tflite_schema.graph import Model, Operator, Subgraph, Tensor
+from tflite_schema.graph import Model, Operator, Signature, Subgraph, Tensor
 
 _MAIN, _TIMED, _FIRST_OPERATOR = range(3)  # slots
 #: LiteRT forgets the state of these operators only when the model is loaded again.
@@ -24,8 +24,8 @@ _WITH_RESOURCES = (
 class LiteRTSession:
     """A tensor is tapped by making it an output too, which keeps the model on XNNPACK."""
 
-    def __init__(self, model: Model, threads: int, pool: list[Process] | None = None) -> None:
-        self.model, self._threads, self._pool = model, threads, pool
+    def __init__(self, model: Model, threads: int, pool: list[Process] | None = None, in_float16: bool = False) -> None:
+        self.model, self._threads, self._pool, self._in_float16 = model, threads, pool, in_float16
         self._indices = {tensor: index for graph in model.subgraphs for index, tensor in enumerate(graph.tensors)}
         self._has_variables = any(tensor.is_variable for tensor in model.subgraphs[0].tensors)
         self._has_resources = any(operator.code in _WITH_RESOURCES for operator in model.operators()) or any(
@@ -53,7 +53,7 @@ class LiteRTSession:
             if self._holds_state:
                 raise OptionError("the engine 'litert' cannot add taps while it holds state; call reset() first")
             self._exposed |= hidden
-            process.load(_MAIN, _exposing(self.model, self._exposed))
+            self._load(process)
         self._holds_state = self._has_variables or self._has_resources
         return process.ask(_MAIN, "run", inputs, outputs=[self._indices[t] for t in wanted], **self._address(graph))
 
@@ -109,9 +109,21 @@ class LiteRTSession:
         if self._process is None or not self._process.is_alive:
             process = self._waiting() or Process(self._threads)
             self._slots, self._holds_state = {}, False
-            process.load(_MAIN, _exposing(self.model, self._exposed))
+            self._load(process)
             self._process = process
         return self._process
+
+    def _load(self, process: Process) -> None:
+        model = _exposing(self.model, self._exposed)
+        if self._in_float16:
+            called = {each.subgraph for each in model.signatures} | {model.subgraphs[0]}
+
+            def named(tensors: Sequence[Tensor]) -> list[tuple[str, Tensor]]:
+                return [(str(self._indices[tensor]), tensor) for tensor in dict.fromkeys(tensors)]
+
+            graphs = ((str(at), graph) for at, graph in enumerate(model.subgraphs) if graph in called)
+            model.signatures = [Signature(key, x, named(x.inputs), named(x.outputs)) for key, x in graphs]
+        process.load(_MAIN, model, self._in_float16)
 
     def _waiting(self) -> Process | None:
         with suppress(IndexError):  # another thread may have taken the last

@@ -4,6 +4,7 @@ A message is a line of JSON, and then the bytes of the arrays that it describes.
 """
 
 import json
+import math
 import os
 import statistics
 import sys
@@ -15,6 +16,7 @@ from typing import IO, Any
 import numpy as np
 
 _MOST_TIMED_RUNS = 200
+_FLOAT16_FLAGS = 7  # XNNPACK's for signed and unsigned codes, and for forcing float16
 
 
 def send(pipe: IO[bytes], header: dict[str, Any], arrays: Sequence[np.ndarray] = ()) -> None:
@@ -94,6 +96,42 @@ class Loaded:
             self._runtime.SetTensor(index, value, subgraph)
 
 
+class InFloat16(Loaded):
+    """A model that XNNPACK computes in half precision. Only `CompiledModel` can ask for that, and only by signature."""
+
+    def restart(self) -> None:
+        from ai_edge_litert.compiled_model import CompiledModel
+        from ai_edge_litert.hardware_accelerator import HardwareAccelerator
+        from ai_edge_litert.options import CpuOptions, Options
+
+        cpu = CpuOptions(num_threads=self._threads, xnnpack_flags=_FLOAT16_FLAGS)
+        self._model = CompiledModel.from_buffer(
+            self._content, options=Options(HardwareAccelerator.CPU, cpu_options=cpu)
+        )
+        self._shapes, self._kept = {}, []
+
+    def reset(self) -> None:
+        self.restart()
+
+    def allocate(self, subgraph: int, inputs: list[int], shapes: list[Sequence[int]]) -> None:
+        """It is done as the model runs."""
+
+    def run(self, *values: np.ndarray, subgraph: int, inputs: list[int], outputs: list[int]) -> list[np.ndarray]:
+        """Each subgraph has the signature of the same number, which names its tensors by their indices."""
+        model, key = self._model, str(subgraph)
+        given = dict(zip(map(str, inputs), values, strict=True))
+        for name, details in model.get_input_tensor_details(key).items():
+            if tuple(details["shape"]) != given[name].shape:
+                model.resize_input_tensor_by_name(key, name, given[name].shape, strict=False)
+        sources = {name: model.create_input_buffer_by_name(key, name) for name in given}
+        results = {name: model.create_output_buffer_by_name(key, name) for name in model.get_output_tensor_details(key)}
+        for name, buffer in sources.items():
+            buffer.write(np.ascontiguousarray(given[name]))
+        model.run_by_name(key, sources, results)
+        wanted = [(results[str(index)], results[str(index)].get_tensor_details()) for index in outputs]
+        return [np.reshape(x.read(math.prod(y["shape"]), np.dtype(y["dtype"]).type), y["shape"]) for x, y in wanted]
+
+
 def _leave_with(parent: int) -> None:
     """A model may loop for ever, and so never notice that its pipe has closed."""
     while os.getppid() == parent:
@@ -115,7 +153,8 @@ def serve() -> None:
         try:
             if action == "load":
                 models.pop(slot, None)
-                models[slot], results = Loaded(requests.read(request["size"]), request["threads"]), None
+                kind = InFloat16 if request["in_float16"] else Loaded
+                models[slot], results = kind(requests.read(request["size"]), request["threads"]), None
             else:
                 results = getattr(models[slot], action)(*arrays, **request)
         except Exception as error:

@@ -7,7 +7,7 @@ import numpy as np
 from quantizer.core.layers import Layer
 from quantizer.formats.onnx.file.protos import MICROSOFT, Type
 from quantizer.formats.onnx.operators import BIAS
-from quantizer.formats.onnx.passes.draft import Draft, Edit
+from quantizer.formats.onnx.passes.draft import Draft, Edit, Steps
 from quantizer.formats.onnx.passes.storage import MIDDLE, PackedRows, Plain
 from quantizer.formats.onnx.weights.coded import INT8_ACTIVATIONS
 from quantizer.formats.onnx.weights.sites import Use
@@ -33,7 +33,7 @@ class Products:
         key = (use.node.graph, use.node.inputs[other], other, _flips(use)[other], has_offset, weight.encoded.basis)
         if key not in self._quantized:  # a query, a key and a value share their input
             x = self._activations(edit, use)
-            self._quantized[key] = self._quantize(edit, x, -1 if use.position else -2, has_offset)
+            self._quantized[key] = quantize_rows(edit.before, x, -1 if use.position else -2, has_offset)
         self._schedule.discard(self._layers[use])
         codes, steps, offsets = self._quantized[key]
         weights = weight.codes(use.order[::-1] if _flips(use)[use.position] else use.order)
@@ -86,32 +86,6 @@ class Products:
         self._schedule.apply(self._layers[use])
         return str(inputs[other])
 
-    def _quantize(self, edit: Edit, x: str, axis: int, has_offset: bool) -> tuple[str, str, str]:
-        """Quantize activations, and return the names of their codes and of each row's step and any offset."""
-        add, constant = edit.before.add, self._draft.constant
-
-        def reduced(operator: str, values: str) -> str:
-            if self._draft.model.opset < _AXES_INPUT_SINCE:
-                return add(operator, values, axes=[axis])
-            return add(operator, values, self._draft.integers([axis]))
-
-        if has_offset:
-            nought = constant(np.float32(0))
-            lows = add("Min", reduced("ReduceMin", x), nought)
-            spans, levels = add("Sub", add("Max", reduced("ReduceMax", x), nought), lows), 255
-        else:
-            spans, levels = reduced("ReduceMax", add("Abs", x)), 127
-        steps = add("Max", add("Div", spans, constant(np.float32(levels))), constant(_SMALLEST_STEP))
-        qparams = constant(np.float32(1)), constant(np.uint8(0 if has_offset else MIDDLE))
-        x, offsets = add("Mul", x, add("Reciprocal", steps)), ""
-        if has_offset:
-            # Zero must have a code of its own. After a GELU or a ReLU most values are zero, and one error that they
-            # all shared would add up instead of cancelling: by 27 dB in one layer of ViT-Base.
-            zeros = add("QuantizeLinear", add("Div", add("Neg", lows), steps), *qparams)
-            zeros = edit.before.cast(zeros, Type.UINT8, Type.FLOAT)
-            x, offsets = add("Add", x, zeros), add("Mul", zeros, steps)
-        return add("QuantizeLinear", x, *qparams), steps, offsets
-
     def _finish(self, edit: Edit, use: Use, result: str, bias: str) -> None:
         """Add the rest of a Gemm, and the way back to the model's own type."""
         after, kind = edit.after, use.constant.type
@@ -123,6 +97,33 @@ class Products:
             bias = bias if beta == 1 else edit.before.add("Mul", bias, self._draft.constant(np.float32(beta)))
             result = after.add("Add", result, bias)
         after.cast(result, Type.FLOAT, kind)
+
+
+def quantize_rows(nodes: Steps, x: str, axis: int, has_offset: bool) -> tuple[str, str, str]:
+    """Quantize activations, and return the names of their codes and of each row's step and any offset."""
+    add, constant = nodes.add, nodes.draft.constant
+
+    def reduced(operator: str, values: str) -> str:
+        if nodes.draft.model.opset < _AXES_INPUT_SINCE:
+            return add(operator, values, axes=[axis])
+        return add(operator, values, nodes.draft.integers([axis]))
+
+    if has_offset:
+        nought = constant(np.float32(0))
+        lows = add("Min", reduced("ReduceMin", x), nought)
+        spans, levels = add("Sub", add("Max", reduced("ReduceMax", x), nought), lows), 255
+    else:
+        spans, levels = reduced("ReduceMax", add("Abs", x)), 127
+    steps = add("Max", add("Div", spans, constant(np.float32(levels))), constant(_SMALLEST_STEP))
+    qparams = constant(np.float32(1)), constant(np.uint8(0 if has_offset else MIDDLE))
+    x, offsets = add("Mul", x, add("Reciprocal", steps)), ""
+    if has_offset:
+        # Zero must have a code of its own. After a GELU or a ReLU most values are zero, and one error that they
+        # all shared would add up instead of cancelling: by 27 dB in one layer of ViT-Base.
+        zeros = add("QuantizeLinear", add("Div", add("Neg", lows), steps), *qparams)
+        zeros = nodes.cast(zeros, Type.UINT8, Type.FLOAT)
+        x, offsets = add("Add", x, zeros), add("Mul", zeros, steps)
+    return add("QuantizeLinear", x, *qparams), steps, offsets
 
 
 def _flips(use: Use) -> tuple[int, int]:

@@ -33,7 +33,7 @@ class Plain:
         self._name = draft.store(codes, self.type, encoded.shape)
         self._identity = tuple(range(len(encoded.shape)))
         self.codes = functools.cache(lambda order: draft.shared.transpose(self._name, order))
-        self.real = functools.cache(self._real)
+        self.real, self._signed = functools.cache(self._real), functools.cache(self._signed_codes)
         self._scales = functools.cache(self._store_scales)
 
     def scales(self, trailing: int = 0, leading: int = 0) -> str:
@@ -55,6 +55,24 @@ class Plain:
         scales = self.scales(len(order) - 1 - self.encoded.channel_axis)
         scales = _cut(steps, scales, part) if self.encoded.scales.size > 1 else scales
         return steps.cast(self._decode(steps, codes, scales), Type.FLOAT, kind)
+
+    def dequantized(self, steps: Steps, use: Use) -> str:
+        """Return the real weights from a DequantizeLinear, which no runtime folds.
+
+        The older WebGPU backend gets that wrong with a zero point or a lone scale. The Reshape keeps a CPU's runtime
+        from fusing it into a kernel that rounds the activations, so that the results are the same everywhere.
+        """
+        assert self.encoded.scales is not None
+        scales = self.draft.constant(np.broadcast_to(self.encoded.scales, use.weight.channels).copy())
+        real = steps.add("DequantizeLinear", self._signed(use.order), scales, axis=use.channel_axis)
+        return steps.cast(steps.reshape(real, use.shape), Type.FLOAT, use.constant.type)
+
+    def _signed_codes(self, order: Order) -> str:
+        steps = self.draft.shared
+        if self.type == Type.INT8:
+            return self.codes(order)
+        wide = steps.cast(self.codes(order), Type.UINT8, Type.INT32)
+        return steps.cast(steps.add("Sub", wide, self.draft.constant(np.int32(MIDDLE))), Type.INT32, Type.INT8)
 
     def _decode(self, steps: Steps, codes: str, scales: str) -> str:
         values = steps.cast(codes, self.type, Type.FLOAT)
@@ -141,11 +159,16 @@ class PackedRows:
         steps = self.draft.shared
         return steps.add("Max", self.codes) if has_byte_max else steps.reshape(self.codes, [0, 0, -1])
 
+    @functools.cached_property
+    def _unpacked(self) -> str:
+        """The name of the codes that each byte holds. They are float, since WebGPU gathers no int8."""
+        return self.draft.shared.cast(self.draft.constant(UNPACKED[self.encoded.bits]), Type.INT8, Type.FLOAT)
+
     def _decode(self, steps: Steps, codes: str, scales: str) -> str:
         if self._is_packed:
-            table = self.draft.constant(UNPACKED[self.encoded.bits])
-            codes = steps.add("Gather", table, steps.cast(codes, Type.UINT8, Type.INT32))
-            return steps.add("Mul", steps.cast(codes, Type.INT8, Type.FLOAT), scales)
+            return steps.add(
+                "Mul", steps.add("Gather", self._unpacked, steps.cast(codes, Type.UINT8, Type.INT32)), scales
+            )
         values = steps.add("Sub", steps.cast(codes, Type.UINT8, Type.FLOAT), self.draft.constant(np.float32(MIDDLE)))
         return steps.add("Mul", values, scales)
 

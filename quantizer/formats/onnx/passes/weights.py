@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from quantizer.core.encoding import FLOAT16
 from quantizer.core.layers import Layer
 from quantizer.core.plan import Plan
 from quantizer.formats.onnx.layers import Place
@@ -14,7 +15,7 @@ from quantizer.formats.onnx.weights.constants import Constants
 from quantizer.formats.onnx.weights.sites import Site
 from quantizer.graph.float_passes import Schedule
 from quantizer.numerics.rotation import PLAIN
-from quantizer.targets.onnxruntime import OnnxRuntime, is_dense, takes_blocks
+from quantizer.targets.onnxruntime import NEWEST_OPSET, PER_CHANNEL_OPSET, OnnxRuntime, is_dense, takes_blocks
 
 
 class WeightsPass:
@@ -33,7 +34,8 @@ class WeightsPass:
         self._products = Products(draft, schedule, {use: layer for use, (layer, _) in uses.items()}, plan.target)
 
     def is_unsigned(self, site: Site) -> bool:
-        return self._originals[site] in self._plan.unsigned
+        is_table = any(use.is_lookup for use in site.uses)
+        return self._originals[site] in self._plan.unsigned or (is_table and not self._target.gathers_int8)
 
     def stored(self, site: Site) -> Plain | PackedRows:
         if site not in self._stored:
@@ -51,6 +53,8 @@ class WeightsPass:
         if place.node.operator == "LSTM" and encoding.scheme == "hybrid":
             recurrent.in_integers(edit, {use: self.stored(use.weight) for use in place.uses})
             return
+        has_dequantize = PER_CHANNEL_OPSET <= self._draft.model.opset <= NEWEST_OPSET
+        may_gather = encoding != FLOAT16 or self._target.gathers_float16
         for use in place.uses:
             weight = self.stored(use.weight)
             if (
@@ -63,9 +67,11 @@ class WeightsPass:
                 self._products.in_blocks(edit, use, weight, encoding.scheme == "hybrid")
             elif isinstance(weight, Plain) and encoding.scheme == "hybrid":
                 self._products.in_integers(edit, use, weight)
+            elif isinstance(weight, Plain) and has_dequantize and self._target.decodes_each_run(use, encoding):
+                edit.core.input[use.position] = weight.dequantized(edit.before, use)
             elif is_dense(use) and use.decoded_bytes > self._target.max_folded_bytes:
                 self._products.in_parts(edit, use, weight)
-            elif not use.is_lookup or not weight.gather(edit, use):
+            elif not (use.is_lookup and may_gather) or not weight.gather(edit, use):
                 edit.core.input[use.position] = weight.real(use.order, use.constant.type, None)
 
     def drop_float_weights(self, constants: Constants) -> None:

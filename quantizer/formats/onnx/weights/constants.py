@@ -156,7 +156,9 @@ def _made(
 
 def _cast(node: Node, x: Constant) -> Constant | None:
     to = node.attribute("to", 0)
-    keeps_values = to in FLOATS or (x.is_codes and to in (Type.INT32, x.type))
+    keeps_values = (
+        to in FLOATS or (x.is_codes and to in (Type.INT32, x.type)) or (to == Type.INT8 and x.type == Type.INT32)
+    )
     return replace(x, type=to) if keeps_values and (x.source.type in FLOATS or x.source.bits) else None
 
 

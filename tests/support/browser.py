@@ -1,0 +1,93 @@
+"""Runs models in headless Chromium: on onnxruntime-web, LiteRT.js and transformers.js.
+
+QUANTIZE_MODEL_WEB names a folder in which npm has installed them, as `tests/support/install_runtimes.sh` does.
+WebGPU is the software adapter, so placement and numbers are real, and its times are not.
+"""
+
+import base64
+import os
+import re
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote, urlparse
+
+import numpy as np
+import pytest
+
+PROVIDERS = ("wasm", "webgpu", "jsep")
+_ORIGIN = "http://localhost"  # a secure context, which WebGPU needs. No request leaves the browser
+_FLAGS = ["--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader", "--disable-quic", "--no-proxy-server"]
+_TYPES = {".html": "text/html", ".js": "text/javascript", ".mjs": "text/javascript", ".wasm": "application/wasm"}
+_PAGE = Path(__file__).with_name("browser.html")
+
+
+class Run(NamedTuple):
+    outputs: list  # for each sample, a flat array for each output
+    on_cpu: list  # the names of the nodes that WebGPU left
+    load_ms: float
+    run_ms: float
+
+
+class Browser:
+    def __init__(self, chromium, modules):
+        self._chromium, self._modules, self._pages, self.files = chromium, modules, {}, {}
+
+    def onnx(self, model, samples, provider, timed=False):
+        """`model` is bytes or a path, and each sample a dict of feeds."""
+        self.files["/model"] = model
+        feeds = [{name: _coded(values) for name, values in sample.items()} for sample in samples]
+        found = self._call(provider, "runOnnx", provider, feeds, timed)
+        placed = found["log"].partition("placed on [CPUExecutionProvider]")[2].partition("placed on [")[0]
+        is_all = provider != "wasm" and "All nodes placed on [CPUExecutionProvider]" in found["log"]
+        left = re.findall(r"AssignedToAnEp\]\s+(\w+ \(.*)\)", placed) if provider != "wasm" else []
+        return Run(_arrays(found), ["all"] if is_all else left, found["load"], found["run"])
+
+    def tflite(self, model, samples, accelerator):
+        """Each sample is a list of inputs in order."""
+        self.files["/model"] = model
+        found = self._call("litert", "runLiteRt", accelerator, [list(map(_coded, sample)) for sample in samples])
+        return Run(_arrays(found), [] if found["isWhole"] or accelerator == "wasm" else ["some"], 0, 0)
+
+    def pipeline(self, task, folder, given, options=None, arguments=None):
+        """Return what transformers.js's pipeline gives, and the names of the ONNX files that it fetched."""
+        self.files |= {f"/models/own/{x.relative_to(folder)}": x for x in Path(folder).rglob("*") if x.is_file()}
+        given = {"sound": _coded(given)} if isinstance(given, np.ndarray) else given
+        found = self._call(object(), "runPipeline", task, given, options or {}, arguments or {})
+        self.files.clear()
+        self._pages.popitem()[1].close()
+        return found["result"], sorted(Path(each).name for each in found["fetched"] if each.endswith(".onnx"))
+
+    def _call(self, key, function, *arguments):
+        """Each runtime gets a page of its own, since they all register themselves globally."""
+        if key not in self._pages:
+            self._pages[key] = page = self._chromium.new_page()
+            page.route("**/*", self._serve)
+            page.goto(f"{_ORIGIN}/index.html")
+        return self._pages[key].evaluate(f"given => {function}(...given)", arguments)
+
+    def _serve(self, route):
+        path = unquote(urlparse(route.request.url).path)
+        body = _PAGE if path == "/index.html" else self.files.get(path, self._modules / path.lstrip("/"))
+        if not route.request.url.startswith(_ORIGIN) or not (isinstance(body, bytes) or body.is_file()):
+            return route.fulfill(status=404)
+        kind = _TYPES.get(Path(path).suffix, "application/octet-stream")
+        return route.fulfill(body=body if isinstance(body, bytes) else body.read_bytes(), content_type=kind)
+
+
+def _coded(values):
+    return {"type": values.dtype.name, "shape": values.shape, "data": base64.b64encode(values.tobytes()).decode()}
+
+
+def _arrays(found):
+    return [[np.frombuffer(base64.b64decode(each), np.float32) for each in sample] for sample in found["outputs"]]
+
+
+@contextmanager
+def opened():
+    modules, chromium = Path(os.environ.get("QUANTIZE_MODEL_WEB", ""), "node_modules"), shutil.which("chromium")
+    if not (chromium and (modules / "onnxruntime-web").is_dir()):
+        pytest.skip("needs chromium, and QUANTIZE_MODEL_WEB: see tests/support/install_runtimes.sh")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield Browser(playwright.chromium.launch(executable_path=chromium, args=_FLAGS), modules)

@@ -124,15 +124,13 @@ def _on_onnxruntime(model: Any, entry: EntryPoint, runtime: Runtime) -> Runner:
 
 
 def _on_litert(model: Any, entry: EntryPoint, runtime: Runtime) -> Runner:
+    from quantizer.runtimes.litert.decoding import with_decoded_weights
     from quantizer.runtimes.litert.runner import LiteRTRunner
     from quantizer.runtimes.litert.session import LiteRTSession
 
-    return LiteRTRunner(
-        LiteRTSession(model.graph, runtime.threads or usable_cores(), runtime.pool, runtime.in_float16),
-        entry,
-        model.name,
-        {},
-    )
+    graph = with_decoded_weights(model.view) if runtime.in_float16 else model.graph
+    session = LiteRTSession(graph, runtime.threads or usable_cores(), runtime.pool, runtime.in_float16)
+    return LiteRTRunner(session, entry, model.name, {})
 
 
 def _on_reference(model: Any, entry: EntryPoint, runtime: Runtime) -> Runner:

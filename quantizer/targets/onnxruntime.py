@@ -44,9 +44,7 @@ class OnnxRuntime(Target):
     rates = ONNX_RUNTIME
     fast_path = "ONNX Runtime's fast kernels"
     is_timed_here: ClassVar[bool] = True
-    #: Whether a Gather takes a table of that type. If not, a float16 one is decoded whole, and codes are unsigned.
-    gathers_float16: ClassVar[bool] = True
-    gathers_int8: ClassVar[bool] = True
+    gathers_words: ClassVar[bool] = False  # whether a table that is not made of 32-bit words has to be decoded whole
 
     def check(self, wanted: Collection[Encoding]) -> None:
         refused = {

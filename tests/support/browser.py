@@ -1,6 +1,6 @@
 """Runs models in headless Chromium: on onnxruntime-web, LiteRT.js and transformers.js.
 
-QUANTIZE_MODEL_WEB names a folder in which npm has installed them, as `tests/support/install_runtimes.sh` does.
+QUANTIZE_MODEL_RUNTIMES names the folder into which `install_runtimes.sh` has put them.
 WebGPU is the software adapter, so placement and numbers are real, and its times are not.
 """
 
@@ -86,8 +86,8 @@ def _arrays(found):
 
 @contextmanager
 def opened():
-    modules, chromium = Path(os.environ.get("QUANTIZE_MODEL_WEB", ""), "node_modules"), shutil.which("chromium")
+    modules, chromium = Path(os.environ.get("QUANTIZE_MODEL_RUNTIMES", ""), "node_modules"), shutil.which("chromium")
     if not (chromium and (modules / "onnxruntime-web").is_dir()):
-        pytest.skip("needs chromium, and QUANTIZE_MODEL_WEB: see tests/support/install_runtimes.sh")
+        pytest.skip("needs chromium, and QUANTIZE_MODEL_RUNTIMES: see tests/support/install_runtimes.sh")
     with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
         yield Browser(playwright.chromium.launch(executable_path=chromium, args=_FLAGS), modules)

@@ -30,7 +30,7 @@ def two_layers(gain, between=None):
 def in_float16(source, written, x=X[0]):
     with Runtime("litert", 1, in_float16=True).load(opened := open_model(written)) as executor:
         (found,) = executor[None].run({opened.entry_points[0].inputs[0].name: x}).values()
-    return np.nan_to_num(litert.snr(litert.run(source, [x])[0], found), nan=-np.inf)
+    return litert.snr(litert.run(source, [x])[0], found) if np.isfinite(found).all() else -np.inf
 
 
 def test_the_oracle_really_computes_in_half_precision():

@@ -12,7 +12,7 @@ import numpy as np
 from quantizer.formats.onnx.file.protos import Type
 from quantizer.formats.onnx.file.stored import Blob
 from quantizer.formats.onnx.passes.draft import Draft, Edit, Steps
-from quantizer.formats.onnx.weights.constants import UNPACKED
+from quantizer.formats.onnx.weights.constants import BYTE_SHIFTS, UNPACKED
 from quantizer.formats.onnx.weights.sites import Order, Use
 from quantizer.numerics import Array
 from quantizer.numerics.encoded import Encoded
@@ -23,16 +23,52 @@ MIDDLE = 128
 _SLICE_INPUTS_SINCE = 10
 
 
+class StoredCodes:
+    """A weight's bytes in the file. WebGPU gathers only 32-bit elements, so a table for it has four bytes in each.
+
+    Left to the CPU, a second lookup makes the older WebGPU backend give wrong results.
+    """
+
+    def __init__(self, draft: Draft, blob: Blob, kind: int, shape: Sequence[int], in_words: bool) -> None:
+        self._draft, self._shape = draft, shape
+        self.in_words = in_words and kind == Type.UINT8 and not shape[-1] % len(BYTE_SHIFTS)
+        words = (*shape[:-1], shape[-1] // len(BYTE_SHIFTS), 1)
+        self._stored = draft.store(blob, *((Type.UINT32, words) if self.in_words else (kind, shape)))
+
+    @functools.cached_property
+    def name(self) -> str:
+        """The name of the codes in their own type and shape."""
+        if not self.in_words:
+            return self._stored
+        steps = self._draft.shared
+        return steps.reshape(steps.cast(self._bytes(steps, self._stored), Type.UINT32, Type.UINT8), self._shape)
+
+    def gather(self, edit: Edit) -> str:
+        """Make a Gather take rows of words, and return the name of their bytes, which are still of 32 bits."""
+        edit.core.input[0] = self._stored
+        return edit.after.add("Reshape", self._bytes(edit.after, edit.divert()), _rows_shape(edit, self._shape[1:]))
+
+    def _bytes(self, steps: Steps, words: str) -> str:
+        """Each byte is multiplied up to the top, past which those above it are lost, and divided down again."""
+        shifted = steps.add("Mul", words, self._draft.constant(BYTE_SHIFTS))
+        return steps.add("Div", shifted, self._draft.constant(BYTE_SHIFTS[0]))
+
+
+def _rows_shape(edit: Edit, row: Sequence[int]) -> str:
+    before = edit.before
+    return before.add("Concat", before.add("Shape", edit.core.input[1]), before.draft.integers(row), axis=0)
+
+
 class Plain:
     """8-bit codes with a scale for the tensor or for each channel, or float16 values."""
 
-    def __init__(self, draft: Draft, encoded: Encoded, is_unsigned: bool) -> None:
+    def __init__(self, draft: Draft, encoded: Encoded, is_unsigned: bool, in_words: bool = False) -> None:
         self.draft, self.encoded = draft, encoded
         self.type = Type.FLOAT16 if encoded.scales is None else Type.UINT8 if is_unsigned else Type.INT8
         codes = Blob(len(encoded.data), lambda: encoded.data, MIDDLE * (self.type == Type.UINT8))
-        self._name = draft.store(codes, self.type, encoded.shape)
+        self.stored = StoredCodes(draft, codes, self.type, encoded.shape, in_words)
         self._identity = tuple(range(len(encoded.shape)))
-        self.codes = functools.cache(lambda order: draft.shared.transpose(self._name, order))
+        self.codes = functools.cache(lambda order: draft.shared.transpose(self.stored.name, order))
         self.real, self._signed = functools.cache(self._real), functools.cache(self._signed_codes)
         self._scales = functools.cache(self._store_scales)
 
@@ -49,12 +85,12 @@ class Plain:
         steps = self.draft.shared
         if order != self._identity:
             return steps.transpose(self.real(self._identity, kind, part), order)
-        codes = _cut(steps, self._name, part, self.encoded.channel_axis)
+        codes = _cut(steps, self.stored.name, part, self.encoded.channel_axis)
         if self.encoded.scales is None:
             return steps.cast(codes, self.type, kind)
         scales = self.scales(len(order) - 1 - self.encoded.channel_axis)
         scales = _cut(steps, scales, part) if self.encoded.scales.size > 1 else scales
-        return steps.cast(self._decode(steps, codes, scales), Type.FLOAT, kind)
+        return steps.cast(self._decode(steps, codes, self.type, scales), Type.FLOAT, kind)
 
     def dequantized(self, steps: Steps, use: Use) -> str:
         """Return the real weights from a DequantizeLinear, which no runtime folds.
@@ -74,8 +110,8 @@ class Plain:
         wide = steps.cast(self.codes(order), Type.UINT8, Type.INT32)
         return steps.cast(steps.add("Sub", wide, self.draft.constant(np.int32(MIDDLE))), Type.INT32, Type.INT8)
 
-    def _decode(self, steps: Steps, codes: str, scales: str) -> str:
-        values = steps.cast(codes, self.type, Type.FLOAT)
+    def _decode(self, steps: Steps, codes: str, kind: int, scales: str) -> str:
+        values = steps.cast(codes, kind, Type.FLOAT)
         if self.type == Type.UINT8:
             values = steps.add("Sub", values, self.draft.constant(np.float32(MIDDLE)))
         return steps.add("Mul", values, scales)
@@ -85,21 +121,25 @@ class Plain:
         scales, axis = self.encoded.scales, use.channel_axis
         if scales is not None and scales.size > 1 and not use.is_direct:
             return False
-        edit.core.input[0] = self.codes(use.order)
+        if self.stored.in_words:
+            rows, kind = self.stored.gather(edit), int(Type.UINT32)
+        else:
+            edit.core.input[0] = self.codes(use.order)
+            rows, kind = edit.divert(), self.type
         if scales is None:
-            edit.after.cast(edit.divert(), self.type, use.constant.type)
+            edit.after.cast(rows, kind, use.constant.type)
             return True
         factors = self.scales(len(use.order) - 1 - axis)
         if scales.size > 1:
             factors = edit.before.add("Gather", factors, edit.core.input[1])
-        edit.after.cast(self._decode(edit.after, edit.divert(), factors), Type.FLOAT, use.constant.type)
+        edit.after.cast(self._decode(edit.after, rows, kind, factors), Type.FLOAT, use.constant.type)
         return True
 
 
 class PackedRows:
     """Unsigned codes as (channels, blocks, bytes), each row of the matrix view padded to whole blocks."""
 
-    def __init__(self, draft: Draft, encoded: Encoded, has_kernel: bool) -> None:
+    def __init__(self, draft: Draft, encoded: Encoded, has_kernel: bool, in_words: bool) -> None:
         assert encoded.scales is not None
         self.draft, self.encoded, self._scales = draft, encoded, encoded.scales
         axis = encoded.channel_axis
@@ -119,8 +159,12 @@ class PackedRows:
         sign_bits = int(codec.pack(np.full(codec.per_byte, -codec.limit - 1))[0])  # flipping these makes codes unsigned
         load = (lambda: encoded.data) if axis == 0 and self._padded == self.columns else self._packed
         blob = Blob(self.channels * self._blocks * width, load, sign_bits)
-        self.codes = draft.store(blob, Type.UINT8, (self.channels, self._blocks, width))
+        self.stored = StoredCodes(draft, blob, Type.UINT8, (self.channels, self._blocks, width), in_words)
         self.real, self.hybrid_codes = functools.cache(self._real), functools.cache(self._hybrid_codes)
+
+    @property
+    def codes(self) -> str:
+        return self.stored.name
 
     def _packed(self) -> Array:
         rows = np.zeros((self.channels, self._padded), np.int8)
@@ -185,14 +229,15 @@ class PackedRows:
         if use.channel_axis or use.order != self._order or self._padded != self.columns:
             return False
         indices, before, after = edit.core.input[1], edit.before, edit.after
-        edit.core.input[0] = self.codes
+        if not self.stored.in_words:
+            edit.core.input[0] = self.codes
+        rows = self.stored.gather(edit) if self.stored.in_words else edit.divert()
         edit.core.ClearField("attribute")  # a negative axis would now be another one
         if len(self._scales) == self.channels:
             factors = before.add("Gather", self._factors, indices)
         else:
             factors = self.draft.constant(self._scales.reshape(()))
-        shape = before.add("Concat", before.add("Shape", indices), self.draft.integers(self._shape[1:]), axis=0)
-        values = after.add("Reshape", self._decode(after, edit.divert(), factors), shape)
+        values = after.add("Reshape", self._decode(after, rows, factors), _rows_shape(edit, self._shape[1:]))
         after.cast(values, Type.FLOAT, use.constant.type)
         return True
 

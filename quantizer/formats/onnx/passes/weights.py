@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from quantizer.core.encoding import FLOAT16
 from quantizer.core.layers import Layer
 from quantizer.core.plan import Plan
 from quantizer.formats.onnx.layers import Place
@@ -34,17 +33,21 @@ class WeightsPass:
         self._products = Products(draft, schedule, {use: layer for use, (layer, _) in uses.items()}, plan.target)
 
     def is_unsigned(self, site: Site) -> bool:
-        is_table = any(use.is_lookup for use in site.uses)
-        return self._originals[site] in self._plan.unsigned or (is_table and not self._target.gathers_int8)
+        return self._originals[site] in self._plan.unsigned or self._is_in_words(site)
+
+    def _is_in_words(self, site: Site) -> bool:
+        lookups = [use for use in site.uses if use.is_lookup and self._target.gathers_words]
+        is_as_stored = all(use.order == tuple(range(len(use.order))) and not use.channel_axis for use in lookups)
+        return bool(lookups) and is_as_stored and not site.channel_axis
 
     def stored(self, site: Site) -> Plain | PackedRows:
         if site not in self._stored:
             encoded, uses = self.encoded[site], [use for use in site.uses if use in self._encodings]
             if encoded.scales is not None and (encoded.codec.per_byte > 1 or encoded.scales.ndim == 2):
                 has_kernel = any(takes_blocks(use, self._encodings[use]) for use in uses)
-                self._stored[site] = PackedRows(self._draft, encoded, has_kernel)
+                self._stored[site] = PackedRows(self._draft, encoded, has_kernel, self._is_in_words(site))
             else:
-                self._stored[site] = Plain(self._draft, encoded, self.is_unsigned(site))
+                self._stored[site] = Plain(self._draft, encoded, self.is_unsigned(site), self._is_in_words(site))
         return self._stored[site]
 
     def apply(self, place: Place) -> None:
@@ -54,9 +57,9 @@ class WeightsPass:
             recurrent.in_integers(edit, {use: self.stored(use.weight) for use in place.uses})
             return
         has_dequantize = PER_CHANNEL_OPSET <= self._draft.model.opset <= NEWEST_OPSET
-        may_gather = encoding != FLOAT16 or self._target.gathers_float16
         for use in place.uses:
             weight = self.stored(use.weight)
+            may_gather = weight.stored.in_words or not self._target.gathers_words
             if (
                 weight.encoded.bias_shift is not None
                 and place.bias

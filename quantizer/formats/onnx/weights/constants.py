@@ -15,6 +15,7 @@ from tflite_schema.pages import release
 
 _CODES = (Type.INT8, Type.UINT8, Type.INT4, Type.UINT4, Type.INT16, Type.UINT16)
 _VARYING = ("RandomNormalLike", "RandomUniformLike", "Bernoulli", "Multinomial", "Dropout")
+BYTE_SHIFTS = np.array([1 << 24, 1 << 16, 1 << 8, 1], np.uint32)  # that bring each byte of a word to its top
 _MAX_STEPS = 32
 #: By bits, the signed codes that each byte of unsigned ones holds. Gathering from it unpacks them in any opset.
 UNPACKED = {
@@ -217,7 +218,17 @@ def _subtract(node: Node, x: Constant, zero: Constant) -> Constant | None:
     return replace(Constant.of(_made(node, x, x.shape, lambda: x.load().astype(np.float32) - zero.load())), type=x.type)
 
 
+def _bytes_of_words(node: Node, x: Constant, divisor: Constant) -> Constant | None:
+    """Follow the Div that ends taking 32-bit words apart."""
+    if x.source.type != Type.UINT32 or x.shape[-1:] != (1,) or not node.proto.name.startswith(ADDED):
+        return None
+    source = _made(node, x, (*x.shape[:-1], len(BYTE_SHIFTS)), lambda: x.load().astype("<u4").view(np.uint8))
+    return Constant.of(replace(source, bits=8, type=Type.UINT8))
+
+
 def _multiply(node: Node, x: Constant, scale: Constant) -> Constant | None:
+    if x.source.type == Type.UINT32:  # it begins taking words apart
+        return x if node.proto.name.startswith(ADDED) else None
     x, scale = (scale, x) if scale.is_codes else (x, scale)
     return scaled(node, x, scale, None, None) if x.is_codes else None
 
@@ -295,6 +306,7 @@ _RULES: dict[str, Callable[..., Constant | None]] = {
     "Gather": _unpack,
     "Sub": _subtract,
     "Mul": _multiply,
+    "Div": _bytes_of_words,
     "QuantizeLinear": _quantize,
     "DequantizeLinear": _dequantize,
     f"{MICROSOFT}.QuantizeLinear": _quantize,

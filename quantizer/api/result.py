@@ -75,7 +75,7 @@ class Result:
         self._original, self._held_out, self._signature = job.original, held_out, signature
         self._prepared = job.model if built.passes else job.original
         self._target, self._phases, self._timed_ratio = job.target, job.phases, outcome.timed_ratio
-        self._engine, self._progress = job.runtime.engine, job.progress
+        self._engine, self._progress, self._latency = job.runtime.engine, job.progress, outcome.latency
 
     @property
     def bytes_after(self) -> int:
@@ -99,7 +99,7 @@ class Result:
     @cached_property
     def latency(self) -> Latency:
         """Its time over the float model's: measured under `max_latency`, and else estimated."""
-        return latency_of(self._original, self._model, self._target, self._phases, self._timed_ratio)
+        return self._latency or latency_of(self._original, self._model, self._target, self._phases, self._timed_ratio)
 
     @cached_property
     def report(self) -> Report:

@@ -32,11 +32,8 @@ def for_both_devices(folder: Model, recipe: Recipe, budget: Budget, run: Callabl
     model = WebFolder.of(first.built.model, second.built.model)
     if second is first:
         return replace(first, built=replace(first.built, model=model))
-    ratio = latency_of(folder, second.built.model, second.job.target, second.job.phases, None).ratio
-    note = (
-        f"The sizes and layers above are for WebGPU. On wasm, transformers.js loads other files instead, of "
-        f"{size_text(second.built.model.size)}, which take about {ratio:.2g}x the float model's time."
-    )
+    latency = latency_of(folder, second.built.model, second.job.target, second.job.phases, None)
+    note = f"These are the files for WebGPU. Those for wasm have {size_text(second.built.model.size)}."
     more = [
         replace(x, subject=replace(x.subject, name=f"{x.subject.name} on wasm"), is_variant=True)
         for x in second.findings
@@ -44,4 +41,4 @@ def for_both_devices(folder: Model, recipe: Recipe, budget: Budget, run: Callabl
     findings = (*first.findings, *more)
     built = replace(first.built, model=model, warnings=(*first.built.warnings, *second.built.warnings))
     verdict = verdict_of(findings) if findings else first.verdict
-    return replace(first, built=built, findings=findings, verdict=verdict, notes=(*first.notes, note))
+    return replace(first, built=built, findings=findings, verdict=verdict, notes=(*first.notes, note), latency=latency)

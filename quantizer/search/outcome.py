@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from quantizer.core.curve import Curve
+from quantizer.core.timing import Latency
 from quantizer.core.verdict import UNCHECKED, Verdict
 from quantizer.formats.opening import name_of_entry
 from quantizer.pipeline.job import Job
@@ -29,6 +30,7 @@ class Outcome:
     timed_ratio: float | None = None  # its time over the float model's, if that was measured
     #: Whether Ctrl-C ended the search. It also ends LiteRT's processes, so the job's executors must not be run again.
     is_interrupted: bool = False
+    latency: Latency | None = None  # where that is of other files than those of `built`
 
     @property
     def measured(self) -> Finding | None:

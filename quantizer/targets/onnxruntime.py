@@ -1,5 +1,6 @@
 """Which encodings ONNX Runtime gets right and runs well on each layer, and what they cost in the file."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -44,6 +45,7 @@ class OnnxRuntime(Target):
     rates = ONNX_RUNTIME
     fast_path = "ONNX Runtime's fast kernels"
     is_timed_here: ClassVar[bool] = True
+    fewest_nodes_unshaped: ClassVar[float] = math.inf  # of a graph that loads sooner with its added shapes hidden
     gathers_words: ClassVar[bool] = False  # whether a table that is not made of 32-bit words has to be decoded whole
 
     def check(self, wanted: Collection[Encoding]) -> None:

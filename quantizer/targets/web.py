@@ -23,6 +23,7 @@ class Wasm(OnnxRuntime):
     rates = WASM
     timed_on = "wasm"
     is_timed_here = False
+    fewest_nodes_unshaped = 2000
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,9 @@ class WebGpu(Wasm):
         if encoding.has_integer_weights and encoding.bits == 8 and encoding.granularity == "block":
             per_channel = replace(encoding, granularity="channel", block_size=0)
             return Choice(per_channel, "the older WebGPU backend has no 8-bit blocks")
-        found = super().objection(layer, encoding)
-        return found or (Choice(replace(encoding, scheme="weight-only")) if is_multiplied(encoding) else None)
+        if is_multiplied(encoding):  # WebGPU has no integer products but MatMulNBits
+            return Choice(replace(encoding, scheme="weight-only"))
+        return super().objection(layer, encoding)
 
     def decodes_each_run(self, use: Use, encoding: Encoding) -> bool:
         """A DequantizeLinear with a lone scale is wrong on the older backend."""

@@ -8,7 +8,9 @@ import base64
 import os
 import re
 import shutil
-from contextlib import contextmanager
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote, urlparse
@@ -17,8 +19,8 @@ import numpy as np
 import pytest
 
 PROVIDERS = ("wasm", "webgpu", "jsep")
-_ORIGIN = "http://localhost"  # a secure context, which WebGPU needs. No request leaves the browser
 _FLAGS = ["--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader", "--disable-quic", "--no-proxy-server"]
+_FLAGS += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".mjs": "text/javascript", ".wasm": "application/wasm"}
 _PAGE = Path(__file__).with_name("browser.html")
 
@@ -31,8 +33,8 @@ class Run(NamedTuple):
 
 
 class Browser:
-    def __init__(self, chromium, modules):
-        self._chromium, self._modules, self._pages, self.files = chromium, modules, {}, {}
+    def __init__(self, chromium, modules, origin):
+        self._chromium, self._modules, self._origin, self._pages, self.files = chromium, modules, origin, {}, {}
 
     def onnx(self, model, samples, provider, timed=False):
         """`model` is bytes or a path, and each sample a dict of feeds."""
@@ -63,17 +65,27 @@ class Browser:
         """Each runtime gets a page of its own, since they all register themselves globally."""
         if key not in self._pages:
             self._pages[key] = page = self._chromium.new_page()
-            page.route("**/*", self._serve)
-            page.goto(f"{_ORIGIN}/index.html")
+            page.goto(f"{self._origin}/index.html")
         return self._pages[key].evaluate(f"given => {function}(...given)", arguments)
 
-    def _serve(self, route):
-        path = unquote(urlparse(route.request.url).path)
+    def content(self, path):
         body = _PAGE if path == "/index.html" else self.files.get(path, self._modules / path.lstrip("/"))
-        if not route.request.url.startswith(_ORIGIN) or not (isinstance(body, bytes) or body.is_file()):
-            return route.fulfill(status=404)
-        kind = _TYPES.get(Path(path).suffix, "application/octet-stream")
-        return route.fulfill(body=body if isinstance(body, bytes) else body.read_bytes(), content_type=kind)
+        return body if isinstance(body, bytes) else body.read_bytes() if body.is_file() else None
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = unquote(urlparse(self.path).path)
+        body = self.server.browser.content(path)
+        self.send_response(404 if body is None else 200)
+        self.send_header("Content-Type", _TYPES.get(Path(path).suffix, "application/octet-stream"))
+        self.send_header("Content-Length", str(len(body or b"")))
+        self.end_headers()
+        with suppress(ConnectionError):  # a page may want only the length
+            self.wfile.write(body or b"")
+
+    def log_message(self, *words):
+        """Requests are not worth printing."""
 
 
 def _coded(values):
@@ -89,5 +101,12 @@ def opened():
     modules, chromium = Path(os.environ.get("QUANTIZE_MODEL_RUNTIMES", ""), "node_modules"), shutil.which("chromium")
     if not (chromium and (modules / "onnxruntime-web").is_dir()):
         pytest.skip("needs chromium, and QUANTIZE_MODEL_RUNTIMES: see tests/support/install_runtimes.sh")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        yield Browser(playwright.chromium.launch(executable_path=chromium, args=_FLAGS), modules)
+    start = pytest.importorskip("playwright.sync_api").sync_playwright
+    with start() as playwright, ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        launched = playwright.chromium.launch(executable_path=chromium, args=_FLAGS)
+        server.browser = Browser(launched, modules, f"http://127.0.0.1:{server.server_port}")
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield server.browser
+        finally:
+            server.shutdown()

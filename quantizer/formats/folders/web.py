@@ -16,6 +16,7 @@ from quantizer.formats.onnx.model import OnnxModel
 #: What transformers.js adds to a file's name for each value of its `dtype`.
 _SUFFIXES = {"q8": "_quantized", "int8": "_int8", "q4": "_q4", "q2": "_q2"}
 _CONFIG, _SETTINGS = "config.json", "transformers.js_config"
+_TOKENIZER, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 _WEIGHTS = (".onnx", ".safetensors", ".bin", ".pt", ".pth", ".h5", ".msgpack", ".ot", ".gguf")
 
 
@@ -54,17 +55,22 @@ class WebFolder(Folder):
                     if model.size > writer.MAX_INLINE_BYTES:
                         raise OutputError(f"'{name}' is over 2 GiB, which a browser cannot load; try --bits 4")
                     writer.save(model.stored, folder / "onnx" / f"{name}{_SUFFIXES[dtype]}.onnx")
-            (folder / _CONFIG).unlink()  # it may be a link
-            (folder / _CONFIG).write_text(json.dumps(_with_dtypes(read_config(self), dtypes), indent=2) + "\n")
+            _write(folder / _CONFIG, _with_dtypes(read_config(self), dtypes))
+            if {Path(_TEMPLATE), Path(_TOKENIZER)} <= set(self.listing.files):
+                own = {"chat_template": (self.root / _TEMPLATE).read_text("utf-8")}  # transformers.js looks only there
+                _write(folder / _TOKENIZER, read_config(self, _TOKENIZER) | own)
 
 
-def read_config(folder: Folder) -> dict[str, Any]:
+def _write(path: Path, settings: Mapping[str, Any]) -> None:
+    path.unlink()  # it may be a link
+    path.write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def read_config(folder: Folder, name: str = _CONFIG) -> dict[str, Any]:
     try:
-        return dict(json.loads((folder.root / _CONFIG).read_bytes()))
+        return dict(json.loads((folder.root / name).read_bytes()))
     except (OSError, ValueError, TypeError) as error:
-        raise ModelError(
-            f"transformers.js needs the {_CONFIG} of {folder.name}, which cannot be read: {error}"
-        ) from error
+        raise ModelError(f"transformers.js needs the {name} of {folder.name}, which cannot be read: {error}") from error
 
 
 def _with_dtypes(config: Mapping[str, Any], dtypes: Mapping[str, str]) -> dict[str, Any]:

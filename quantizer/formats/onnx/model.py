@@ -223,7 +223,7 @@ class OnnxModel:
             stored.proto.metadata_props.add(key=FITTED_KEY, value="true")
         notes = []
         if opset:
-            notes.append(f"upgraded from opset {self.graph.opset} to {opset}, which its integer operators need")
+            notes.append(f"upgraded from opset {self.graph.opset} to {opset}, which its quantized operators need")
         if self.stored.proto.functions:
             notes.append("its local functions were inlined, so that each call has its own layers")
         result = OnnxModel(OnnxView(stored, f"the quantized {self.name}"))

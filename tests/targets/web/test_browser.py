@@ -124,6 +124,16 @@ def test_dense_weights_stay_codes_in_memory_and_the_cost_on_wasm_is_given(tmp_pa
     assert result.latency.timed_on == "wasm" and result.latency.ratio > 1
 
 
+def test_a_long_graph_for_wasm_hides_the_shapes_that_slow_its_loading(browser):
+    nodes = [node("Neg", [f"h{at}"], [f"h{at + 1}"]) for at in range(2000)]
+    nodes = [node("MatMul", ["x", "w"], ["h0"], "dense"), *nodes, node("Relu", ["h2000"], ["y"])]
+    source = model(nodes, feeds := {"x": normal(2, 3, 256)}, w=normal(256, 256))
+    result = quantizer.quantize(source, target="wasm", check=False)
+    assert "Compress" in operators(onnx.load_from_string(result.to_bytes()))
+    assert agreement(source, feeds, browser.onnx(result.to_bytes(), [feeds], "wasm")) > 35
+    assert quantizer.compare(source, result.to_bytes(), data=[feeds]).layers[0].output_snr_db > 35
+
+
 def test_full_integer_is_refused_for_onnx():
     source, feeds = picture_model()
     with pytest.raises(quantizer.OptionError, match="older WebGPU backend"):
@@ -151,6 +161,7 @@ def export(tmp_path):
     config["transformers.js_config"] = {"use_external_data_format": True}
     (folder := tmp_path / "export").mkdir()
     onnx.save(built, folder / "model.onnx")
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
     (folder / "model.safetensors").write_bytes(b"float weights")
     for name, content in (("config", config), ("tokenizer", tokenizer), ("tokenizer_config", {"pad_token": "[UNK]"})):
         (folder / f"{name}.json").write_text(json.dumps(content))
@@ -166,6 +177,8 @@ def test_a_folder_gets_a_file_for_each_device(export, tmp_path, options, on_gpu)
     assert "MatMulInteger" in files["model_quantized.onnx"] and "MatMulInteger" not in files[on_gpu]
     assert result.bytes_after == (out / "onnx" / on_gpu).stat().st_size
     assert any(note.startswith("model on wasm: ") for note in result.notes)
+    assert json.loads((out / "tokenizer_config.json").read_text())["chat_template"] == "{{ messages }}"
+    assert "use_external_data_format" not in (out / "config.json").read_text()
     assert "use_external_data_format" in (export / "config.json").read_text()
 
 

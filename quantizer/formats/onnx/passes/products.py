@@ -8,6 +8,7 @@ from quantizer.core.layers import Layer
 from quantizer.formats.onnx.file.protos import MICROSOFT, Type
 from quantizer.formats.onnx.operators import BIAS
 from quantizer.formats.onnx.passes.draft import Draft, Edit, Steps
+from quantizer.formats.onnx.passes.float.rotation import literal_zeros
 from quantizer.formats.onnx.passes.storage import MIDDLE, PackedRows, Plain
 from quantizer.formats.onnx.weights.coded import INT8_ACTIVATIONS
 from quantizer.formats.onnx.weights.sites import Use
@@ -15,6 +16,7 @@ from quantizer.graph.float_passes import Schedule
 from quantizer.targets.onnxruntime import BYTE_MAX_SINCE, OnnxRuntime, is_dense
 
 _AXES_INPUT_SINCE = 18
+_MOST_AXES = 16
 _SMALLEST_STEP = np.float32(2.0**-120)  # for a row of zeros
 
 
@@ -33,6 +35,8 @@ class Products:
         key = (use.node.graph, use.node.inputs[other], other, _flips(use)[other], has_offset, weight.encoded.basis)
         if key not in self._quantized:  # a query, a key and a value share their input
             x = self._activations(edit, use)
+            if len(draft.model.nodes) >= self._target.fewest_nodes_unshaped:
+                x = _without_known_shape(edit.before, x)
             self._quantized[key] = quantize_rows(edit.before, x, -1 if use.position else -2, has_offset)
         self._schedule.discard(self._layers[use])
         codes, steps, offsets = self._quantized[key]
@@ -124,6 +128,16 @@ def quantize_rows(nodes: Steps, x: str, axis: int, has_offset: bool) -> tuple[st
         zeros = nodes.cast(zeros, Type.UINT8, Type.FLOAT)
         x, offsets = add("Add", x, zeros), add("Mul", zeros, steps)
     return add("QuantizeLinear", x, *qparams), steps, offsets
+
+
+def _without_known_shape(nodes: Steps, x: str) -> str:
+    """Return the same tensor, with a shape that the runtime cannot infer as it loads the model.
+
+    Its memory planner compares each tensor that has a shape with all the earlier ones that it could not reuse, and it
+    never reuses one with an open length. On wasm, the tensors that quantize SmolLM2's activations added 18 s to that.
+    """
+    lengths = nodes.add("Compress", nodes.add("Shape", x), nodes.draft.constant(np.ones(_MOST_AXES, bool)))
+    return nodes.add("Reshape", x, lengths, **literal_zeros(nodes.draft))
 
 
 def _flips(use: Use) -> tuple[int, int]:

@@ -17,6 +17,7 @@ JOBS = {
     "whisper-tiny": ["", "--data SPEECH --max-drop 1", "--data SPEECH --max-kl 0.03", f"--data SPEECH {BLOCKS}"],
     "t5-small": [""],
     "sst2": ["", "--data REVIEWS --max-drop 2"],
+    "sst2-fused": [""],
     "dinov2-small": ["", "--data PHOTOS", "--data PHOTOS --scheme int8"],
     "smollm2": ["", f"--data TEXT {BLOCKS}"],
 }
@@ -44,7 +45,10 @@ def folders(shop: Workshop) -> None:
 
     def row(name: str, options: str) -> tuple[object, ...]:
         if not (exports / name).exists():
-            subprocess.run(["uv", "run", "--script", HERE / "build_hub_models.py", exports, name], check=True)
+            subprocess.run(
+                ["uv", "run", "--script", HERE / "build_hub_models.py", exports, name.removesuffix("-fused")],
+                check=True,
+            )
         shutil.rmtree(out, ignore_errors=True)
         cost = timed(
             [shop.ours / "quantize-model", exports / name, "-o", out, *(given.get(x, x) for x in options.split())]

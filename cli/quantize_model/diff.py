@@ -14,8 +14,8 @@ _COLOURS = {"good": "green", "fair": "yellow", "poor": "red", "unknown": "yellow
 _EXAMPLES = (
     ("What was lost, and in which layers", "diff model.tflite model.quantized.tflite --data samples/"),
     (
-        "A gate for CI, with a report",
-        "diff model.tflite model.quantized.tflite --data samples/ --min-snr 20 --html r.html",
+        "A quick gate for CI",
+        "diff model.tflite model.quantized.tflite --data samples/ --min-snr 20 --no-layers",
     ),
 )
 
@@ -33,6 +33,7 @@ _EXAMPLES = (
 @click.option("--max-drop", type=float, metavar="POINTS", help="Exit 1 if more top-1, or more words, are lost.")
 @click.option("--max-kl", type=float, metavar="NATS", help="Exit 1 if a language model's KL divergence is higher.")
 @metric_options("Exit 1 if --metric is lower.")
+@click.option("--no-layers", is_flag=True, help="Measure only the outputs, which is several times quicker.")
 @file_option("--json", "json_path", help="Write the report as JSON; - is standard output.")
 @file_option("--html", "html_path", help="Write the report as one offline page.")
 @file_option("--model-explorer", "explorer_path", help="Write node data for Model Explorer.")

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from quantizer.api.result import Result
 from quantizer.core.errors import ModelError, OptionError
 from quantizer.core.ledger import recording
 from quantizer.core.model import Model
@@ -42,8 +43,8 @@ from quantizer.workloads.registry import split_samples, usual_phases
 
 @recording()
 def compare(
-    float_model: ModelSource,
-    quantized_model: ModelSource,
+    float_model: "ModelSource | Result",
+    quantized_model: "ModelSource | Result | None" = None,
     *,
     data: Data | None = None,
     image_range: Sequence[float] | None = None,
@@ -69,10 +70,13 @@ def compare(
     metric: str | None = None,
     min_metric: float | None = None,
     score_threshold: float | None = None,
+    layers: bool = True,
+    no_layers: bool = False,
     progress: Progress | None = None,
 ) -> Report:
     """Measure how much a quantized model lost against its float original, and in which layers.
 
+    A `Result` stands for its quantized model or, given alone, for both. `layers=False` is `--no-layers`.
     Any tool may have quantized it. A signature or a bundle's model that `data` does not feed gets generated samples,
     which show a ruined model but not a small loss.
 
@@ -80,13 +84,18 @@ def compare(
     nothing.
     """
     runtime, progress = Runtime(checked("engine", engine, "--engine"), covers_arm=True), progress or silent
+    if quantized_model is None and not isinstance(float_model, Result):
+        raise OptionError("compare() takes a float model and a quantized one, or the Result of quantize()")
+    quantized_model = float_model if quantized_model is None else quantized_model
+    original = float_model._original if isinstance(float_model, Result) else open_model(float_model)
+    quantized = quantized_model._model if isinstance(quantized_model, Result) else open_model(quantized_model)
+    export = float_model._export if isinstance(float_model, Result) else Export.beside(float_model)
     options = SampleOptions(
         image_range, image_mean, image_std, signature, stateful, state, image_fit, image_channels, labels, preprocess,
-        tokenizer, sample_rate, input_shape, text_column, label_column, Export.beside(float_model),
+        tokenizer, sample_rate, input_shape, text_column, label_column, export,
     )  # fmt: skip
     judging = Judging.checked(output_name, metric, score_threshold)
     budget = Budget.checked(min_snr, max_drop, None, judging.metric, min_metric, max_kl=max_kl)
-    original, quantized = open_model(float_model), open_model(quantized_model)
     _, samples = split_samples(None, data, original, options, runtime, progress=progress)
     prepared, phases = prepared_like(original, quantized), usual_phases(original, options, samples)
     count = 0 if samples and samples.workload.is_serial else len(samples or ()) or THOROUGH.most
@@ -104,7 +113,7 @@ def compare(
         measurement = merged([each for _, each in judged])
         budget.check_text(measurement.predictions is not None, measurement.transcripts is not None)
         refuse_empty(budget, measurement)
-        comparison = pair.compare([each for each, _ in judged], measurement, signature)
+        comparison = pair.compare([each for each, _ in judged], measurement, signature, layers and not no_layers)
     verdict, budgeted = verdict_of(findings), budget.metrics
     return build_report(
         comparison,

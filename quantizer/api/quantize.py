@@ -149,7 +149,10 @@ def quantize(
     else:
         outcome = run(wanted)
     result = Result(
-        replace(outcome, built=with_compiler_figures(outcome.built, outcome.job.target)), budget, entry.signature
+        replace(outcome, built=with_compiler_figures(outcome.built, outcome.job.target)),
+        budget,
+        entry.signature,
+        reading.export,
     )
     objection = _strict_objection(result) if strict else None
     if outcome.is_interrupted:

@@ -15,6 +15,7 @@ from quantizer.core.ledger import current
 from quantizer.core.plan import LayerPlan
 from quantizer.core.timing import Latency
 from quantizer.core.verdict import Check, Verdict
+from quantizer.data.export import Export
 from quantizer.formats.opening import members_of
 from quantizer.formats.tflite.c_array import write_c_array
 from quantizer.formats.tflite.model import TfliteModel
@@ -41,7 +42,7 @@ class Result:
     Weights that were left alone are read from the input when it is saved, so saving fails if the input has changed.
     """
 
-    def __init__(self, outcome: Outcome, budget: Budget, signature: str | None) -> None:
+    def __init__(self, outcome: Outcome, budget: Budget, signature: str | None, export: Export) -> None:
         job, built, measured = outcome.job, outcome.built, outcome.measured
         held_out = measured.subject.baseline.samples if measured and measured.subject.baseline else None
         #: Each layer: what was done, or why not.
@@ -73,6 +74,7 @@ class Result:
             self._size = self._model.image.size
         self._recipe, self._passes = exact_recipe(job, built), built.passes
         self._original, self._held_out, self._signature = job.original, held_out, signature
+        self._export = export
         self._prepared = job.model if built.passes else job.original
         self._target, self._phases, self._timed_ratio = job.target, job.phases, outcome.timed_ratio
         self._engine, self._progress, self._latency = job.runtime.engine, job.progress, outcome.latency

@@ -1,5 +1,6 @@
 """Running a float model and a quantized one side by side."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,7 +18,7 @@ from quantizer.evaluation.probes import affordable_count
 from quantizer.evaluation.sensitivity import Probed, Sensitivity, layer_sensitivities
 from quantizer.evaluation.timing import time_in_turns
 from quantizer.evaluation.weights import weight_snrs
-from quantizer.formats.opening import entry_point, member_for
+from quantizer.formats.opening import entry_point, member_for, members_of
 from quantizer.runtimes.engines import Runtime
 
 #: Measuring layers holds both models' weights in float, which for this many is 3 GB.
@@ -75,7 +76,13 @@ class Pair:
                 baseline, theirs if is_alike else Executor(partial(self._translated, theirs)), self._progress
             )
 
-    def compare(self, samples: Sequence[Samples], measurement: Measurement | None, signature: str | None) -> Comparison:
+    def compare(
+        self,
+        samples: Sequence[Samples],
+        measurement: Measurement | None,
+        signature: str | None,
+        with_layers: bool = True,
+    ) -> Comparison:
         """Return the layers' figures beside the measurement. Without samples, only the weights are compared."""
         model, running = self._prepared, [key for each in samples for key in each.signatures] or [signature]
         twins = {layer: twin for key in reversed(running) for layer, twin in self.match(key)[1].layers.items()}
@@ -84,11 +91,14 @@ class Pair:
         listed = (
             _each_once(model, [key for each in samples for key in each.by_signature()]) if is_decoder else model.layers
         )
-        layers = weight_snrs([x for x in listed if x.weights or x.name in integer], twins, self._progress)
+        members = itertools.groupby(listed, lambda x: x.name.partition("/")[0] if members_of(model) else "")
+        listed = [layer for _, own in members for layer in sorted(own, key=lambda layer: layer.turn)]
+        listed = [layer for layer in listed if with_layers and (layer.weights or layer.name in integer)]
+        layers = weight_snrs(listed, twins, self._progress)
         engine = self._runtime.runner_for(member_for(self._quantized, self.match(running[0])[0]))
         first = entry_point(model, running[0]).signature
         found = Comparison(self._original, self._quantized, first, engine, samples, twins, layers, measurement)
-        if not (samples and measurement):
+        if not (samples and measurement and with_layers):
             return found
         if is_decoder and sum(layer.elements for layer in listed) > _MOST_DECODER_WEIGHTS:
             return replace(found, notes=("The model is too large to measure its layers one by one.",))

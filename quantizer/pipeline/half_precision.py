@@ -1,6 +1,7 @@
 """Keeping a model within float16, for targets that may compute in it."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -10,7 +11,6 @@ import numpy as np
 from quantizer.core.layers import Weight, readers_by_label
 from quantizer.core.plan import HALF_RANGE
 from quantizer.data.samples import Samples
-from quantizer.graph.decisions import before_products
 from quantizer.graph.flow import flow_of
 from quantizer.graph.rescaling import rescaling_record
 from quantizer.graph.rescaling.edits import edits_for
@@ -24,8 +24,8 @@ from quantizer.pipeline.equalizing import kept_layers, rescaled
 from quantizer.pipeline.job import Job
 
 _NAMED = 3
-#: These make much of a small value. Elsewhere it is harmless, unless a product follows.
-_MAGNIFYING = ("SQRT", "RSQRT", "DIV", "LOG", "RECIPROCAL")
+#: These can make much of a small value. In a sum with a larger one, or before a sigmoid, its loss is harmless.
+_MAGNIFIES = re.compile(r".*mul|div|r?sqrt|log$|reciprocal|pow|.*normalization", re.IGNORECASE)
 
 
 def within_float16(job: Job, samples: Iterable[Samples]) -> Job:
@@ -63,15 +63,16 @@ def _reaches(job: Job, samples: Iterable[Samples]) -> dict[str, Reach]:
 def _troubled(job: Job) -> list[str]:
     """Return the labels of the tensors that overflow, or that vanish where it matters, in running order."""
     layers = job.model.layers
-    needed, readers = before_products(layers), readers_by_label(layers)
+    readers, vanishing = readers_by_label(layers), {label for label, reach in job.reaches.items() if reach.vanishes}
 
     def matters(label: str) -> bool:
-        return label in needed or any(each.operator.upper() in _MAGNIFYING for each in readers[label])
+        magnifying = (each for each in readers[label] if each.weights or _MAGNIFIES.match(each.operator))
+        return any(not vanishing.issuperset(each.outputs) for each in magnifying)
 
     labels = dict.fromkeys(
         label for layer in layers for label in (*layer.inputs, *layer.outputs) if label in job.reaches
     )
-    return [x for x in labels if job.reaches[x].overflows or (job.reaches[x].vanishes and matters(x))]
+    return [x for x in labels if job.reaches[x].overflows or (x in vanishing and matters(x))]
 
 
 def _exponents(ties: Ties, reaches: Mapping[str, Reach], troubled: Iterable[str]) -> dict[str, int]:

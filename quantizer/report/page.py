@@ -7,6 +7,7 @@ import jinja2
 from quantizer.numerics.divergence import GOOD_KL, POOR_KL
 from quantizer.report import charts, headline, words
 from quantizer.report.findings import Findings
+from quantizer.report.layer_names import LayerNames
 from tflite_schema.graph import printable
 
 _ROWS_AT_FIRST = 50
@@ -35,6 +36,7 @@ def render_page(report: Findings) -> str:
     )
     return environment.get_template("page.html").render(
         report=report,
+        layer_name=LayerNames(layer.name for layer in report.layers),
         verdict=headline.headline(report),
         classifier=headline.classifier(report),
         random_inputs=headline.RANDOM_INPUTS,

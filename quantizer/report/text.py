@@ -1,11 +1,12 @@
 """The report for a terminal: one screen, the verdict first."""
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from quantizer.report.columns import columns
 from quantizer.report.findings import Findings, Guess
 from quantizer.report.headline import change, classifier, headline
+from quantizer.report.layer_names import LayerNames
 from quantizer.report.words import metric_title, prediction_lines, share_text, shortened, size_text, snr_text, time_text
 from tflite_schema.graph import printable
 
@@ -118,6 +119,7 @@ def _layers(report: Findings, width: int) -> Iterator[str]:
         rows,
         width,
         left=2,
+        shorten=LayerNames(layer.name for layer in report.layers),
     )
     if layers:
         estimate = " ~ is an estimate." * any(layer.is_estimated for layer in layers)
@@ -125,11 +127,17 @@ def _layers(report: Findings, width: int) -> Iterator[str]:
         yield from textwrap.wrap(note, width, initial_indent="  ", subsequent_indent="  ")
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]], width: int, left: int) -> list[str]:
+def _table(
+    header: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    width: int,
+    left: int,
+    shorten: Callable[[str, int], str] = shortened,
+) -> list[str]:
     """Names, in the first column, give way to fit the width. The first `left` columns are aligned left."""
     if not rows:
         return []
     alignment = ("<" * left).ljust(len(header), ">")
     others = columns([("", *row[1:]) for row in (header, *rows)], alignment)
     room = max(width - len(others[0]), len(header[0]))
-    return columns([header, *((shortened(name, room), *cells) for name, *cells in rows)], alignment)
+    return columns([header, *((shorten(name, room), *cells) for name, *cells in rows)], alignment)

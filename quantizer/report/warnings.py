@@ -51,7 +51,9 @@ def result_warnings(outcome: Outcome, budget: Budget) -> Iterator[str]:
     if calibrations and len(calibrations[0]) == 1 and not measured:
         yield "one sample leaves none to measure on; give more, or --eval-data"
     own = [each for each in outcome.findings if not each.is_variant]
-    for finding in outcome.findings:
+    # Another device's finding is news only if it is the one that is poor.
+    news = [x for x in outcome.findings if x.is_variant and x.is_poor and not any(each.is_poor for each in own)]
+    for finding in (*own, *news):
         from quantizer.report.outputs import finding_warnings
 
         prefix = f"{finding.subject.name}: " if (own[1:] and finding is not measured) or finding.is_variant else ""

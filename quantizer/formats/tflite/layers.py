@@ -18,6 +18,7 @@ from quantizer.formats.tflite.constants import Constant, find_constants
 from quantizer.formats.tflite.operands import find_operand, looks_up_rows
 from quantizer.formats.tflite.sites import Use, find_uses
 from quantizer.numerics import Array
+from quantizer.targets.tflite.calls import called_indices
 from quantizer.targets.tflite.operators import Weights, weight_facts
 from tflite_schema.enums import Op, TensorType
 from tflite_schema.graph import BITS, FormatError, Model, Operator, Subgraph, Tensor, UniqueNames
@@ -99,10 +100,27 @@ def _find_layers(
                 layer = _layer(place, tails.get(operator, []), rotations, constants)
                 layer.name = layer.name if layer.outputs else model.qualified(layer.name)
                 layer.declared, layers[layer] = custom, place
+    turns = {operator: turn for turn, operator in enumerate(_as_they_run(model))} if model.subgraphs[1:] else {}
+    for layer in layers:
+        layer.turn = turns.get(layer.node, 0)
     _share_zero_points([weight for layer in layers if not layer.fixed for weight in layer.weights])
     _restore_names(model, layers)
     _shorten_names(list(layers))
     return layers
+
+
+def _as_they_run(model: Model) -> Iterator[Operator]:
+    """Yield every operator once, with those of a subgraph right after the first one that calls it."""
+    waiting = dict(enumerate(model.subgraphs))
+    while waiting:
+        stack = [iter(waiting.pop(min(waiting)).operators)]
+        while stack:
+            if (operator := next(stack[-1], None)) is None:
+                stack.pop()
+                continue
+            yield operator
+            called = [index for index in dict.fromkeys(called_indices(operator)) if index in waiting]
+            stack += [iter(waiting.pop(index).operators) for index in reversed(called)]
 
 
 def _share_zero_points(weights: list[Weight]) -> None:

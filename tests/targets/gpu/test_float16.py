@@ -65,6 +65,14 @@ def test_an_onnx_model_for_the_web_is_rescaled_on_generated_pictures():
     assert 10 < peaks[0] < half.ROOMY
 
 
+def test_a_tiny_term_of_a_sum_is_no_loss():
+    b = Builder()
+    hidden = b.dense(b.input((4, 64)), 32)
+    tiny = b.op(Op.MUL, [hidden, np.float32(1e-9)], hidden.shape, "Mul")
+    source = b.build(b.dense(b.op(Op.ADD, [hidden, b.op(Op.ABS, [tiny], tiny.shape)], tiny.shape, "Add"), 64))
+    assert not quantizer.quantize(source, data=X, target="gpu").warnings
+
+
 def test_an_attention_mask_is_no_overflow():
     b = Builder()
     masked = b.op(Op.ADD, [b.dense(b.input((4, 64)), 32), np.float32([0, -1e9] * 16)], (4, 32), "Add")

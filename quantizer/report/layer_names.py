@@ -1,0 +1,49 @@
+"""Long names of layers in few characters, as patterns that `--skip` takes."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+from quantizer.report.words import shortened
+from tflite_schema.graph import printable
+
+_PIECE = re.compile(r"[^/.;_]+[/.;_]*|[/.;_]+")
+_MOST_PIECES = 64
+_MOST_CHECKED = 100  # names, since each takes several searches of all the others
+
+
+class LayerNames:
+    """Leaves out what a name shares with most others, for as long as the rest matches no other layer."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = [printable(name) for name in names]
+        self._counts = Counter(piece for name in self._names for piece in set(_PIECE.findall(name)))
+        self._known: dict[tuple[str, int], str] = {}
+
+    def __call__(self, name: str, width: int) -> str:
+        name = printable(name)
+        if len(name) > width and (name, width) not in self._known:
+            self._known[name, width] = self._pattern(name, width, is_checked=len(self._known) < _MOST_CHECKED)
+        return self._known.get((name, width), name)
+
+    def _pattern(self, name: str, width: int, is_checked: bool) -> str:
+        pieces, pattern = _PIECE.findall(name), name
+        # Of pieces that are as common, the longest goes first.
+        order = sorted(range(len(pieces)), key=lambda at: (-self._counts[pieces[at]], -len(pieces[at]), at))
+        for at in order if len(pieces) <= _MOST_PIECES else ():
+            if len(pattern) <= width:
+                break
+            tried = re.sub(r"\*+", "*", "".join([*pieces[:at], "*", *pieces[at + 1 :]]))
+            if not is_checked or sum(_matches(tried.split("*"), other) for other in self._names) == 1:
+                pieces[at], pattern = "*", tried
+        return shortened(pattern, width)
+
+
+def _matches(parts: list[str], name: str) -> bool:
+    first, *middle, last = parts
+    start = len(first)
+    for part in middle:
+        if (found := name.find(part, start)) < 0:
+            return False
+        start = found + len(part)
+    return name.startswith(first) and name.endswith(last) and start <= len(name) - len(last)

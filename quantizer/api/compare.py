@@ -16,12 +16,12 @@ from quantizer.data.options import Data, InputShape, Labels, Preprocess, SampleO
 from quantizer.data.samples import Samples
 from quantizer.evaluation.comparison import Pair
 from quantizer.evaluation.findings import Finding, verdict_of
-from quantizer.evaluation.measure import merged, record_baseline
+from quantizer.evaluation.measure import merged
 from quantizer.evaluation.options import Judging
-from quantizer.evaluation.outputs import find_outputs
 from quantizer.evaluation.subjects import (
     THOROUGH,
     Subject,
+    baseline_with_outputs,
     generated_subjects,
     measured_subject,
     other_subjects,
@@ -142,13 +142,12 @@ def _subjects(
     progress: Progress,
 ) -> Iterator[Subject]:
     """Yield every workload with its baseline. If the user names a signature or outputs, the others get none."""
-    executor, exact = executors
+    executor = executors[0]
     chosen = entry_point(model, options.signature).signature
     covered = samples.signatures if samples else ()
     if samples:
         samples = with_unmeasured_state(samples, model, executor)
-        outputs = find_outputs(model, executor, samples, judging)
-        yield measured_subject(model, record_baseline(exact, samples, outputs, progress))
+        yield measured_subject(model, baseline_with_outputs(model, executors, samples, judging, progress))
     left_out = other_subjects(model, options, covered) if options.signature or judging.output_names else []
     left_out = [each for each in left_out if samples or chosen not in each.signatures]
     covered += tuple(signature for each in left_out for signature in each.signatures)

@@ -124,6 +124,7 @@ class Layer:
     #: Of an ONNX If: the labels that become its outputs where the condition is false, and where it is true.
     branches: tuple[tuple[str, ...], ...] = ()
     is_hidden: bool = False  # whether it runs inside an operator, such as BeamSearch, that lets no tensor be seen
+    may_keep_state: bool = False  # between runs
     turn: int = 0  # orders a model's layers as they first run, where a format lists its subgraphs apart
     declared: CustomOperator | None = None
     node: Any = field(default=None, repr=False)  # the format's own operator, for the rules of that format's targets

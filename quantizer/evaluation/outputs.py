@@ -30,7 +30,7 @@ from quantizer.graph.decisions import selections
 from quantizer.numerics import Array
 
 #: The samples that show what an output is. Large outputs get fewer.
-_EXAMPLES, _MOST_EXAMPLES, _EXAMPLE_BYTES = 8, 64, 32 << 20
+EXAMPLES, _MOST_EXAMPLES, _EXAMPLE_BYTES = 8, 64, 32 << 20
 #: The name under which a finished detector's lists are reported.
 LISTS = "detections"
 
@@ -102,7 +102,7 @@ def find_outputs(
         listed = lists[0].lists.names if lists and lists[0].lists else ()
         outputs += lists if any((entry.signature, name) in selected for name in listed) else []
         ports = [port for port in entry.outputs if port.name not in listed]
-        runs = known or (results for _, results in own.spread(_EXAMPLES).run(executor))
+        runs = known or (results for _, results in own.spread(EXAMPLES).run(executor))
         found = _profiles(model, executor, replace(entry, outputs=tuple(ports)), own, tails, runs) if ports else {}
         for port in (each for each in ports if (entry.signature, each.name) in selected):
             output = Output(entry.signature, port.name, port.label, tuple(filter(None, found[port.name])))
@@ -121,7 +121,7 @@ def _detections(
     """Return a finished detector's lists as one output, and then the tensors that they were selected from."""
     taps, names = selections(model.layers, entry)
     examples, tapped = list[Outputs](), dict[str, Array]()
-    for count in (_EXAMPLES, _MOST_EXAMPLES) if names else ():  # the first few pictures may show nothing
+    for count in (EXAMPLES, _MOST_EXAMPLES) if names else ():  # the first few pictures may show nothing
         runs = samples.spread(count).run(executor, taps=taps, on_tap=tapped.__setitem__)
         examples = [{name: results[name] for name in names} for _, results in runs]
         is_tensorflow = any("postprocess" in x.operator.lower() or "NON_MAX" in x.operator for x in model.layers)
@@ -170,7 +170,7 @@ def _profiles(
 ) -> dict[str, dict[Part | None, Profile]]:
     """For each output, of the whole (under None) and of each part."""
     examples: list[dict[str, Array]] = []
-    for results in itertools.islice(runs, _EXAMPLES):
+    for results in itertools.islice(runs, EXAMPLES):
         examples.append(results)
         if len(examples) * sum(value.nbytes for value in results.values()) > _EXAMPLE_BYTES:
             break

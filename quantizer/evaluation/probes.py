@@ -22,6 +22,7 @@ SAMPLES, _FEWEST_SAMPLES, _MOST_SAMPLES = 8, 2, 128
 #: The probes get the work of this many runs of the model, or `SMALL_WORK` (a few seconds) if that is more.
 RUNS = 64
 SMALL_WORK = 1.5e11
+_RUNS_A_SAMPLE = 3  # in float, quantized, and a layer at a time
 _NEIGHBOURS = 3  # on each side
 
 
@@ -51,9 +52,11 @@ def run_work(reference: Runner, layers: Sequence[Layer], feeds: Mapping[str, Arr
 
 
 def affordable_count(reference: Runner, layers: Sequence[Layer], feeds: Mapping[str, Array]) -> int:
-    """How many samples to use: more than `SAMPLES` where the model is small enough to probe every layer on them."""
-    every_probe = run_work(reference, layers, feeds)[::-1].cumsum().sum()
-    return int(np.clip(SMALL_WORK / max(every_probe, 1), SAMPLES, _MOST_SAMPLES))
+    """How many samples to use: more than `SAMPLES` where the model is small enough to probe every layer on them, and
+    fewer where one run takes seconds. Such a sample has thousands of positions."""
+    work = run_work(reference, layers, feeds)
+    least = np.clip(SMALL_WORK / max(_RUNS_A_SAMPLE * work.sum(), 1), _FEWEST_SAMPLES, SAMPLES)
+    return int(np.clip(SMALL_WORK / max(work[::-1].cumsum().sum(), 1), least, _MOST_SAMPLES))
 
 
 def choose_probes(local: Mapping[Probe, float], work: Array, samples: int, allowed: float) -> tuple[list[Probe], int]:

@@ -12,11 +12,12 @@ from quantizer.core.progress import Progress
 from quantizer.core.runner import Executor
 from quantizer.core.verdict import UNCHECKED, Evidence
 from quantizer.data.options import SampleOptions
-from quantizer.data.samples import Source, Workload
+from quantizer.data.positions import spread
+from quantizer.data.samples import Samples, Source, Workload
 from quantizer.evaluation.measure import Baseline, record_baseline
 from quantizer.evaluation.metrics.snr import CentredSnr
 from quantizer.evaluation.options import Judging
-from quantizer.evaluation.outputs import Output, find_outputs
+from quantizer.evaluation.outputs import EXAMPLES, Output, find_outputs
 from quantizer.evaluation.tolerance import with_tolerances
 from quantizer.formats.opening import entry_point, members_of, name_of_entry
 from quantizer.graph.decisions import scores_and_outputs
@@ -69,6 +70,24 @@ class Subject:
 def measured_subject(model: Model, baseline: Baseline) -> Subject:
     signatures = baseline.samples.signatures
     return Subject(name_of_entry(model, entry_point(model, signatures[0])), signatures, baseline)
+
+
+def baseline_with_outputs(
+    model: Model, executors: tuple[Executor, Executor], samples: Samples, judging: Judging, progress: Progress
+) -> Baseline:
+    """Run the samples through the user's model, and tell from the same run what its outputs are.
+
+    The executors run `model` and the user's file that it was prepared from.
+    """
+    executor, exact = executors
+    if samples.workload.logits or len(samples.signatures) > 1:
+        return record_baseline(exact, samples, find_outputs(model, executor, samples, judging), progress)
+    baseline = record_baseline(exact, samples, (), progress)
+    known = (baseline.values[index] for index in spread(len(baseline.values), EXAMPLES, False))
+    outputs = find_outputs(model, executor, samples, judging, known)
+    if any(each.is_tap for each in outputs):
+        return record_baseline(exact, samples, outputs, progress)
+    return replace(baseline, outputs=outputs)
 
 
 def other_subjects(model: Model, options: SampleOptions, covered: Collection[str | None]) -> list[Subject]:

@@ -102,6 +102,7 @@ def open_job(
     _check(model, recipe, target)
     requests = trained_requests(prepared, requests, target)
     with ExitStack() as resources:
+        runtime = replace(runtime, taps_all=bool(integer_scheme(recipe)) or target.has_float16)
         runtime = resources.enter_context(runtime.for_job(model, phases, samples))
         reference = resources.enter_context(runtime.load(model))
         exact = reference if model is original else resources.enter_context(runtime.load(original))

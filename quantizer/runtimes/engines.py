@@ -35,6 +35,7 @@ class Runtime:
     litert_within: float = 0.0
     #: Whether a kernel that is less accurate on Arm is made so here too. That is for measuring, and not for timing.
     covers_arm: bool = False
+    taps_all: bool = False  # whether every tensor of a run may be asked for
     in_float16: bool = False  # whether LiteRT computes in half precision, as a phone's GPU does
 
     @contextmanager
@@ -102,10 +103,12 @@ class Runtime:
             return False
         if any(layer.weights and layer.encoding.has_integer_weights for layer in model.layers):
             return True
+        if model.size > _MOST_BYTES or not self.taps_all:
+            return model.size <= _MOST_BYTES
         # Free lengths hide how large the tensors get.
         is_free = any(any(port.dynamic[1:]) for entry in model.entry_points for port in entry.inputs)
         elements = sum(work.elements for work in model.work(Phase()).values())
-        return model.size <= _MOST_BYTES and elements <= _MOST_ELEMENTS and not is_free
+        return elements <= _MOST_ELEMENTS and not is_free
 
     def _open(self, model: Model, entry: EntryPoint) -> Runner:
         name = self.runner_for(model)
@@ -168,6 +171,7 @@ def _has_user_kernels(model: Model) -> bool:
 
 
 def _lacks_kernels(model: Any) -> bool:
+    from quantizer.runtimes.interpreter import kernels  # noqa: F401 (importing them registers them)
     from quantizer.runtimes.interpreter.registry import find_kernel
 
     return any(find_kernel(operator) is None for operator in model.graph.operators())

@@ -91,7 +91,7 @@ def with_unmeasured_state(samples: Samples, model: Model, executor: Executor) ->
                 f"output '{pairs[0][1]}' seems to be state that goes back into input '{pairs[0][0]}', but single steps "
                 f"were measured, and error can grow over a stream. Give the samples in order, with {options}"
             )
-        if not workload.is_serial and _remembers(executor, own):
+        if not workload.is_serial and any(x.may_keep_state for x in model.layers) and _remembers(executor, own):
             note = "Each sample was run from a fresh state. If you keep the state, measure with --stateful."
             samples = replace(samples, notes=(*samples.notes, note))
     return samples

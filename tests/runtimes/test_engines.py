@@ -1,6 +1,8 @@
 """A job with much to compute runs on LiteRT and in lanes, and comes to the same result."""
 
 import importlib.util
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from quantizer.numerics.hessian import HessianAccumulator
 from quantizer.runtimes.engines import Runtime
 from quantizer.runtimes.litert.process import Process
 from support.builder import Builder
-from support.networks import snr_on
+from support.networks import FASHION_MODEL, snr_on
 from tflite_schema.enums import Activation
 
 SHAPE = 1, 6, 6, 64
@@ -122,3 +124,11 @@ def test_screening_a_long_row_s_scales_loses_nothing(codec, monkeypatch):
     screened = error()
     monkeypatch.setattr(gptq, "_SCREENED_COLUMNS", 2 * columns)
     assert screened < 1.01 * error()
+
+
+def test_a_small_job_stays_on_the_interpreter_in_a_fresh_process():
+    program = (
+        "import sys; from quantizer.formats.opening import open_model; from quantizer.runtimes.engines import Runtime;"
+        "print(Runtime('auto').runner_for(open_model(sys.argv[1])))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program, FASHION_MODEL], text=True).strip() == "reference"

@@ -36,6 +36,8 @@ _SIZES: dict[int, tuple[int, ...]] = {
 }  # fmt: skip
 _STAND_IN, _GENERATED = re.compile(r"(result|linear):\d+"), re.compile(r"[a-z0-9]+:\d+")
 
+_STATEFUL = (Op.ASSIGN_VARIABLE, Op.HASHTABLE_IMPORT, Op.CUSTOM)
+
 
 @dataclass(frozen=True, slots=True)
 class Place:
@@ -102,7 +104,8 @@ def _find_layers(
                 layer.declared, layers[layer] = custom, place
     turns = {operator: turn for turn, operator in enumerate(_as_they_run(model))} if model.subgraphs[1:] else {}
     for layer in layers:
-        layer.turn = turns.get(layer.node, 0)
+        has_variable = any(tensor and tensor.is_variable for tensor in layer.node.inputs)
+        layer.turn, layer.may_keep_state = turns.get(layer.node, 0), has_variable or layer.node.code in _STATEFUL
     _share_zero_points([weight for layer in layers if not layer.fixed for weight in layer.weights])
     _restore_names(model, layers)
     _shorten_names(list(layers))

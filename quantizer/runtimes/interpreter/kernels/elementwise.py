@@ -12,6 +12,7 @@ from quantizer.numerics.fake_quant import FakeQuant
 from quantizer.runtimes.interpreter.coding import dtype_of
 from quantizer.runtimes.interpreter.kernels.windows import spread
 from quantizer.runtimes.interpreter.limits import TENSOR_ELEMENTS, checked
+from quantizer.runtimes.interpreter.pieces import by_rows
 from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import Op
 from tflite_schema.graph import Operator
@@ -130,6 +131,10 @@ def leaky_relu(x: Array, *, alpha: float) -> Array:
 
 @kernel(Op.GELU)
 def gelu(x: Array, *, approximate: bool) -> Array:
+    return by_rows(functools.partial(_gelu, approximate=approximate), x)
+
+
+def _gelu(x: Array, approximate: bool) -> Array:
     if approximate:
         return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))  # type: ignore[no-any-return]
     # Abramowitz and Stegun's 7.1.26 for erfc is as exact as float32, and several times quicker than SciPy's.

@@ -7,6 +7,7 @@ import numpy as np
 
 from quantizer.numerics import Array
 from quantizer.runtimes.interpreter.limits import checked
+from quantizer.runtimes.interpreter.pieces import by_rows
 from quantizer.runtimes.interpreter.registry import kernel
 from tflite_schema.enums import Op
 from tflite_schema.graph import Operator
@@ -61,9 +62,13 @@ def top_k(x: Array, k: Array) -> list[Array]:
 
 @kernel(Op.SOFTMAX)
 def softmax(x: Array, *, beta: float) -> Array:
-    powers: Array = np.exp((x - x.max(-1, keepdims=True)) * beta)
-    powers /= powers.sum(-1, keepdims=True)
-    return powers
+    def of_rows(rows: Array) -> Array:
+        powers: Array = rows - rows.max(-1, keepdims=True)
+        np.exp(powers if beta == 1 else powers * beta, out=powers)
+        powers /= powers.sum(-1, keepdims=True)
+        return powers
+
+    return by_rows(of_rows, x)
 
 
 @kernel(Op.LOG_SOFTMAX)

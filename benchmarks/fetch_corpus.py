@@ -21,7 +21,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
-from corpus import DATA, MEDIAPIPE, PUBLISHED, STAND_INS
+from corpus import MEDIAPIPE, STAND_INS
 from PIL import Image
 
 CALIBRATING, SCORED, DIGITS = 128, 300, 1128  # as in the full corpus
@@ -132,9 +132,7 @@ def fetch(folder: Path, read: Reader) -> bool:
         except OSError as error:  # the hub's errors are among these
             outcome = f"FAILED: {error}"
         print(f"{name}: {outcome}" + (f"; a stand-in: {stand_ins[name]}" if name in stand_ins else ""), flush=True)
-    others = {*(f"real/{name}.tflite" for name in PUBLISHED), *DATA.values(), "conformance"} - FILES.keys()
-    if absent := sorted(name for name in others if not (folder / name).exists()):
-        print(f"Not on PyPI or the hub, so their rows and tests are skipped: {', '.join(absent)}")
+    print("The rest is not on PyPI or the hub, so the jobs and tests that need it are skipped.")
     return all((folder / name).exists() for name in FILES)
 
 

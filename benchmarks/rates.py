@@ -1,7 +1,8 @@
 """Nanoseconds for each multiply-add and element on this processor: what the targets' `Rates` are rounded from.
 
-    uv run python benchmarks/rates.py
+    python -m benchmarks.rates
 
+It also gives TFLite Micro's on this host, and Vela's estimates for the NPU, so it needs the test extra.
 Each figure comes from a chain of equal layers, so that the conversions at its ends count for little.
 """
 
@@ -14,8 +15,10 @@ import numpy as np
 import onnxruntime
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from onnx import TensorProto, helper, numpy_helper
+from tflite_micro.python.tflite_micro import runtime as micro
 
 import quantizer
+from quantizer.runtimes import vela
 from tflite_schema.enums import Op
 from tflite_schema.graph import Model, Operator, Subgraph, Tensor
 from tflite_schema.tables import Record
@@ -105,6 +108,25 @@ def nanoseconds(run):
     return min(times)
 
 
+def on_device(target, scheme, kind):
+    """Return the nanoseconds that a chain takes in TFLite Micro on this host, or on the NPU by Vela's estimate."""
+    model = tflite_chain(kind, *KINDS[kind])
+    if scheme != "float":
+        ends = dict.fromkeys(("input_type", "output_type"), scheme.removesuffix("x8"))
+        data = normal((2, *KINDS[kind][0]))
+        model = quantizer.quantize(
+            model, target=target, scheme=scheme, data=data, rounding="nearest", **ends
+        ).to_bytes()
+    if target == "ethos-u":
+        return 1e6 * vela.compile_model(model).milliseconds
+    return nanoseconds(micro.Interpreter.from_bytes(model, arena_size=1 << 24).invoke)
+
+
+def work(kind):
+    shape, weights = KINDS[kind]
+    return np.prod(shape) * (np.prod(weights) // shape[-1] if weights else 1) * DEPTH
+
+
 def main():
     print(f"{'':24}" + "".join(f"{kind:>11}" for kind in KINDS))
     for runtime in ("xnnpack", "built-in", "onnxruntime"):
@@ -113,7 +135,6 @@ def main():
                 continue
             cells = []
             for kind, (shape, weights) in KINDS.items():
-                count = np.prod(shape) * (np.prod(weights) // shape[-1] if weights else 1) * DEPTH
                 if runtime == "onnxruntime" and len(shape) == 4:
                     shape = (1, WIDTH, SIDE, SIDE)
                 model = (onnx_chain if runtime == "onnxruntime" else tflite_chain)(kind, shape, weights)
@@ -122,8 +143,11 @@ def main():
                     model = quantizer.quantize(
                         model, data=data, rounding="nearest", min_elements=0, **options
                     ).to_bytes()
-                cells.append(nanoseconds(runner(runtime, model, normal(shape))) / count)
+                cells.append(nanoseconds(runner(runtime, model, normal(shape))) / work(kind))
             print(f"{runtime + ' ' + form:24}" + "".join(f"{cell:11.4f}" for cell in cells))
+    for target, scheme in [("micro", "float"), *((x, y) for x in ("micro", "ethos-u") for y in ("int8", "int16x8"))]:
+        cells = [on_device(target, scheme, kind) / work(kind) for kind in KINDS]
+        print(f"{target + ' ' + scheme:24}" + "".join(f"{cell:11.4f}" for cell in cells))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ GROUPS = {
     "Output": "--output --json --html --model-explorer --save-recipe --c-array --raw --all",
     "Samples": "--data --eval-data --synthetic --no-check --signature --stateful --state",
     "Budgets": "--min-snr --max-drop --min-metric --max-kl --max-size --max-latency --max-arena --time-limit --strict",
-    "What is measured": "--metric --score-threshold --output-name",
+    "What is measured": "--metric --score-threshold --output-name --no-layers",
     "Device": "--target --runtime-version --input-type --output-type --allow-float",
     "Encoding": "--scheme --bits --granularity --block-size --rounding --rotation",
     "Which layers": "--skip --min-elements --recipe",

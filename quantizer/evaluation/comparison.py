@@ -121,7 +121,8 @@ class Pair:
                     count = min(len(own), affordable_count(reference, model.layers, first.feeds))
                     (more,) = layer_sensitivities(
                         reference, entry, model.layers, [Probed(probed, names, integer)],
-                        own.workload.single_calls(ours, own, count), criteria, count=count, progress=self._progress,
+                        own.workload.single_calls(ours, own, count), criteria, count=count,
+                        lanes=self._runtime.lanes, progress=self._progress,
                     )  # fmt: skip
                     found = replace(found, sensitivities={**more, **found.sensitivities}, layer_samples=count)
             except ModelError as error:  # the verdict stands without them

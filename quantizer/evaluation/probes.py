@@ -22,6 +22,8 @@ SAMPLES, _FEWEST_SAMPLES, _MOST_SAMPLES = 8, 2, 128
 #: The probes get the work of this many runs of the model, or `SMALL_WORK` (a few seconds) if that is more.
 RUNS = 64
 SMALL_WORK = 1.5e11
+#: They never get more than this (about half a minute), or than enough runs to probe each of two dozen layers once.
+_LARGE_WORK, _FEWEST_RUNS = 1e12, 16
 _RUNS_A_SAMPLE = 3  # in float, quantized, and a layer at a time
 _NEIGHBOURS = 3  # on each side
 
@@ -51,22 +53,31 @@ def run_work(reference: Runner, layers: Sequence[Layer], feeds: Mapping[str, Arr
     return layer_work(layers, sizes)
 
 
-def affordable_count(reference: Runner, layers: Sequence[Layer], feeds: Mapping[str, Array]) -> int:
-    """How many samples to use: more than `SAMPLES` where the model is small enough to probe every layer on them, and
-    fewer where one run takes seconds. Such a sample has thousands of positions."""
+def affordable_count(
+    reference: Runner, layers: Sequence[Layer], feeds: Mapping[str, Array], usual: int = SAMPLES
+) -> int:
+    """Return how many samples to use: more than usual where the model is small enough to probe every layer on them.
+
+    It is fewer where one run takes seconds, since such a sample has thousands of positions.
+    """
     work = run_work(reference, layers, feeds)
-    least = np.clip(SMALL_WORK / max(_RUNS_A_SAMPLE * work.sum(), 1), _FEWEST_SAMPLES, SAMPLES)
+    least = np.clip(SMALL_WORK / max(_RUNS_A_SAMPLE * work.sum(), 1), _FEWEST_SAMPLES, usual)
     return int(np.clip(SMALL_WORK / max(work[::-1].cumsum().sum(), 1), least, _MOST_SAMPLES))
 
 
-def choose_probes(local: Mapping[Probe, float], work: Array, samples: int, allowed: float) -> tuple[list[Probe], int]:
+def choose_probes(
+    local: Mapping[Probe, float], work: Array, samples: int, runs: float, least_work: float
+) -> tuple[list[Probe], int]:
     """Return the probes to run within the work allowed, and on how many samples. Samples are given up first."""
     probes = _by_priority(local)
     if not probes:
         return [], 0
     from_here_on = work[::-1].cumsum()[::-1]
     spent = np.cumsum([from_here_on[probe.layer] for probe in probes])  # on one sample
-    samples = min(samples, max(_FEWEST_SAMPLES, int(allowed / spent[-1])))
+    most = max(_LARGE_WORK, _FEWEST_RUNS * work.sum())
+    allowed = max(min(runs * work.sum(), most), least_work)
+    fewest = 1 if _FEWEST_SAMPLES * _RUNS_A_SAMPLE * work.sum() >= SMALL_WORK else _FEWEST_SAMPLES
+    samples = min(samples, max(fewest, int(allowed / spent[-1])))
     affordable = int(np.searchsorted(spent * samples, allowed, "right"))
     return sorted(probes[: max(affordable, 1)]), samples
 

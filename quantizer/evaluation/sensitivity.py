@@ -3,7 +3,7 @@
 Noise is relative: the error's sum of squares over the signal's. `snr.decibels` makes it an SNR.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -26,6 +26,7 @@ from quantizer.numerics.snr import energies, relative_noise
 _ROUNDING_NOISE = 1e-12
 # If a tensor's noise is this many times lower after its readers, it was clipping that does not matter to them.
 _UNSEEN = 10
+_SMALL_ELEMENTS = 1 << 20  # a tensor of fewer is kept whether or not a probe reads it
 _MOST_TURNS = 64  # of a loop, from all over it, on which a layer is run alone
 
 
@@ -76,7 +77,7 @@ def layer_sensitivities(
         if cumulative:
             study.add_cumulative(feeds, known)
     local = _noises(study.local)
-    probes, affordable = choose_probes(local, study.work, len(samples), max(runs * study.work.sum(), least_work))
+    probes, affordable = choose_probes(local, study.work, len(samples), runs, least_work)
     if probes:
         for _, known, expected in study.float_runs(samples.spread(affordable), progress, "Ranking layers"):
             study.add_resumed(probes, known, expected)
@@ -104,6 +105,20 @@ def _noises(depths: Sequence[_Sums]) -> dict[Probe, float]:
     return found
 
 
+def _alive_at(layers: Sequence[Layer], places: Collection[int]) -> set[str]:
+    """Return the tensors that these layers read or write, or that pass them by.
+
+    The others, such as attention's scores, are most of a transformer's memory, and can be computed again.
+    """
+    probed = np.cumsum([0, *(place in places for place in range(len(layers)))])
+    first, alive = dict[str, int](), set[str]()
+    for place, layer in enumerate(layers):
+        for label in (*layer.inputs, *layer.outputs):
+            if probed[place + 1] > probed[first.setdefault(label, place)]:
+                alive.add(label)
+    return alive
+
+
 class _Study:
     def __init__(
         self,
@@ -123,6 +138,8 @@ class _Study:
         self.probes = [
             Probe(c, n) for c, names in enumerate(wanted) for n, layer in enumerate(layers) if layer.name in names
         ]
+        self.needed = _alive_at(layers, {probe.layer for probe in self.probes}) | self.taps
+        self.needed |= {port.label for port in entry.outputs}
         self.readers = Readers(reference, layers, {port.label for port in entry.outputs})
         self.local, self.cumulative = ([_Sums() for _ in range(1 + DEPTH)] for _ in range(2))
         self.injected = _Sums()
@@ -133,18 +150,23 @@ class _Study:
     def float_runs(
         self, samples: Samples, progress: Progress, task: str
     ) -> Iterator[tuple[Mapping[str, Array], dict[str, Array], dict[str, Array]]]:
-        """Yield each sample's feeds, every tensor (as last computed, in a loop) and the outputs."""
-        known: dict[str, Array] = {}
+        """Yield each sample's feeds, the tensors that probes need (as last computed, in a loop) and the outputs."""
+        known, sizes = dict[str, Array](), Counter[str]()
+
+        def keep(label: str, value: Array) -> None:
+            sizes[label] += value.size
+            if label in self.needed or value.size < _SMALL_ELEMENTS:
+                self.turns[label].append(value)
+
         for done, sample in enumerate(samples):
             progress(task, done, len(samples))
             known.clear()
             self.turns.clear()
             self.reference.reset()
-            expected = self.reference.run(sample.feeds, self.labels, lambda label, x: self.turns[label].append(x))
+            expected = self.reference.run(sample.feeds, self.labels, keep)
             known.update({port.label: sample.feeds[port.name] for port in self.entry.inputs})
             known.update({label: values[-1] for label, values in self.turns.items()})
-            if not done:
-                sizes = {label: sum(value.size for value in values) for label, values in self.turns.items()}
+            if not self.work.any():
                 self.work = layer_work(self.layers, sizes)
             yield sample.feeds, known, expected | {label: known[label] for label in self.taps & known.keys()}
         progress(task, len(samples), len(samples))

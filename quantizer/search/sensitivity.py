@@ -33,7 +33,7 @@ from quantizer.pipeline.stages import build, encode_together
 from quantizer.search.block_sensitivity import Key, block_noise
 from quantizer.search.goal import Clause
 
-#: The fewest samples that show each layer's sensitivity, and how many runs of the model that may take in all. The
+#: How many samples usually show each layer's sensitivity, and how many runs of the model that may take in all. The
 #: default takes half of what a budget does, so that its repair ends within about a minute.
 _SAMPLES, _RUNS, _DEFAULT_RUNS = 16, 320, 160
 #: Over a stream, each group and encoding takes a rewrite and a run of it, which get about half a minute in all.
@@ -114,7 +114,7 @@ def _by_probes(
             workload, own = samples.workload, [each for each in criteria if each.signature == signature]
             entry, reference = workload.as_one_call(exact, ends := entry_point(job.model, signature))
             first = next(iter(workload.single_calls(job.reference, samples, 1)))
-            count = max(_SAMPLES, affordable_count(reference, layers, first.feeds))
+            count = affordable_count(reference, layers, first.feeds, _SAMPLES)
             probed = [Probed(workload.as_one_call(x, ends)[1], each) for x, each in zip(executors, names, strict=True)]
             found = layer_sensitivities(
                 reference, entry, layers, probed, workload.single_calls(job.reference, samples, count), own,

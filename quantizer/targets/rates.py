@@ -40,14 +40,14 @@ WASM = Rates(
     operator=3000,
 )
 # A Cortex-M4 with an FPU, at 2 ns an instruction. The products' instructions were counted in an emulator, for CMSIS-NN
-# and, in float, the reference kernels. The elements' rates follow TFLite Micro's on a host (benchmarks/embedded.py).
+# and, in float, the reference kernels. The elements' rates follow TFLite Micro's on a host (benchmarks/rates.py).
 _CORTEX_M = {
     **dict.fromkeys(("float", "hybrid"), Rate(9.3, 40, 2)),
     "int8": Rate(3.8, 11, 20),
     "int16x8": Rate(4.1, 24, 20),
 }
 MICRO = Rates(fast=_CORTEX_M, slow=_CORTEX_M, operator=1000)
-#: Vela's estimates for an Ethos-U55-128 at 500 MHz with weights in flash, rounded from benchmarks/embedded.py.
+#: Vela's estimates for an Ethos-U55-128 at 500 MHz with weights in flash, rounded from benchmarks/rates.py.
 ETHOS_U = Rates(
     fast=_CORTEX_M | {"int8": Rate(0.016, 0.11, 0.3), "int16x8": Rate(0.031, 0.27, 0.3)},
     slow=_CORTEX_M,

@@ -38,6 +38,15 @@ def json_of(*words):
     return json.loads(Path("out.json").read_text())
 
 
+def holds(fact, now):
+    """An argument that was required may have become optional."""
+    subject, required, names = fact.partition(" requires only (")
+    if not required:
+        return fact in now
+    found = [each.removeprefix(subject + required) for each in now if each.startswith(subject + required)]
+    return any(f"{names[:-1]}, ".startswith(f"{each[:-1]}, ".lstrip(", ")) for each in found)
+
+
 @pytest.fixture
 def few_samples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -47,7 +56,7 @@ def few_samples(tmp_path, monkeypatch):
 
 def test_no_public_name_argument_or_flag_is_lost(release):
     now = set(surface.facts())
-    lost = [fact for fact in (release / "surface.txt").read_text().splitlines() if fact not in now]
+    lost = [fact for fact in (release / "surface.txt").read_text().splitlines() if not holds(fact, now)]
     assert [fact for fact in lost if not re.fullmatch(IN_THE_CHANGELOG, fact)] == []
 
 

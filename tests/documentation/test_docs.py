@@ -22,6 +22,7 @@ from support.networks import FASHION_MODEL, FASHION_SAMPLES, SAMPLE_MODELS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), SAMPLE_MODELS / "README.md"]
+LINKING = [*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.S | re.M)
 #: In running text, a command that names no file, or has a placeholder such as MODEL, only shows a form.
 INLINE = re.compile(r"`(quantize-model (?![^`]*\b[A-Z]{2})[^`]*\w\.[a-z][^`]*)`")
@@ -163,7 +164,7 @@ def test_the_readme_lists_every_page_and_the_code_names_no_other():
         assert set(re.findall(r"docs/([\w-]+\.md)", path.read_text(encoding="utf-8"))) <= pages, path
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name_of)
+@pytest.mark.parametrize("page", LINKING, ids=name_of)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         path = page.parent / target if target else page

@@ -1,4 +1,4 @@
-"""Which releases a model is said to need. benchmarks/runtimes.py holds the same claims to the releases themselves."""
+"""Which releases a model is said to need. tests/sweeps/releases.py holds the same claims to the releases themselves."""
 
 import numpy as np
 import pytest

@@ -1,6 +1,6 @@
 """Where the CMSIS-NN kernels, which most Cortex-M boards use, fall short of TFLite Micro's reference kernels.
 
-Each was seen on a host build of CMSIS-NN's portable C; docs/microcontrollers.md names the sources.
+Each was seen on a host build of CMSIS-NN's portable C; docs/targets.md names the sources.
 """
 
 from dataclasses import replace

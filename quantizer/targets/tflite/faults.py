@@ -35,7 +35,7 @@ def _one_output(scheme: Scheme, bits: int) -> Callable[[Operator, Encoding, bool
     return strikes
 
 
-#: All are XNNPACK's. benchmarks/runtimes.py checks each on the releases in its range, and on those beside it.
+#: All are XNNPACK's. tests/sweeps/releases.py checks each on the releases in its range, and on those beside it.
 FAULTS = (
     Fault(
         "an int8 BATCH_MATMUL of two activations is silently wrong",

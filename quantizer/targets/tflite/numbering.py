@@ -1,7 +1,7 @@
 """The two numberings of the runtime's releases: TensorFlow Lite's, and ai-edge-litert's own, which began again at 1.0.
 
 Both are cut from one source, so they fit in one order. A Version is a place in it: (2, 17) is TensorFlow Lite 2.17, and
-(2, 17, 1) the first release of ai-edge-litert between that and 2.18. benchmarks/runtimes.py checks the order.
+(2, 17, 1) the first release of ai-edge-litert between that and 2.18. tests/sweeps/releases.py checks the order.
 """
 
 import re

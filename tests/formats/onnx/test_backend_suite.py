@@ -1,4 +1,4 @@
-"""A quick part of benchmarks/onnx_suite.py: operators with weights, and those whose form changed between opsets."""
+"""A quick part of tests/sweeps/onnx_suite.py: operators with weights, and those whose form changed between opsets."""
 
 import functools
 

@@ -3,16 +3,18 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from quantizer.api.result import BudgetError, Result, SearchInterrupted
 from quantizer.core.encoding import Granularity, Rotation, Rounding, Scheme
 from quantizer.core.errors import OptionError
 from quantizer.core.ledger import recording
+from quantizer.core.model import Model
 from quantizer.core.progress import Deadline, Progress, silent
 from quantizer.core.runner import Engine
+from quantizer.core.timing import Phase
 from quantizer.data.export import Export
 from quantizer.data.options import Data, InputShape, Labels, Preprocess, SampleOptions, State
-from quantizer.data.samples import Samples
 from quantizer.evaluation.options import Judging
 from quantizer.formats.opening import ModelSource, entry_point, members_of, open_model, target_for
 from quantizer.pipeline.compiling import with_compiler_figures
@@ -23,7 +25,9 @@ from quantizer.report.headline import lack_of_evidence
 from quantizer.runtimes.engines import Runtime, usable_cores
 from quantizer.search.budget import Budget
 from quantizer.search.outcome import Outcome, unchecked
-from quantizer.workloads.registry import split_samples, usual_phases
+
+if TYPE_CHECKING:
+    from quantizer.data.samples import Samples
 
 _MOST_THREADS = 8  # by default; memory bandwidth runs out first
 #: About how many samples are run where the user gives none, which decides the engine.
@@ -118,16 +122,22 @@ def quantize(
     )  # fmt: skip
     if synthetic and data is not None:
         raise OptionError("--synthetic takes the place of --data; to measure on real samples, give --eval-data")
-    calibration, held_out = split_samples(
-        data, eval_data, original, reading, runtime, budget.needs_samples, progress or silent
-    )
+    if data is None and eval_data is None and input_shape is None and _takes_fixed_floats(original):
+        calibration, held_out, phases = None, None, [Phase(entry.signature)]
+    else:  # importing the workloads takes an eighth of a small model's time
+        from quantizer.workloads.registry import split_samples, usual_phases
+
+        calibration, held_out = split_samples(
+            data, eval_data, original, reading, runtime, budget.needs_samples, progress or silent
+        )
+        phases = usual_phases(original, reading, held_out or calibration)
     if data is not None:
         wanted = replace(wanted, generated=None)
     is_generated = bool(synthetic or wanted.generated or wanted.generated_members)
     _check_samples(budget, judging, calibration, held_out, synthetic, is_generated)
     checks, given = check and not no_check, held_out or calibration
     count = len(calibration or held_out or ()) or (_GENERATED_SAMPLES if is_generated else _CHECKED_SAMPLES * checks)
-    deadline, phases = Deadline(progress or silent, budget.time_limit), usual_phases(original, reading, given)
+    deadline = Deadline(progress or silent, budget.time_limit)
 
     def run(own: Recipe) -> Outcome:
         with open_job(
@@ -162,11 +172,17 @@ def quantize(
     return result
 
 
+def _takes_fixed_floats(model: Model) -> bool:
+    """Tell whether the file alone says how the model is called, as it cannot for a decoder or a free length."""
+    entry, *others = model.entry_points
+    return not others and all(port.dtype.kind == "f" and not any(port.dynamic) for port in entry.inputs)
+
+
 def _check_samples(
     budget: Budget,
     judging: Judging,
-    calibration: Samples | None,
-    held_out: Samples | None,
+    calibration: "Samples | None",
+    held_out: "Samples | None",
     synthetic: bool,
     is_generated: bool,
 ) -> None:

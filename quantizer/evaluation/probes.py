@@ -22,8 +22,8 @@ SAMPLES, _FEWEST_SAMPLES, _MOST_SAMPLES = 8, 2, 128
 #: The probes get the work of this many runs of the model, or `SMALL_WORK` (a few seconds) if that is more.
 RUNS = 64
 SMALL_WORK = 1.5e11
-#: They never get more than this (about half a minute), or than enough runs to probe each of two dozen layers once.
-_LARGE_WORK, _FEWEST_RUNS = 1e12, 16
+#: Where a run takes this much, each layer gets one probe. It takes one sample, if each output has this many values.
+_LONG_RUN, _AMPLE_VALUES = 1e10, 1 << 16
 _RUNS_A_SAMPLE = 3  # in float, quantized, and a layer at a time
 _NEIGHBOURS = 3  # on each side
 
@@ -66,18 +66,18 @@ def affordable_count(
 
 
 def choose_probes(
-    local: Mapping[Probe, float], work: Array, samples: int, runs: float, least_work: float
+    local: Mapping[Probe, float], work: Array, samples: int, allowed: float, output_size: int
 ) -> tuple[list[Probe], int]:
     """Return the probes to run within the work allowed, and on how many samples. Samples are given up first."""
     probes = _by_priority(local)
     if not probes:
         return [], 0
+    if work.sum() >= _LONG_RUN:
+        probes = probes[: len({probe.layer for probe in probes})]
+        samples = 1 if output_size >= _AMPLE_VALUES else samples
     from_here_on = work[::-1].cumsum()[::-1]
     spent = np.cumsum([from_here_on[probe.layer] for probe in probes])  # on one sample
-    most = max(_LARGE_WORK, _FEWEST_RUNS * work.sum())
-    allowed = max(min(runs * work.sum(), most), least_work)
-    fewest = 1 if _FEWEST_SAMPLES * _RUNS_A_SAMPLE * work.sum() >= SMALL_WORK else _FEWEST_SAMPLES
-    samples = min(samples, max(fewest, int(allowed / spent[-1])))
+    samples = min(samples, max(_FEWEST_SAMPLES, int(allowed / spent[-1])))
     affordable = int(np.searchsorted(spent * samples, allowed, "right"))
     return sorted(probes[: max(affordable, 1)]), samples
 

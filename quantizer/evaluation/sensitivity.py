@@ -72,12 +72,15 @@ def layer_sensitivities(
     """
     study = _Study(reference, entry, layers, candidates, outputs, lanes)
     samples = samples.spread(count)
-    for feeds, known, _ in study.float_runs(samples, progress, "Measuring layers"):
+    output_size = 0
+    for feeds, known, expected in study.float_runs(samples, progress, "Measuring layers"):
+        output_size = min((x.size for each in outputs if (x := each.values(expected)) is not None), default=0)
         study.add_local(known)
         if cumulative:
             study.add_cumulative(feeds, known)
     local = _noises(study.local)
-    probes, affordable = choose_probes(local, study.work, len(samples), runs, least_work)
+    allowed = max(runs * study.work.sum(), least_work)
+    probes, affordable = choose_probes(local, study.work, len(samples), allowed, output_size)
     if probes:
         for _, known, expected in study.float_runs(samples.spread(affordable), progress, "Ranking layers"):
             study.add_resumed(probes, known, expected)

@@ -10,7 +10,8 @@ from quantizer.numerics import Array
 #: Turns are short, so that a busy spell of the machine slows both models alike, and many, so that the median outvotes
 #: a spell that does not.
 _TURN_SECONDS = 0.02
-_FEWEST_TURNS, _MOST_TURNS, _SECONDS = 9, 31, 3.0
+#: It stops at any of these counts of turns once that many seconds have gone. A run of seconds outlasts most spells.
+_ENOUGH = (3, 12.0), (9, 3.0), (31, 0.0)
 
 
 @runtime_checkable
@@ -31,7 +32,7 @@ def time_in_turns(
     if not (isinstance(first, Timed) and isinstance(second, Timed)):
         return None
     turns: list[tuple[float, float]] = []
-    while len(turns) < _FEWEST_TURNS or (len(turns) < _MOST_TURNS and 2 * sum(map(sum, turns)) < _SECONDS):
+    while not any(len(turns) >= count and 2 * sum(map(sum, turns)) >= seconds for count, seconds in _ENOUGH):
         turns.append((first.latency(feeds, _TURN_SECONDS), second.latency(second_feeds, _TURN_SECONDS)))
     seconds = statistics.median(before for before, _ in turns)
     return seconds, seconds * statistics.median(after / before for before, after in turns)

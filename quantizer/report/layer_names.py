@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from quantizer.report.words import shortened
 from tflite_schema.graph import printable
 
-_PIECE = re.compile(r"[^/.;_]+[/.;_]*|[/.;_]+")
-_MOST_PIECES = 64
+#: Whole scopes are left out first, and then single words. A star is a piece of its own.
+_PIECES = re.compile(r"[^/;*]+[/;]*|[/;]+|\*"), re.compile(r"[^/.;_*]+[/.;_]*|[/.;_]+|\*")
+_MOST_PIECES = 128
 _MOST_CHECKED = 100  # names, since each takes several searches of all the others
 
 
@@ -17,7 +18,7 @@ class LayerNames:
 
     def __init__(self, names: Iterable[str]) -> None:
         self._names = [printable(name) for name in names]
-        self._counts = Counter(piece for name in self._names for piece in set(_PIECE.findall(name)))
+        self._counts = Counter(x for name in self._names for x in {y for kind in _PIECES for y in kind.findall(name)})
         self._known: dict[tuple[str, int], str] = {}
 
     def __call__(self, name: str, width: int) -> str:
@@ -27,16 +28,19 @@ class LayerNames:
         return self._known.get((name, width), name)
 
     def _pattern(self, name: str, width: int, is_checked: bool) -> str:
-        pieces, pattern = _PIECE.findall(name), name
-        # Of pieces that are as common, the longest goes first.
-        order = sorted(range(len(pieces)), key=lambda at: (-self._counts[pieces[at]], -len(pieces[at]), at))
-        for at in order if len(pieces) <= _MOST_PIECES else ():
-            if len(pattern) <= width:
-                break
-            tried = re.sub(r"\*+", "*", "".join([*pieces[:at], "*", *pieces[at + 1 :]]))
-            if not is_checked or sum(_matches(tried.split("*"), other) for other in self._names) == 1:
-                pieces[at], pattern = "*", tried
-        return shortened(pattern, width)
+        pattern = name
+        for kind in _PIECES:
+            pieces = kind.findall(pattern)
+            # Of pieces that are as common, the longest goes first.
+            order = sorted(range(len(pieces)), key=lambda at: (-self._counts[pieces[at]], -len(pieces[at]), at))
+            for at in order if len(pieces) <= _MOST_PIECES else ():
+                if len(pattern) <= width:
+                    break
+                tried = re.sub(r"\*+", "*", "".join([*pieces[:at], "*", *pieces[at + 1 :]]))
+                if not is_checked or sum(_matches(tried.split("*"), other) for other in self._names) == 1:
+                    pieces[at], pattern = "*", tried
+        # To a glob, a bracket begins a set of characters.
+        return shortened(pattern.replace("[", "?"), width)
 
 
 def _matches(parts: list[str], name: str) -> bool:

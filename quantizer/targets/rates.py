@@ -39,8 +39,9 @@ WASM = Rates(
     weight_byte=0.045,
     operator=3000,
 )
-# A Cortex-M4 with an FPU, at 2 ns an instruction. The products' instructions were counted in an emulator, for CMSIS-NN
-# and, in float, the reference kernels. The elements' rates follow TFLite Micro's on a host (benchmarks/rates.py).
+# A Cortex-M4 with an FPU, at 2 ns an instruction. The products' instructions were counted in Unicorn for a 3x3
+# convolution on 6x6x32, with GCC 12 at -O2: CMSIS-NN's and, in float, the reference kernels'. They are not cycles.
+# The elements' rates follow TFLite Micro's on a host (benchmarks/rates.py).
 _CORTEX_M = {
     **dict.fromkeys(("float", "hybrid"), Rate(9.3, 40, 2)),
     "int8": Rate(3.8, 11, 20),

@@ -40,7 +40,7 @@ def with_gain(format, rate):
 @pytest.mark.parametrize("synthetic", [False, True])
 def test_a_scalar_beside_sound_is_checked_alike_with_the_rate_in_the_metadata_or_the_option(format, synthetic):
     recorded = quantizer.quantize(with_gain(format, 8000), synthetic=synthetic).check
-    assert recorded.snr_db > 30 and recorded.inputs == "generated sounds"
+    assert recorded.snr_db > 34 and recorded.inputs == "generated sounds"
     assert quantizer.quantize(with_gain(format, None), synthetic=synthetic, sample_rate=8000).check == recorded
 
 

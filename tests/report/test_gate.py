@@ -1,5 +1,7 @@
 """`diff` as a gate, and the names and the order of the layers that it lists."""
 
+import fnmatch
+
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -79,3 +81,15 @@ def test_a_subgraphs_layers_are_placed_where_it_is_called():
     source = b.build(b.dense(called, 64, "last"))
     layers = quantizer.compare(quantizer.quantize(source, check=False), data=normal(2, 1, 64)).layers
     assert [each.name for each in sorted(layers, key=lambda each: each.position)] == ["first", "inside", "last"]
+
+
+def test_names_that_join_several_scopes_are_shortened_to_patterns_for_one_layer():
+    """litert-torch names a fused operator after the whole scope of each of its parts."""
+
+    def scope(block, part):
+        return f"__main__.W/{'transformers.models.whisper.modeling_whisper.Encoder/' * 2}Layer_{block}/torch.nn.{part}"
+
+    names = [";;".join(scope(n, x) for x in ("norm", f"{p}_proj[0]", "attention")) for n in range(4) for p in "qkv"]
+    for name in names:
+        pattern = LayerNames(names)(name, 50)
+        assert len(pattern) <= 50 and fnmatch.filter(names, pattern) == [name]

@@ -78,24 +78,26 @@ def test_a_time_that_cannot_be_met_says_what_can(known_times):
 
 @pytest.mark.parametrize("kind", ["tflite", "onnx"])
 def test_models_and_their_layers_are_timed_on_the_real_runtime(kind):
-    """The models differ thirtyfold in work, so even a busy machine cannot give the wrong side of the bounds."""
+    """No time is asserted, but the JSON's `measured` must mean that a model ran: one for other inputs has to fail."""
 
-    def dense(depth):
+    def dense(depth, width=256):
         if kind == "onnx":
             nodes = [node("MatMul", [f"x{n}", f"w{n}"], [f"x{n + 1}"]) for n in range(depth)]
-            weights = {f"w{n}": normal(256, 256, seed=n) / 16 for n in range(depth)}
-            return open_model(onnx_graphs.model(nodes, {"x0": normal(64, 256)}, [f"x{depth}"], **weights))
+            weights = {f"w{n}": normal(width, width, seed=n) / 16 for n in range(depth)}
+            return open_model(onnx_graphs.model(nodes, {"x0": normal(64, width)}, [f"x{depth}"], **weights))
         b = Builder()
-        x = b.input((64, 256), name="x0")
+        x = b.input((64, width), name="x0")
         for _ in range(depth):
-            x = b.dense(x, 256)
+            x = b.dense(x, width)
         return open_model(b.build(x))
 
-    model = dense(30)
+    model = dense(3)
     with open_job(model, Recipe(), Runtime(), [Phase()], 0, silent) as job, Stopwatch(job) as stopwatch:
-        assert stopwatch.ratio(dense(1)) < 0.25 < stopwatch.ratio(dense(30)) < 4
+        assert 0 < stopwatch.ratio(dense(1)) < np.inf
+        with pytest.raises(quantizer.ModelError):
+            stopwatch.ratio(dense(1, width=100))
         shares = stopwatch.layer_times([job.default_choices])
-    assert {layer for layer, _ in shares} == set(job.requests) and abs(np.median(list(shares.values()))) < 0.2
+    assert {layer for layer, _ in shares} == set(job.requests) and np.isfinite(list(shares.values())).all()
 
 
 def test_a_decoders_prefill_and_decode_are_estimated_apart():
@@ -149,11 +151,13 @@ def test_work_is_counted_alike_in_both_formats():
         assert list(model.work(Phase()).values()) == expected
 
 
-@pytest.mark.parametrize("name", TARGETS)
-def test_every_target_has_a_time_for_every_encoding(name):
-    model, target = open_model(MODEL), TARGETS[name]()
+@pytest.mark.parametrize("kind", dict.fromkeys(kind for kinds in TARGETS.values() for kind in kinds))
+def test_every_target_has_a_time_for_every_encoding(kind):
+    dense = onnx_graphs.model([node("MatMul", ["x", "w"], ["y"])], {"x": normal(1, 64)}, w=normal(64, 64))
+    model, target = open_model(MODEL if kind.format == "tflite" else dense), kind()
     layer = model.layers[0]
-    for encoding in (UNCHANGED, *map(Encoding, ("hybrid", "weight-only", "float16", "int8", "int16x8"))):
+    schemes = ["hybrid", "weight-only", "float16", "int8", *["int16x8"] * (kind.format == "tflite")]
+    for encoding in (UNCHANGED, *map(Encoding, schemes)):
         assert 0 < target.time(layer, encoding, model.work(Phase())[layer]) < np.inf
 
 

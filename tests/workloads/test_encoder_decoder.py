@@ -18,6 +18,8 @@ from support.decoders import softmax
 from support.exports import BANDS, FRAMES, OnOnnxRuntime, TinyWriter, clips, features_of
 
 HEARER, READER = TinyWriter(), TinyWriter(hears=False)
+#: With 8-bit activations, a measurement adds the rounding of Arm's kernel, which the runtime here does not have.
+ALIKE_EVERYWHERE = {"bits": 4, "scheme": "weight-only", "check": False}
 
 
 def sentences(count, seed=0):
@@ -60,7 +62,7 @@ def speech(tmp_path_factory):
 
 def test_divergence_and_error_rates_are_those_of_onnx_runtime(speech, tmp_path):
     folder, sounds, features, truths = speech
-    quantizer.quantize(folder, bits=4, check=False).save(tmp_path / "out")
+    quantizer.quantize(folder, **ALIKE_EVERYWHERE).save(tmp_path / "out")
     report = quantizer.compare(folder, tmp_path / "out", data=sounds)
     kl, before, after = scored(HEARER, OnOnnxRuntime(tmp_path / "out").logits, features)
     expected = {"wer": jiwer.wer(truths, after), "float_wer": jiwer.wer(truths, before)}
@@ -83,8 +85,8 @@ def test_divergence_and_error_rates_are_those_of_onnx_runtime(speech, tmp_path):
 @pytest.mark.parametrize("files", [("", "_with_past", "_merged"), ("", "_with_past"), ("",)])
 def test_a_model_that_reads_text_is_driven_in_each_layout(tmp_path, files):
     folder, sources = READER.export(tmp_path / "model", files), sentences(12)
-    result = quantizer.quantize(folder, eval_data=as_text(sources), bits=4, check=False)
-    quantizer.quantize(READER.export(tmp_path / "whole"), bits=4, check=False).save(tmp_path / "out")
+    result = quantizer.quantize(folder, eval_data=as_text(sources), **ALIKE_EVERYWHERE)
+    quantizer.quantize(READER.export(tmp_path / "whole"), **ALIKE_EVERYWHERE).save(tmp_path / "out")
     kl, before, after = scored(READER, OnOnnxRuntime(tmp_path / "out").logits, sources)
     assert (result.metrics["kl"], result.metrics["wer_to_float"]) == pytest.approx(
         (kl, jiwer.wer(before, after)), rel=1e-3

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 import numpy as np
 
-_MOST_TIMED_RUNS = 200
+_MOST_TIMED_RUNS = 20  # in one turn
 _FLOAT16_FLAGS = 7  # XNNPACK's for signed and unsigned codes, and for forcing float16
 
 

@@ -18,6 +18,7 @@ from quantizer.runtimes.onnxruntime.noise import with_fixed_noise
 from quantizer.runtimes.onnxruntime.session import OnnxSession, runtime
 from quantizer.runtimes.onnxruntime.taps import tapped, turns
 
+_MOST_TIMED_RUNS = 20  # in one turn
 _KEPT_SESSIONS = 2  # of the whole model, each with its own taps
 
 
@@ -161,7 +162,7 @@ def _stages(graph: Graph) -> list[list[Value]]:
 def _median_seconds(run: Callable[[], object], duration: float) -> float:
     """The first run, which loads the model or refills the caches, is left out."""
     seconds: list[float] = []
-    while sum(seconds[1:]) < duration:
+    while len(seconds) <= _MOST_TIMED_RUNS and sum(seconds[1:]) < duration:
         start = time.perf_counter()
         run()
         seconds.append(time.perf_counter() - start)

@@ -18,7 +18,8 @@ import numpy as np
 from quantizer.numerics import Array, scaling
 from quantizer.numerics.codecs import Codec
 from quantizer.numerics.headroom import PAIR_LIMIT
-from quantizer.numerics.hessian import LARGE_COLUMNS, Hessian
+from quantizer.numerics.hessian import Hessian
+from quantizer.numerics.solvers import lower_factors
 
 #: Added to the Hessian's diagonal so that few samples are not overfitted: the paper's 1% of the diagonal's mean, and
 #: a share of each entry itself, which is this when there are as many rows of samples as columns and falls with more.
@@ -60,7 +61,7 @@ def factorize(hessian: Hessian, about_mean: bool, block: int = 0) -> Cholesky | 
     matrix = _reordered(covariance, None if about_mean else mean, rising, level)
     np.einsum("gii->gi", matrix)[:] = np.take_along_axis(importance, rising, 1)
     try:
-        lower = _cholesky(matrix)
+        lower = lower_factors(matrix)
     except np.linalg.LinAlgError:
         return None
     roots = np.einsum("gii->gi", lower).copy()
@@ -85,16 +86,6 @@ def _rising(importance: Array, block: int) -> Array:
     runs = importance.reshape(len(importance), -1, block)
     within = np.argsort(runs, axis=2, kind="stable") + np.arange(0, importance.shape[1], block)[:, None]
     return np.take_along_axis(within, np.argsort(runs.sum(2), 1, kind="stable")[..., None], 1).reshape(len(runs), -1)
-
-
-def _cholesky(matrix: Array) -> Array:
-    if matrix.shape[1] < LARGE_COLUMNS:
-        return np.linalg.cholesky(matrix)
-    from scipy.linalg import cholesky  # NumPy's would work in float64, in four times the memory
-
-    for each in matrix:  # LAPACK works in place, so the assignment copies nothing
-        each[:] = cholesky(each.T, overwrite_a=True, check_finite=False).T
-    return matrix
 
 
 def gptq(

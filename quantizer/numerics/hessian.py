@@ -11,7 +11,6 @@ from quantizer.numerics.rotation import LARGEST_GROUP, Basis
 #: A covariance this wide takes 256 MiB. Wider inputs are cut into spans of at most half that, whose correlations with
 #: each other are dropped. Those that do not divide so get only a mean and a variance for each column.
 MAX_COLUMNS = 8192
-LARGE_COLUMNS = 512  # from here SciPy's float32 solvers save more time and memory than importing them costs
 BATCH_ROWS = 1024  # rows wait for this many, since BLAS is slow on thin batches
 _LINES = 64  # of a covariance, that stay in the processor's cache
 _EXAMPLES = 128  # rows that are kept as they are, to judge the rounding of activations by

@@ -1,7 +1,8 @@
 """Working on several things at once, a core for each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from contextvars import copy_context
 from functools import cache
 from typing import Any, TypeVar
@@ -33,11 +34,22 @@ def side_by_side(function: Callable[[Item], Answer], items: Sequence[Item]) -> l
     return in_lanes(function, items, threads if threads <= len(items) else 1)
 
 
+@contextmanager
+def one_lapack_thread() -> Iterator[None]:
+    """Keep SciPy's solvers to one thread, since their rounding depends on how many there are.
+
+    SciPy has a BLAS of its own, which can be found only once it is imported.
+    """
+    with _one_blas_thread, _one_scipy_thread:
+        yield
+
+
 @cache
-def _libraries() -> Any:
+def _libraries(has_scipy: bool = False) -> Any:
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController()
 
 
 _one_blas_thread = SharedChange(lambda: _libraries().limit(limits=1, user_api="blas"))
+_one_scipy_thread = SharedChange(lambda: _libraries(has_scipy=True).limit(limits=1, user_api="blas"))

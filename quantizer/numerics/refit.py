@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from quantizer.numerics import Array
-from quantizer.numerics.hessian import LARGE_COLUMNS, Hessian
+from quantizer.numerics.hessian import Hessian
 from quantizer.numerics.rotation import Basis
+from quantizer.numerics.solvers import solved
 
 _RIDGE = 0.01  # of the Hessian's mean diagonal, like GPTQ's damping
 
@@ -75,17 +76,8 @@ def refit(matrix: Array, hessian: Hessian, gap: Gap, about_mean: bool) -> tuple[
     level = np.maximum(diagonal.mean(1, keepdims=True), 1e-6 * np.mean(mean * mean) + 1e-30)
     diagonal += diagonal.clip(0) * (matrix.shape[1] / hessian.rows) + _RIDGE * level
     try:
-        change = _solve(system, products).mT
+        change = solved(system, products).mT
     except np.linalg.LinAlgError:
         change = np.zeros_like(gap.products)
     offset = gap.mean - np.einsum("grc,gc->gr", change, mean)
     return matrix + change.reshape(matrix.shape), offset.reshape(-1).astype(np.float32)
-
-
-def _solve(system: Array, products: Array) -> Array:
-    if system.shape[1] < LARGE_COLUMNS:
-        return np.linalg.solve(system, products)
-    from scipy.linalg import cho_factor, cho_solve  # NumPy's would work in float64, in four times the memory
-
-    factors = (cho_factor(each.T, lower=True, overwrite_a=True, check_finite=False) for each in system)
-    return np.stack([cho_solve(each, right, check_finite=False) for each, right in zip(factors, products, strict=True)])

@@ -22,7 +22,7 @@ _LITERT, _ONNXRUNTIME = "ai-edge-litert==2.3.0", "onnxruntime==1.32.0"
 ENVIRONMENTS = {
     "quantize-model": f"{_LITERT} {_ONNXRUNTIME} numpy==2.4.6",
     "litert-quantizer": f"{_LITERT} litert-quantizer==0.11.0",
-    "onnx-peers": f"{_ONNXRUNTIME} nncf==3.4.0 gguf onnx onnx-ir sympy tokenizers",
+    "onnx-peers": f"{_ONNXRUNTIME} nncf==3.4.0 gguf onnx onnx-ir sympy tokenizers<1",
     "scorers": f"{_LITERT} {_ONNXRUNTIME} transformers==4.57.6 jiwer litert-lm-builder pillow soundfile tflite-micro",
     "mediapipe": "mediapipe==1.5.0",
 }

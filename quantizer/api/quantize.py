@@ -175,7 +175,7 @@ def quantize(
 def _takes_fixed_floats(model: Model) -> bool:
     """Tell whether the file alone says how the model is called, as it cannot for a decoder or a free length."""
     entry, *others = model.entry_points
-    return not others and all(port.dtype.kind == "f" and not any(port.dynamic) for port in entry.inputs)
+    return not others and all(port.dtype.kind == "f" and not port.has_free_length for port in entry.inputs)
 
 
 def _check_samples(

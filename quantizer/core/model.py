@@ -29,6 +29,11 @@ class Port:
     dtype: np.dtype[Any]
     quantization: tuple[float, int] | None = None  # scale and zero point
 
+    @property
+    def has_free_length(self) -> bool:
+        """Whether an axis other than the batch may have another length. A lone axis is no batch."""
+        return any(self.dynamic[1:] or self.dynamic)
+
 
 @dataclass(frozen=True, slots=True)
 class Releases:

@@ -124,7 +124,7 @@ def usual_phases(model: Model, options: SampleOptions, samples: Samples | None) 
             phases.append(workload.step)
             entry = workload.linked.encoder
         roles = []
-        if any(any(port.dynamic[1:] or port.dynamic) for port in entry.inputs):
+        if any(port.has_free_length for port in entry.inputs):
             with suppress(QuantizerError):  # such as for text, whose declared shape will do
                 roles = find_roles(member_for(model, entry).layers, *described(model, entry, options))
         phases.append(phase_of([sized(role, USUAL_LENGTHS) for role in roles], entry.signature))

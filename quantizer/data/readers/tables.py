@@ -87,7 +87,7 @@ def _numbers(
         names = {port: [port.name.lower()] for port in inputs}
     else:
         port, own = request.only_input(f"{path} holds rows of numbers, and no column for each input"), list(columns)
-        width = None if any(port.dynamic[1:] or port.dynamic) else math.prod(port.shape)
+        width = None if port.has_free_length else math.prod(port.shape)
         if len(own) != width and (_ROW_NUMBERS.fullmatch(own[0]) or not table.rows[0][0]):
             own.pop(0)
         if label is None and width and len(own) == width + 1:

@@ -7,6 +7,7 @@ from benchmarks.peers.job import PeerJob
 
 os.environ["NNCF_CI"] = "1"  # which turns its telemetry off
 import nncf
+import numpy as np
 import onnx
 
 JOB = PeerJob.given()
@@ -34,6 +35,11 @@ def int4(source: Path, out: Path) -> None:
         awq="awq" in JOB.settings,
         scale_estimation="scale_estimation" in JOB.settings,
     )
+    # It stores a byte for each zero point, which ONNX Runtime refuses. They are packed for it, two to a byte.
+    names = {node.input[3] for node in compressed.graph.node if node.op_type == "MatMulNBits" and node.input[3:]}
+    for tensor in (each for each in compressed.graph.initializer if each.name in names):
+        points = np.pad(onnx.numpy_helper.to_array(tensor), [(0, 0), (0, tensor.dims[1] % 2)])
+        tensor.CopyFrom(onnx.numpy_helper.from_array(points[:, ::2] | points[:, 1::2] << 4, tensor.name))
     onnx.save(compressed, out)
 
 

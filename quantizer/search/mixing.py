@@ -17,6 +17,8 @@ from quantizer.search.trials import Trial, Trials
 
 #: The new models that one bracket may try, under a budget and under the default.
 _TRIALS, _DEFAULT_TRIALS = 8, 4
+#: It goes on until one passes, or only a uniform plan could be given. That one may overshoot, so these follow it.
+_TRIALS_AFTER_A_PASS = 2
 _MOST_AIMS = 40  # several can give the same model
 #: The most that sequential calibration was seen to gain: on a decoder, and on convolutions.
 _DECODER_GAIN_DB, _GAIN_DB = 1.5, 6.0
@@ -105,7 +107,7 @@ class Mixing:
     def _cheapest_passing(self) -> Trial:
         trials, budget, own = self._trials, self._goal.budget, list[Trial]()
         brackets = {clause: Bracket(aim) for clause, aim in self._aims_from(False).items()}
-        most = len(trials) + (_TRIALS if budget.is_given else _DEFAULT_TRIALS)
+        most, first_pass = len(trials) + (_TRIALS if budget.is_given else _DEFAULT_TRIALS), math.inf
         for _ in range(_MOST_AIMS):
             self._aims = {clause: bracket.aim for clause, bracket in brackets.items()}
             allocator = self.prices.allocator(self._aims, of_noise=0 if budget.is_given else NOISE_PRICE)
@@ -120,7 +122,8 @@ class Mixing:
                 x.is_settled for x in brackets.values()
             ):
                 break
-            if len(trials) >= most and not all(each.shortfall for each in own):
+            first_pass = first_pass if fails else min(first_pass, len(trials))
+            if len(trials) >= max(most, first_pass + _TRIALS_AFTER_A_PASS):
                 break
         return min(own, key=lambda x: (bool(x.shortfall), len(x.below_floor), allocator.cost(self.picks[x])))
 

@@ -11,6 +11,7 @@ import quantizer
 from quantize_model.main import cli
 from quantizer.runtimes import dry_run
 from quantizer.runtimes.onnxruntime import dry_run as onnx_dry_run
+from quantizer.search.sensitivity import Noise
 from support import onnx_graphs, pictures
 from support.builder import Builder
 from support.networks import snr_on
@@ -46,6 +47,18 @@ def test_a_ruined_result_is_repaired_for_few_bytes(repaired):
     assert snr_on(FRAGILE, plain.to_bytes(), PHOTOS) < 20 < 28 < snr_on(FRAGILE, repaired.to_bytes(), PHOTOS)
     assert repaired.check.repaired and repaired.check.snr_db_before < 20 < 28 < repaired.check.snr_db
     assert repaired.bytes_after < 1.05 * plain.bytes_after and not repaired.warnings
+
+
+def test_a_repair_whose_first_tries_all_fail_does_not_end_in_a_float_model(monkeypatch):
+    """Only float weights repair this one, and its layers' noise is made to look far lower than it is."""
+    feeds, gains = {"x": normal(4, 96)}, np.where(np.arange(64), 1, 3000).astype(np.float32)
+    nodes = [node("MatMul", [x, w], [y]) for x, w, y in ("xah", "hbz", "zcy")]
+    weights = {"a": normal(96, 64) / gains, "b": normal(64, 32) * gains[:, None], "c": normal(32, 2048)}
+    model, total = onnx_graphs.model(nodes, feeds, **weights), Noise.total
+    monkeypatch.setattr(Noise, "total", lambda *given: 1e-4 * total(*given))
+    monkeypatch.setattr("quantizer.search.mixing._DEFAULT_TRIALS", 0)
+    result = quantizer.quantize(model, data=normal(64, 4, 96), rounding="nearest")
+    assert result.snr_db > 25 and result.bytes_after < 0.35 * result.bytes_before
 
 
 def test_a_repair_does_not_depend_on_the_threads(repaired):

@@ -211,7 +211,7 @@ TABLES = {
         ],
     ),
     "gpu": Table(
-        ["model", "on the CPU", "on the GPU", "wholly on it"],
+        ["model", "on the CPU", "on the GPU", "operators left to the CPU"],
         [
             [
                 _name(x),
@@ -219,7 +219,7 @@ TABLES = {
                     [Job(x, "--target gpu", also="gpu")],
                     "{cpu_snr_db:.1f} dB".format_map,
                     "{gpu_snr_db:.1f} dB".format_map,
-                    lambda y: "yes" if y["is_wholly_on_gpu"] else "no",
+                    "{operators_on_cpu}".format_map,
                 ),
             ]
             for x in ("resnet8.tflite", "vww.tflite", "face_landmark.tflite", "minilm.tflite")

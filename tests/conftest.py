@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 import pkgutil
@@ -9,6 +10,9 @@ from hypothesis import HealthCheck, settings
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Some tests import ONNX Runtime before the library, which would set this.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+# Thousands of collected tests are long-lived objects, which the collector would otherwise walk again and again.
+gc.set_threshold(50_000, 20, 100)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)

@@ -1,8 +1,11 @@
 """Score a .tflite on LiteRT's GPU accelerator, in float32. Without a GPU, set VK_ICD_FILENAMES to software Vulkan."""
 
 import math
+import os
+import re
 import sys
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import numpy as np
 from ai_edge_litert.compiled_model import CompiledModel
@@ -20,7 +23,16 @@ _SAMPLES = 4  # software Vulkan takes seconds for one
 def score(float_path: Path, quantized_path: Path, data: str) -> dict[str, float]:
     given, actual = each_sample(samples(data, "evaluation")[0])[:_SAMPLES], []
     options = Options(HardwareAccelerator.GPU | HardwareAccelerator.CPU, gpu_options=GpuOptions(enforce_f32=True))
-    model, ports = CompiledModel.from_file(str(quantized_path), options=options), Interpreter(str(quantized_path))
+    with TemporaryFile("w+") as log:  # only its log tells the GPU from XNNPACK
+        errors = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            model = CompiledModel.from_file(str(quantized_path), options=options)
+        finally:
+            os.dup2(errors, 2)
+        log.seek(0)
+        left = re.search(r"(\d+) operations will run on the CPU", log.read())
+    ports = Interpreter(str(quantized_path))
     inputs, outputs = model.create_input_buffers(0), model.create_output_buffers(0)
     sizes = [math.prod(port["shape"]) for port in ports.get_output_details()]
     for sample in given:
@@ -32,7 +44,7 @@ def score(float_path: Path, quantized_path: Path, data: str) -> dict[str, float]
     return {
         "cpu_snr_db": worst_snr_db(expected, map(load(quantized_path), given)),
         "gpu_snr_db": worst_snr_db(expected, actual),
-        "is_wholly_on_gpu": model.is_fully_accelerated(),
+        "operators_on_cpu": int(left[1]) if left else 0,
     }
 
 

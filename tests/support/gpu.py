@@ -48,7 +48,8 @@ def _outcome(stem):
         return Outcome(None, False, log)
     with np.load(stem.with_suffix(".out.npz")) as saved:
         is_whole, *outputs = saved.values()
-    return Outcome(outputs, bool(is_whole), log)
+    # What XNNPACK takes counts as accelerated too.
+    return Outcome(outputs, bool(is_whole) and "will run on the CPU" not in log, log)
 
 
 def snr(model, samples, outcome):

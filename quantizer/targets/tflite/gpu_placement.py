@@ -38,7 +38,8 @@ def takes(operator: Operator) -> bool:
     if any(x.type not in _TYPES or len(x.shape) > _MAX_RANK for x in (*computed, *operator.outputs)):
         return False
     has_scalar = not all(tensor.shape for tensor in computed)
-    return (operator.code in _TAKE_SCALARS or not has_scalar) and not _is_other_form(operator)
+    takes_scalar = operator.code in _TAKE_SCALARS and len(computed) == 1
+    return (takes_scalar or not has_scalar) and not _is_other_form(operator)
 
 
 def _is_other_form(operator: Operator) -> bool:

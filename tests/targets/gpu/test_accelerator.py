@@ -31,7 +31,7 @@ ENCODINGS = {
     "int16x8": {"scheme": "int16x8"},
 }
 #: The float models that the GPU does not take whole.
-PARTLY_ON_CPU = ("conv 3d", "conv 3d transpose", "gather", "weight that is also transposed")
+PARTLY_ON_CPU = ("conv 3d", "conv 3d transpose", "gather", "positions", "weight that is also transposed")
 
 
 class Trial(NamedTuple):
@@ -136,3 +136,25 @@ def test_the_operators_named_as_off_the_gpu_are_those_that_it_names():
     named = [set(re.findall(r"^([A-Z0-9_]{3,}): ", x.log, re.M)) - {"INFO", "WARNING", "ERROR"} for x in gpu.run(cases)]
     assert [left(model) for model, _ in cases] == named
     assert sum(map(bool, named)) > 15 < sum(not each for each in named)
+
+
+def test_a_computed_scalar_is_taken_only_beside_a_constant():
+    def model(code, table, operands):
+        b = Builder()
+        x = b.input((6, 64))
+        known = {"x": x, "s": b.op(Op.SUM, [x, [0, 1]], (), "Reducer"), "c": np.float32(2)}
+        return b.build(b.op(code, [known[each] for each in operands], x.shape if "x" in operands else (), table))
+
+    models = [model(*x, operands) for x in ((Op.DIV, "Div"), (Op.MAXIMUM, None)) for operands in ("xs", "sx", "sc")]
+    outcomes = gpu.run([(each, integer.samples(each, 1)) for each in models])
+    assert [each.is_whole for each in outcomes] == [not left(each) for each in models] == [False, False, True] * 2
+
+
+def test_float16_layers_do_not_cut_the_part_that_the_gpu_gets():
+    b = Builder()
+    x = b.input((6, 64))
+    for _ in range(4):
+        x = b.dense(b.op(Op.TANH, [x], x.shape), 64)
+    source = b.build(b.op(Op.ZEROS_LIKE, [x], x.shape))  # which the GPU leaves
+    (outcome,) = gpu.run([(trial("", source, "float16", target="gpu").result.to_bytes(), integer.samples(source, 1))])
+    assert "8 operations will run on the GPU" in outcome.log

@@ -119,7 +119,10 @@ class WeightsPass:
         if stored not in self._dequantized:
             result = self._draft.twin(use.graph).add(Tensor(self._draft.name("float"), stored.shape))
             first_reader = next(each.node for each in use.weight.uses if each.graph is use.graph)
-            self._draft.put_before(self._draft.twin(first_reader), dequantize(stored, result))
+            # The GPU may leave float16's DEQUANTIZE to the CPU, and amid the layers that would cut its part in two.
+            # Others wait for their reader, since a microcontroller keeps the result in its arena.
+            anchor = use.graph if stored.type == TensorType.FLOAT16 else first_reader
+            self._draft.put_before(self._draft.twin(anchor), dequantize(stored, result))
             self._dequantized[stored] = result
         return self._dequantized[stored]
 
@@ -157,7 +160,7 @@ class WeightsPass:
         if bias is not None and encoding == FLOAT16 and rules.halves_bias(layer) and _fits_float16(bias.values()):
             halved = self._draft.constant(place.graph, "bias", bias.values().astype(np.float16).reshape(-1))
             tensor = self._draft.like(place.graph, halved, "float")
-            self._draft.put_before(operator, dequantize(halved, tensor))
+            self._draft.put_before(self._draft.twin(place.graph), dequantize(halved, tensor))
         elif bias is not None and (shift is not None or (encoding.has_integer_weights and bias.steps)):
             values = bias.values().astype(np.float32).reshape(-1) + (np.float32(0) if shift is None else shift)
             name = bias.root.name if len(bias.root.consumers) == 1 else self._draft.name("bias")

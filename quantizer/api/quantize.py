@@ -122,7 +122,7 @@ def quantize(
     )  # fmt: skip
     if synthetic and data is not None:
         raise OptionError("--synthetic takes the place of --data; to measure on real samples, give --eval-data")
-    if data is None and eval_data is None and input_shape is None and _takes_fixed_floats(original):
+    if data is None and eval_data is None and input_shape is None and _is_called_as_declared(original):
         calibration, held_out, phases = None, None, [Phase(entry.signature)]
     else:  # importing the workloads takes an eighth of a small model's time
         from quantizer.workloads.registry import split_samples, usual_phases
@@ -172,10 +172,14 @@ def quantize(
     return result
 
 
-def _takes_fixed_floats(model: Model) -> bool:
-    """Tell whether the file alone says how the model is called, as it cannot for a decoder or a free length."""
+def _is_called_as_declared(model: Model) -> bool:
+    """Tell whether the file alone says how the model is called, as it cannot for a free length or a decoder's cache.
+
+    A cache never has the type of the tokens beside it.
+    """
     entry, *others = model.entry_points
-    return not others and all(port.dtype.kind == "f" and not port.has_free_length for port in entry.inputs)
+    is_fixed = not any(port.has_free_length for port in entry.inputs)
+    return not others and is_fixed and len({port.dtype for port in entry.inputs}) == 1
 
 
 def _check_samples(

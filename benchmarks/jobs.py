@@ -1,7 +1,6 @@
 """The two kinds of job: a tool's result for a model, which is scored, and a race, which is timed."""
 
 import json
-import statistics
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -54,7 +53,10 @@ class Job:
 
 @dataclass(frozen=True)
 class Race:
-    """Times one of our commands beside a rival. They take turns, since a shared machine's speed drifts."""
+    """Times one of our commands beside a rival.
+
+    They take turns, and each one's best time counts, since a shared machine has slow spells.
+    """
 
     model: str
     options: str  # they may begin with `diff` or `run`
@@ -78,10 +80,10 @@ class Race:
             with TemporaryDirectory(dir=shop.folder) as scratch:
                 ours.append(shop.run(self._own(shop, source, samples, Path(scratch, source.name))))
         return {
-            "seconds": statistics.median(each.seconds for each in ours),
-            "cpu_seconds": statistics.median(each.cpu_seconds for each in ours),
+            "seconds": min(each.seconds for each in ours),
+            "cpu_seconds": min(each.cpu_seconds for each in ours),
             "mebibytes": max(each.mebibytes for each in ours),
-            "rival_seconds": statistics.median(each.figures.get("seconds", each.seconds) for each in theirs),
+            "rival_seconds": min(each.figures.get("seconds", each.seconds) for each in theirs),
             "rival_mebibytes": max(each.mebibytes for each in theirs),
         }
 

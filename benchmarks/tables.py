@@ -243,9 +243,8 @@ TABLES = {
     "plain-runs": Table(
         ["model", LITERT, "`--no-check`", "times faster"],
         [
-            *(_plain_run(x, 5) for x in ("resnet8", "resnet18", "minilm")),
-            _plain_run("wide", 3),
-            *(_plain_run(x, 1) for x in ("huge", "deep10")),
+            *(_plain_run(x, 15) for x in ("resnet8", "resnet18", "minilm")),
+            *(_plain_run(x, 3) for x in ("wide", "huge", "deep10")),
         ],
     ),
     "passes": Table(

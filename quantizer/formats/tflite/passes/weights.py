@@ -121,8 +121,8 @@ class WeightsPass:
             first_reader = next(each.node for each in use.weight.uses if each.graph is use.graph)
             # The GPU may leave float16's DEQUANTIZE to the CPU, and amid the layers that would cut its part in two.
             # Others wait for their reader, since a microcontroller keeps the result in its arena.
-            anchor = use.graph if stored.type == TensorType.FLOAT16 else first_reader
-            self._draft.put_before(self._draft.twin(anchor), dequantize(stored, result))
+            start, reader = self._draft.twin(use.graph), self._draft.twin(first_reader)
+            self._draft.put_before(start if stored.type == TensorType.FLOAT16 else reader, dequantize(stored, result))
             self._dequantized[stored] = result
         return self._dequantized[stored]
 

@@ -99,7 +99,7 @@ def time(figures: Figures) -> str:
 
 
 def cpu(figures: Figures) -> str:
-    return f"{figures['cpu_seconds']:.0f} s"
+    return f"{figures['cpu_seconds']:.{0 if figures['cpu_seconds'] > 1 else 1}f} s"
 
 
 def claim(figures: Figures) -> str:

@@ -65,7 +65,7 @@ def _drawn(panel: Panel, start: int, results: Mapping[str, Figures]) -> Iterator
         low, high = panel.scale(panel.ticks[0]), panel.scale(panel.ticks[-1])
         return bottom + (_TOP - bottom) * (panel.scale(value) - low) / (high - low)
 
-    yield _text(left, 24, f"{panel.title}: up and to the left is better", "start", 'font-weight="bold"')
+    yield _text(left, 24, panel.title, "start", 'font-weight="bold"')
     for tick in panel.ticks:
         yield f'<path d="M{left} {down(tick):.0f}H{right}" stroke="#ddd"/>'
         yield _text(left - 8, down(tick) + 4, f"{tick:g}", "end")

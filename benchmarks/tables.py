@@ -11,6 +11,7 @@ from benchmarks.models import LANDMARKERS, MOBILE, UNSEEN
 from benchmarks.tools import LITERT, LLAMA_CPP, NNCF, ONNXRUNTIME, OURS
 
 _PUBLISHED = [f"{x}.tflite" for x in ("anomaly", "resnet8", "vww", "mnist_lstm", *MEDIAPIPE, "resnet18", "minilm")]
+_FLOAT16 = set(MEDIAPIPE) - {"iris_landmark"}
 _INT8, _INT4, _BLOCKS = "--scheme int8 --data", "--bits 4 --data", "--bits 4 --granularity block --data"
 _MICRO = "--target micro --input-type int8 --output-type int8 --data"
 Jobs = Sequence[Job]
@@ -30,7 +31,7 @@ def _cells(jobs: Sequence[Job | Race], *shows: Show) -> list[Cell]:
 
 def _name(model: str) -> str:
     name = model.removesuffix(".tflite")
-    return f"{name}\\*" if name in MEDIAPIPE else name
+    return f"{name}\\*" if name in _FLOAT16 else name
 
 
 def _hybrid(model: str) -> Jobs:

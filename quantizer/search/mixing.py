@@ -17,7 +17,7 @@ from quantizer.search.trials import Trial, Trials
 
 #: The new models that one bracket may try, under a budget and under the default.
 _TRIALS, _DEFAULT_TRIALS = 8, 4
-#: It goes on until one passes, or only a uniform plan could be given. That one may overshoot, so these follow it.
+#: If none of those passes, only a uniform plan could be given, so it goes on. It may then overshoot, and these follow.
 _TRIALS_AFTER_A_PASS = 2
 _MOST_AIMS = 40  # several can give the same model
 #: The most that sequential calibration was seen to gain: on a decoder, and on convolutions.
@@ -123,7 +123,7 @@ class Mixing:
             ):
                 break
             first_pass = first_pass if fails else min(first_pass, len(trials))
-            if len(trials) >= max(most, first_pass + _TRIALS_AFTER_A_PASS):
+            if len(trials) >= (most if first_pass <= most else first_pass + _TRIALS_AFTER_A_PASS):
                 break
         return min(own, key=lambda x: (bool(x.shortfall), len(x.below_floor), allocator.cost(self.picks[x])))
 

@@ -91,7 +91,8 @@ class Pair:
         listed = (
             _each_once(model, [key for each in samples for key in each.by_signature()]) if is_decoder else model.layers
         )
-        members = itertools.groupby(listed, lambda x: x.name.partition("/")[0] if members_of(model) else "")
+        is_bundle = bool(members_of(model))
+        members = itertools.groupby(listed, lambda x: x.name.partition("/")[0] if is_bundle else "")
         listed = [layer for _, own in members for layer in sorted(own, key=lambda layer: layer.turn)]
         listed = [layer for layer in listed if with_layers and (layer.weights or layer.name in integer)]
         layers = weight_snrs(listed, twins, self._progress)

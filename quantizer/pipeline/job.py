@@ -18,7 +18,6 @@ from quantizer.core.runner import Executor
 from quantizer.core.target import Target
 from quantizer.core.timing import Phase
 from quantizer.formats.opening import target_for
-from quantizer.numerics.half import Reach
 from quantizer.numerics.ranges import Distribution
 from quantizer.pipeline import planning
 from quantizer.pipeline.encoding.encoder import Task, WeightEncoder
@@ -30,6 +29,7 @@ from quantizer.runtimes.engines import Runtime
 if TYPE_CHECKING:
     from quantizer.calibration.calibrator import Calibrator
     from quantizer.data.samples import Samples
+    from quantizer.numerics.half import Reach
 
 
 @dataclass(frozen=True)

@@ -31,11 +31,8 @@ def exact_recipe(job: Job, built: Built) -> Recipe:
     if kept := kept_layers(job.original, job.recipe) - {layer.name for layer in built.planned}:
         rules.append(Rule(Settings("unchanged"), tuple(sorted(kept))))
     granularity = job.recipe.settings.granularity if job.recipe.settings.granularity == "tensor" else None
-    bits = (
-        job.recipe.settings.bits
-        if job.recipe.settings.bits != 8 and any(x.name == UNFUSING for x in built.passes)
-        else None
-    )
+    is_unfused = any(each.name == UNFUSING for each in built.passes)
+    bits = job.recipe.settings.bits if is_unfused and job.recipe.settings.bits != 8 else None
     defaults = Settings(job.recipe.settings.scheme, bits, granularity=granularity, min_elements=0)
     statistics = "sequential" if built.is_sequential else "float"
     recipe = replace(job.recipe, equalize=job.is_equalized)

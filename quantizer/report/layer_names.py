@@ -1,5 +1,7 @@
 """Long names of layers in few characters, as patterns that `--skip` takes."""
 
+import fnmatch
+import glob
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -37,17 +39,12 @@ class LayerNames:
                 if len(pattern) <= width:
                     break
                 tried = re.sub(r"\*+", "*", "".join([*pieces[:at], "*", *pieces[at + 1 :]]))
-                if not is_checked or sum(_matches(tried.split("*"), other) for other in self._names) == 1:
+                if not is_checked or len(self._matching(tried)) == 1:
                     pieces[at], pattern = "*", tried
         # To a glob, a bracket begins a set of characters.
         return shortened(pattern.replace("[", "?"), width)
 
-
-def _matches(parts: list[str], name: str) -> bool:
-    first, *middle, last = parts
-    start = len(first)
-    for part in middle:
-        if (found := name.find(part, start)) < 0:
-            return False
-        start = found + len(part)
-    return name.startswith(first) and name.endswith(last) and start <= len(name) - len(last)
+    def _matching(self, pattern: str) -> list[str]:
+        """Return the names that a pattern matches, in which only stars are special."""
+        matches = re.compile(fnmatch.translate("*".join(map(glob.escape, pattern.split("*"))))).match
+        return list(filter(matches, self._names))

@@ -102,10 +102,10 @@ def _find_layers(
                 layer = _layer(place, tails.get(operator, []), rotations, constants)
                 layer.name = layer.name if layer.outputs else model.qualified(layer.name)
                 layer.declared, layers[layer] = custom, place
-    turns = {operator: turn for turn, operator in enumerate(_as_they_run(model))} if model.subgraphs[1:] else {}
-    for layer in layers:
-        has_variable = any(tensor and tensor.is_variable for tensor in layer.node.inputs)
-        layer.turn, layer.may_keep_state = turns.get(layer.node, 0), has_variable or layer.node.code in _STATEFUL
+    if model.subgraphs[1:]:
+        turns = {operator: turn for turn, operator in enumerate(_as_they_run(model))}
+        for layer in layers:
+            layer.turn = turns[layer.node]
     _share_zero_points([weight for layer in layers if not layer.fixed for weight in layer.weights])
     _restore_names(model, layers)
     _shorten_names(list(layers))
@@ -142,6 +142,7 @@ def _layer(
     inputs = tuple([x.label for x in operator.inputs if x is not None and x not in constants and not x.is_variable])
     layer = Layer(outputs[0] if outputs else operator.kind, operator.kind, inputs, outputs, aliases=outputs)
     layer.node, layer.uses = operator, place.uses
+    layer.may_keep_state = operator.code in _STATEFUL or any(x and x.is_variable for x in operator.inputs)
     if operator.code in _SIZES:
         layer.sized_by = tuple([tensor.label for at in _SIZES[operator.code] if (tensor := operator.input(at))])
     if results and results[0].quantization:

@@ -229,9 +229,11 @@ class PackedRows:
         if use.channel_axis or use.order != self._order or self._padded != self.columns:
             return False
         indices, before, after = edit.core.input[1], edit.before, edit.after
-        if not self.stored.in_words:
+        if self.stored.in_words:
+            rows = self.stored.gather(edit)
+        else:
             edit.core.input[0] = self.codes
-        rows = self.stored.gather(edit) if self.stored.in_words else edit.divert()
+            rows = edit.divert()
         edit.core.ClearField("attribute")  # a negative axis would now be another one
         if len(self._scales) == self.channels:
             factors = before.add("Gather", self._factors, indices)
